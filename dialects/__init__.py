@@ -1,0 +1,1 @@
+"""Op definitions, verifiers and syntax. Nothing here transforms IR."""

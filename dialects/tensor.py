@@ -1,0 +1,113 @@
+"""The tensor type of the two graph levels: `f32[batch, seq, 384]`. Always dense and row-major."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterable
+from enum import Enum
+
+import numpy as np
+from xdsl.dialects import builtin
+from xdsl.ir import Attribute, Data, SSAValue, TypeAttribute
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+from .index import Expr, Index, Shape, product
+from .syntax import format_shape, parse_shape
+
+
+class DType(Enum):
+    """An element type. The member's name is its syntax, and its value is NumPy's name for it."""
+
+    bool = "bool"
+    u8 = "uint8"
+    i8 = "int8"
+    i16 = "int16"
+    i32 = "int32"
+    i64 = "int64"
+    f32 = "float32"
+    f64 = "float64"
+
+    @property
+    def numpy(self) -> np.dtype:
+        return np.dtype(self.value)
+
+    @property
+    def is_float(self) -> builtins.bool:
+        return self in (DType.f32, DType.f64)
+
+    @property
+    def is_unsigned(self) -> builtins.bool:
+        return self in (DType.bool, DType.u8)
+
+    @property
+    def scalar(self) -> Attribute:
+        """The type of one element in a register."""
+        return builtin.i1 if self is DType.bool else self.stored
+
+    @property
+    def stored(self) -> Attribute:
+        """The type of one element in memory."""
+        if self.is_float:
+            return builtin.f32 if self is DType.f32 else builtin.f64
+        return builtin.IntegerType(8 * self.numpy.itemsize)
+
+
+@irdl_attr_definition
+class TensorType(Data[tuple[DType, Shape]], TypeAttribute):
+    name = "graph.tensor"
+
+    @staticmethod
+    def of(dtype: DType, shape: Iterable[Index]) -> TensorType:
+        return TensorType((dtype, tuple(map(Expr.of, shape))))
+
+    @property
+    def dtype(self) -> DType:
+        return self.data[0]
+
+    @property
+    def shape(self) -> Shape:
+        return self.data[1]
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def elements(self) -> Expr:
+        return product(self.shape)
+
+    @property
+    def text(self) -> str:
+        return self.dtype.name + format_shape(self.shape)
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> tuple[DType, Shape]:
+        with parser.in_angle_brackets():
+            return parse_tensor_type(parser).data
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.text}>")
+
+    def verify(self) -> None:
+        if not all(extent.is_size and (extent.constant or 0) >= 0 for extent in self.shape):
+            raise VerifyException(f"{self.text} has an extent that is not a size")
+
+
+def parse_dtype(parser: AttrParser) -> DType:
+    return DType[parser.parse_keyword_in(list(DType.__members__))]
+
+
+def parse_tensor_type(parser: AttrParser) -> TensorType:
+    return TensorType.of(parse_dtype(parser), parse_shape(parser))
+
+
+def type_of(value: SSAValue) -> TensorType:
+    assert isinstance(value.type, TensorType), f"{value} is not a tensor"
+    return value.type
+
+
+def shape_of(value: SSAValue) -> Shape:
+    return type_of(value).shape
