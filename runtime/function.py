@@ -1,0 +1,129 @@
+"""A compiled model as a Python callable. One call from Python is one native call."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from ..errors import ArtifactError, InputError
+from . import jit, pool
+from .arrays import as_array, like_inputs
+from .memory import address_of, allocate
+from .signature import Signature
+
+# Calls through ctypes release the GIL.
+_NativeEntry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+_MOST_REMEMBERED_SHAPES = 1024
+
+
+@dataclass(frozen=True)
+class Program:
+    """All that the compiler hands over."""
+
+    signature: Signature
+    code: bytes
+    """An object file with `stepwell_measure` and `stepwell_main`."""
+    weights: np.ndarray
+    requirements: Sequence[str]
+    """The message for each condition on the sizes."""
+    checks: Sequence[str]
+    """Who got a bad index, for each status from 1 on."""
+    missing_features: Sequence[str]
+    """What the code needs and this CPU lacks."""
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """What follows from the shapes of the inputs."""
+
+    sizes: list[int]
+    arena_bytes: int
+    outputs: list[tuple[list[int], np.dtype]]
+
+
+class _Workspace:
+    """The memory of one call in progress. It is kept for later calls."""
+
+    def __init__(self, words: int, arena_bytes: int) -> None:
+        self.arena = allocate(arena_bytes)
+        self.fault = (ctypes.c_int64 * 3)()
+        self.frame = (ctypes.c_int64 * words)()
+        self.frame[2:4] = address_of(self.arena), ctypes.addressof(self.fault)
+
+
+class Function:
+    """Call it like the model. It may be called from several threads at once."""
+
+    def __init__(self, program: Program, threads: int | None) -> None:
+        self._program = program
+        self._signature = program.signature
+        self._threads = threads or pool.usable_cores()
+        self._layouts: dict[tuple[tuple[int, ...], ...], _Layout] = {}
+        self._idle: list[_Workspace] = []
+        if not program.missing_features:
+            entries = ["stepwell_measure", "stepwell_main"]
+            self._library = jit.link(
+                program.code, entries, {"stepwell_parallel": pool.parallel_entry()}
+            )
+            self._measure: Callable[[Any], int] = _NativeEntry(self._library["stepwell_measure"])
+            self._main: Callable[[Any], int] = _NativeEntry(self._library["stepwell_main"])
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        leaves = self._signature.leaves(args, kwargs)
+        inputs = list(map(as_array, leaves, self._signature.inputs))
+        shapes = tuple([array.shape for array in inputs])
+        layout = self._layouts.get(shapes) or self._lay_out(shapes)
+        outputs = [np.empty(shape, dtype) for shape, dtype in layout.outputs]
+
+        workspace = self._workspace(layout)
+        workspace.frame[4:] = [*map(address_of, inputs), *map(address_of, outputs), *layout.sizes]
+        if status := self._main(workspace.frame):
+            raise self._bad_index(status, *workspace.fault)
+        self._idle.append(workspace)
+        return self._signature.result.build(iter(like_inputs(outputs, leaves)))
+
+    def _workspace(self, layout: _Layout) -> _Workspace:
+        try:
+            workspace = self._idle.pop()
+            if len(workspace.arena) >= layout.arena_bytes:
+                return workspace
+        except IndexError:
+            pass
+        words = 4 + len(self._signature.inputs) + len(layout.outputs) + len(layout.sizes)
+        workspace = _Workspace(words, layout.arena_bytes)
+        workspace.frame[:2] = self._threads, address_of(self._program.weights)
+        return workspace
+
+    def _lay_out(self, shapes: tuple[tuple[int, ...], ...]) -> _Layout:
+        program, outputs = self._program, self._signature.outputs
+        if program.missing_features:
+            raise ArtifactError(
+                f"This code needs {', '.join(program.missing_features)}, which this CPU lacks.\n"
+                "Compile without `target` to run it here."
+            )
+        sizes = self._signature.solve(shapes)
+        results = np.empty(1 + len(program.requirements) + sum(o.rank for o in outputs), np.int64)
+        self._measure((ctypes.c_int64 * (1 + len(sizes)))(address_of(results), *sizes.values()))
+
+        numbers = iter(results.tolist())
+        arena_bytes = next(numbers)
+        for requirement in program.requirements:
+            if next(numbers) < 0:
+                came = ", ".join(f"{size.name} = {value}" for size, value in sizes.items())
+                raise InputError(
+                    f"{requirement}, but got {came}.\nCompile for these sizes separately."
+                )
+        shaped = [(list(islice(numbers, output.rank)), output.dtype) for output in outputs]
+        if len(self._layouts) >= _MOST_REMEMBERED_SHAPES:
+            self._layouts.clear()
+        layout = self._layouts[shapes] = _Layout(list(sizes.values()), arena_bytes, shaped)
+        return layout
+
+    def _bad_index(self, status: int, index: int, lowest: int, limit: int) -> InputError:
+        return InputError(
+            f"{self._program.checks[status - 1]} that is out of range: "
+            f"{index}, where {lowest} to {limit - 1} is expected."
+        )

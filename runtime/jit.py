@@ -1,0 +1,47 @@
+"""Links machine code into this process."""
+
+import ctypes
+import itertools
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from ..errors import ArtifactError
+
+_lock = threading.Lock()
+_serial = itertools.count()
+
+
+@cache
+def _engine() -> llvm.LLJIT:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    engine = llvm.create_lljit_compiler(suppress_errors=True)
+    keep_forever(engine)
+    return engine
+
+
+def keep_forever(owner: object) -> None:
+    """Never free `owner`, not even at exit, when other threads may still be running its code."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+
+def link(
+    code: bytes | str, exports: Sequence[str], imports: Mapping[str, int]
+) -> llvm.ResourceTracker:
+    """Load an object file or LLVM IR. The result maps `exports` to addresses while it lives."""
+    library = llvm.JITLibraryBuilder().add_current_process()
+    library = library.add_object_img(code) if isinstance(code, bytes) else library.add_ir(code)
+    for name, address in imports.items():
+        library.import_symbol(name, address)
+    for name in exports:
+        library.export_symbol(name)
+    try:
+        with _lock:
+            return library.link(_engine(), f"stepwell{next(_serial)}")
+    except RuntimeError as error:
+        raise ArtifactError(
+            f"The machine code cannot be linked in this process: {error}"
+        ) from error

@@ -1,0 +1,272 @@
+; The worker threads, shared by every compiled function in the process.
+;
+; The caller cuts a job's tasks into one range for each thread, offers the job to the workers, and
+; starts on its own range. A thread that runs out takes from the others' ranges. So the job ends
+; even if no worker ever turns up, and the caller waits only for those that did.
+;
+; @relax, the CPU's hint for a spin loop, is appended by pool.py.
+
+; Each part that two threads write is on cache lines of its own. The mutex and the condition are
+; opaque, and larger than on any system.
+%Worker = type {
+  i64, [15 x i64],  ; 0: state, one of idle (0), offered (1) and working (2)
+  i64,              ; 2: the next task in this thread's range
+  i64, [14 x i64],  ; 3: the end of that range
+  i64,              ; 5: asleep
+  i64, [14 x i64],  ; 6: started
+  [16 x i64],       ; 8: mutex
+  [16 x i64]        ; 9: condition
+}
+%Job = type { ptr, ptr, i64, i64 }  ; function(begin, end, frame), frame, grain, threads
+
+@workers = internal global [256 x %Worker] zeroinitializer, align 128  ; 0 is the caller
+@job = internal global %Job zeroinitializer, align 128
+@busy = internal global i64 0, align 128
+
+declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_attr_init(ptr)
+declare i32 @pthread_attr_setstacksize(ptr, i64)
+declare i32 @pthread_attr_destroy(ptr)
+declare i32 @pthread_mutex_init(ptr, ptr)
+declare i32 @pthread_mutex_lock(ptr)
+declare i32 @pthread_mutex_unlock(ptr)
+declare i32 @pthread_cond_init(ptr, ptr)
+declare i32 @pthread_cond_wait(ptr, ptr)
+declare i32 @pthread_cond_signal(ptr)
+declare i32 @sched_yield()
+
+define void @stepwell_parallel(ptr %function, ptr %frame, i64 %tasks, i64 %grain, i64 %wanted) nounwind {
+entry:
+  %lots = udiv i64 %tasks, %grain
+  %useful = call i64 @llvm.umin.i64(i64 %lots, i64 %wanted)
+  %threads = call i64 @llvm.umin.i64(i64 %useful, i64 256)
+  %shared = icmp ugt i64 %threads, 1
+  br i1 %shared, label %acquire, label %alone
+
+acquire:  ; while another call has the workers, the cores are in use anyway
+  %taken = atomicrmw xchg ptr @busy, i64 1 acquire
+  %free = icmp eq i64 %taken, 0
+  br i1 %free, label %publish, label %alone
+
+alone:
+  call void %function(i64 0, i64 %tasks, ptr %frame)
+  ret void
+
+publish:
+  %job.0 = insertvalue %Job poison, ptr %function, 0
+  %job.1 = insertvalue %Job %job.0, ptr %frame, 1
+  %job.2 = insertvalue %Job %job.1, i64 %grain, 2
+  %job.3 = insertvalue %Job %job.2, i64 %threads, 3
+  store %Job %job.3, ptr @job
+  br label %deal
+
+deal:
+  %d = phi i64 [0, %publish], [%d.next, %deal]
+  %begin = phi i64 [0, %publish], [%end, %deal]
+  %d.next = add i64 %d, 1
+  %scaled = mul i64 %tasks, %d.next
+  %end = udiv i64 %scaled, %threads
+  %next.at = getelementptr %Worker, ptr @workers, i64 %d, i32 2
+  %end.at = getelementptr %Worker, ptr @workers, i64 %d, i32 3
+  store i64 %begin, ptr %next.at
+  store i64 %end, ptr %end.at
+  %dealt = icmp eq i64 %d.next, %threads
+  br i1 %dealt, label %invite, label %deal
+
+invite:
+  %i = phi i64 [1, %deal], [%i.next, %invite]
+  call void @offer(i64 %i)
+  %i.next = add i64 %i, 1
+  %invited = icmp eq i64 %i.next, %threads
+  br i1 %invited, label %work, label %invite
+
+work:
+  call void @work(i64 0)
+  br label %collect
+
+collect:
+  %c = phi i64 [1, %work], [%c.next, %collect]
+  call void @withdraw(i64 %c)
+  %c.next = add i64 %c, 1
+  %collected = icmp eq i64 %c.next, %threads
+  br i1 %collected, label %release, label %collect
+
+release:
+  store atomic i64 0, ptr @busy release, align 8
+  ret void
+}
+
+; A forked child has none of its parent's threads. It starts its own when it needs them.
+define void @stepwell_forget_workers() nounwind {
+  %end = getelementptr [256 x %Worker], ptr null, i64 1
+  %bytes = ptrtoint ptr %end to i64
+  call void @llvm.memset.p0.i64(ptr @workers, i8 0, i64 %bytes, i1 false)
+  store i64 0, ptr @busy
+  ret void
+}
+
+; Runs tasks until none is left, from this thread's range first.
+define internal void @work(i64 %self) nounwind {
+entry:
+  %job = load %Job, ptr @job
+  %function = extractvalue %Job %job, 0
+  %frame = extractvalue %Job %job, 1
+  %grain = extractvalue %Job %job, 2
+  %threads = extractvalue %Job %job, 3
+  br label %range
+
+range:
+  %owner = phi i64 [%self, %entry], [%neighbour, %exhausted]
+  %next.at = getelementptr %Worker, ptr @workers, i64 %owner, i32 2
+  %end.at = getelementptr %Worker, ptr @workers, i64 %owner, i32 3
+  %end = load i64, ptr %end.at
+  br label %claim
+
+claim:
+  %first = atomicrmw add ptr %next.at, i64 %grain monotonic
+  %claimed = icmp ult i64 %first, %end
+  br i1 %claimed, label %run, label %exhausted
+
+run:
+  %past = add i64 %first, %grain
+  %last = call i64 @llvm.umin.i64(i64 %past, i64 %end)
+  call void %function(i64 %first, i64 %last, ptr %frame)
+  br label %claim
+
+exhausted:
+  %following = add i64 %owner, 1
+  %neighbour = urem i64 %following, %threads
+  %around = icmp eq i64 %neighbour, %self
+  br i1 %around, label %done, label %range
+
+done:
+  ret void
+}
+
+; Offers the job to a worker, which is started or woken if need be.
+define internal void @offer(i64 %index) nounwind {
+entry:
+  %attributes = alloca [32 x i64]
+  %thread = alloca ptr
+  %state = getelementptr %Worker, ptr @workers, i64 %index, i32 0
+  %asleep.at = getelementptr %Worker, ptr @workers, i64 %index, i32 5
+  %started.at = getelementptr %Worker, ptr @workers, i64 %index, i32 6
+  %mutex = getelementptr %Worker, ptr @workers, i64 %index, i32 8
+  %condition = getelementptr %Worker, ptr @workers, i64 %index, i32 9
+  store atomic i64 1, ptr %state seq_cst, align 8
+  %started = load i64, ptr %started.at
+  %new = icmp eq i64 %started, 0
+  br i1 %new, label %start, label %look
+
+start:  ; if the system refuses the thread, the others do its share
+  store i64 1, ptr %started.at
+  call i32 @pthread_mutex_init(ptr %mutex, ptr null)
+  call i32 @pthread_cond_init(ptr %condition, ptr null)
+  call i32 @pthread_attr_init(ptr %attributes)
+  call i32 @pthread_attr_setstacksize(ptr %attributes, i64 2097152)
+  %argument = inttoptr i64 %index to ptr
+  call i32 @pthread_create(ptr %thread, ptr %attributes, ptr @serve, ptr %argument)
+  call i32 @pthread_attr_destroy(ptr %attributes)
+  ret void
+
+look:
+  %asleep = load atomic i64, ptr %asleep.at seq_cst, align 8
+  %awake = icmp eq i64 %asleep, 0
+  br i1 %awake, label %done, label %wake
+
+wake:
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  call i32 @pthread_cond_signal(ptr %condition)
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  br label %done
+
+done:
+  ret void
+}
+
+; Takes the offer back, or if the worker has accepted it, waits for it to finish.
+define internal void @withdraw(i64 %index) nounwind {
+entry:
+  %state = getelementptr %Worker, ptr @workers, i64 %index, i32 0
+  cmpxchg ptr %state, i64 1, i64 0 seq_cst seq_cst
+  br label %poll
+
+poll:
+  %spins = phi i64 [0, %entry], [%spins.next, %wait]
+  %now = load atomic i64, ptr %state acquire, align 8
+  %idle = icmp eq i64 %now, 0
+  br i1 %idle, label %done, label %wait
+
+wait:
+  %spins.next = call i64 @spin(i64 %spins)
+  br label %poll
+
+done:
+  ret void
+}
+
+; A worker's life. It spins for about a millisecond, which bridges the gap between two kernels,
+; and then sleeps.
+define internal ptr @serve(ptr %argument) nounwind {
+entry:
+  %index = ptrtoint ptr %argument to i64
+  %state = getelementptr %Worker, ptr @workers, i64 %index, i32 0
+  %asleep = getelementptr %Worker, ptr @workers, i64 %index, i32 5
+  %mutex = getelementptr %Worker, ptr @workers, i64 %index, i32 8
+  %condition = getelementptr %Worker, ptr @workers, i64 %index, i32 9
+  br label %poll
+
+poll:
+  %spins = phi i64 [0, %entry], [0, %accept], [0, %work], [%spins.next, %wait], [0, %woken]
+  %now = load atomic i64, ptr %state monotonic, align 8
+  %offered = icmp eq i64 %now, 1
+  br i1 %offered, label %accept, label %wait
+
+accept:
+  %exchange = cmpxchg ptr %state, i64 1, i64 2 seq_cst seq_cst
+  %accepted = extractvalue { i64, i1 } %exchange, 1
+  br i1 %accepted, label %work, label %poll
+
+work:
+  call void @work(i64 %index)
+  store atomic i64 0, ptr %state release, align 8
+  br label %poll
+
+wait:
+  %spins.next = call i64 @spin(i64 %spins)
+  %patient = icmp ult i64 %spins.next, 32768
+  br i1 %patient, label %poll, label %doze
+
+doze:  ; an offer either sees the flag and signals, or is seen here
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  store atomic i64 1, ptr %asleep seq_cst, align 8
+  %last = load atomic i64, ptr %state seq_cst, align 8
+  %idle = icmp eq i64 %last, 0
+  br i1 %idle, label %sleep, label %woken
+
+sleep:
+  call i32 @pthread_cond_wait(ptr %condition, ptr %mutex)
+  br label %woken
+
+woken:
+  store atomic i64 0, ptr %asleep seq_cst, align 8
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  br label %poll
+}
+
+; One turn of a spin loop. Now and then it yields, in case the awaited thread needs this core.
+define internal i64 @spin(i64 %spins) nounwind {
+entry:
+  call void @relax()
+  %next = add i64 %spins, 1
+  %phase = and i64 %next, 255
+  %due = icmp eq i64 %phase, 0
+  br i1 %due, label %yield, label %done
+
+yield:
+  call i32 @sched_yield()
+  br label %done
+
+done:
+  ret i64 %next
+}

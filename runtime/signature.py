@@ -1,0 +1,132 @@
+"""What a compiled function takes and returns, and the checks on a call's arguments."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from .trees import Tree
+
+
+@dataclass(frozen=True)
+class Size:
+    """A dynamic size, and its range with both ends included."""
+
+    name: str
+    least: int
+    most: int | None
+
+
+@dataclass(frozen=True)
+class DynamicAxis:
+    """An axis whose extent is `scale * size + offset`."""
+
+    size: Size
+    scale: int = 1
+    offset: int = 0
+
+    def __str__(self) -> str:
+        scale = f"{self.scale} * " if self.scale != 1 else ""
+        offset = f" {'+' if self.offset > 0 else '-'} {abs(self.offset)}" if self.offset else ""
+        return scale + self.size.name + offset
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: np.dtype
+    shape: tuple[int | DynamicAxis, ...]
+
+    @property
+    def shape_text(self) -> str:
+        return f"[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Output:
+    dtype: np.dtype
+    rank: int
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: Mapping[str, Tree]
+    positional: Sequence[str]
+    """The parameters that may be passed by position, in order."""
+    inputs: Sequence[Input]
+    sizes: Sequence[Size]
+    result: Tree
+    outputs: Sequence[Output]
+
+    def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The value for each of `inputs`."""
+        given = dict(zip(self.positional, args, strict=False), **kwargs)
+        if len(given) != len(args) + len(kwargs) or given.keys() != self.parameters.keys():
+            raise InputError(self._wrong_arguments(args, kwargs))
+        leaves: list[Any] = []
+        for name, tree in self.parameters.items():
+            tree.gather(given[name], name, leaves)
+        return leaves
+
+    def _wrong_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        by_position = self.positional[: len(args)]
+        faults = {
+            "Missing": [n for n in self.parameters if n not in by_position and n not in kwargs],
+            "Not compiled in": [n for n in kwargs if n not in self.parameters],
+            "Given twice": [n for n in kwargs if n in by_position],
+        }
+        details = [f"{fault}: {', '.join(names)}." for fault, names in faults.items() if names]
+        if len(args) > len(self.positional):
+            details.append(f"At most {len(self.positional)} can be passed by position.")
+        return (
+            f"Expected {len(self.parameters)} argument(s) ({', '.join(self.parameters)}), "
+            f"but got {len(args) + len(kwargs)}. {' '.join(details)}\n"
+            "Pass the arguments that the example had, or compile with another example."
+        )
+
+    def solve(self, shapes: Sequence[tuple[int, ...]]) -> dict[Size, int]:
+        """The value of each dynamic size, from the shapes of the inputs."""
+        found: dict[Size, tuple[int, str]] = {}
+        for input, shape in zip(self.inputs, shapes, strict=True):
+            if len(shape) != len(input.shape):
+                raise InputError(
+                    f"{input.name} has rank {len(shape)} (shape {list(shape)}), "
+                    f"but was compiled for rank {len(input.shape)} (shape {input.shape_text})."
+                )
+            for position, (axis, extent) in enumerate(zip(input.shape, shape, strict=True)):
+                came = f"{input.name} has {extent} at axis {position}"
+                if isinstance(axis, DynamicAxis):
+                    came += f' ("{axis}")'
+                    value = _size_from(axis, extent, came)
+                    earlier, where = found.setdefault(axis.size, (value, came))
+                    if value != earlier:
+                        raise InputError(f"{came}, but {where}.\nThese sizes must agree.")
+                elif extent != axis:
+                    raise InputError(
+                        f"{came}, but was compiled for {axis} (shape {input.shape_text}).\n"
+                        "Pass that size, or name the axis in dynamic_shapes when you compile."
+                    )
+        return {size: found[size][0] for size in self.sizes}
+
+
+def _size_from(axis: DynamicAxis, extent: int, came: str) -> int:
+    size = axis.size
+    value, remainder = divmod(extent - axis.offset, axis.scale)
+    if remainder:
+        raise InputError(f'{came}, which no whole "{size.name}" gives.')
+    if size.least <= value and (size.most is None or value <= size.most):
+        return value
+    least = size.least * axis.scale + axis.offset
+    span = (
+        f"{least} or more"
+        if size.most is None
+        else f"{least} to {size.most * axis.scale + axis.offset}"
+    )
+    remedy = (
+        "Pad the input, or compile for this size separately."
+        if value < size.least
+        else f'Shorten the input, or compile with a larger max for "{size.name}".'
+    )
+    raise InputError(f"{came}, but was compiled for {span}.\n{remedy}")
