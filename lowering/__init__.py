@@ -1,0 +1,1 @@
+"""From `aten` ops to machine code: kernels, fusion, memory, schedules and LLVM."""

@@ -1,0 +1,116 @@
+"""Analysis of a kernel's loops: what its axes stand for, and what depends on which."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from xdsl.ir import Block, BlockArgument, SSAValue
+
+from ..dialects import index
+from ..dialects.index import Expr, Index, Shape, Var
+from ..dialects.kernel import AttendOp, LoadOp, LoopOp, MapOp, PositionOp
+
+
+def extent_of(axis: SSAValue) -> Expr:
+    if isinstance(axis.owner, PositionOp):
+        return axis.owner.extent
+    assert isinstance(axis, BlockArgument)
+    loop = axis.block.parent_op()
+    assert isinstance(loop, LoopOp)
+    return loop.extents[axis.index]
+
+
+def count_points(axes: Iterable[SSAValue]) -> Expr:
+    return index.product(map(extent_of, axes))
+
+
+def unflatten(position: Index, axes: Sequence[SSAValue]) -> dict[SSAValue, Expr]:
+    """What each of `axes` stands for when they are run as a single loop."""
+    return dict(zip(axes, index.unflatten(position, list(map(extent_of, axes))), strict=True))
+
+
+def proper_axes(loop: LoopOp) -> list[SSAValue]:
+    """Axes of extent 1 are always 0, so no index mentions them."""
+    return [axis for axis, extent in zip(loop.axes, loop.extents, strict=True) if extent != 1]
+
+
+class Axes(dict[SSAValue, Expr]):
+    """Gives each axis a variable, on first use, so that its loads can be reasoned about."""
+
+    def __init__(self) -> None:
+        self.by_variable: dict[Var, SSAValue] = {}
+
+    def __missing__(self, axis: SSAValue) -> Expr:
+        return self.declare(axis, extent_of(axis))
+
+    def declare(self, axis: SSAValue, extent: Expr) -> Expr:
+        self[axis] = expr = index.axis(f"axis{len(self)}.", extent)
+        self.by_variable.update(dict.fromkeys(expr.variables[:1], axis))
+        return expr
+
+    def declare_block(self, block: Block, extents: Shape) -> Shape:
+        return tuple(map(self.declare, block.args, extents))
+
+    def offset(self, load: LoadOp) -> Expr:
+        return index.flatten(load.index(self), load.source_type.shape)
+
+
+def axes_behind(value: SSAValue) -> set[SSAValue]:
+    """The axes that `value` varies along. A reduction does not vary along its own."""
+    found: set[SSAValue] = set()
+    reduced: set[SSAValue] = set()
+    seen, pending = {value}, [value]
+    while pending:
+        owner = (current := pending.pop()).owner
+        if isinstance(owner, Block):
+            found.add(current)
+            continue
+        if isinstance(owner, LoopOp):
+            reduced.update(owner.axes)
+            sources = owner.yielded
+        else:
+            sources = owner.axes if isinstance(owner, LoadOp) else owner.operands
+        pending += [source for source in sources if source not in seen]
+        seen.update(sources)
+    return found - reduced
+
+
+def row_axes(kernel: MapOp) -> list[SSAValue]:
+    """The axes that the kernel's reductions vary along. Each point of them is one row."""
+    varying = set().union(*(axes_behind(reduction.result) for reduction in kernel.reductions))
+    return [axis for axis in kernel.axes if axis in varying]
+
+
+@dataclass(frozen=True)
+class ProductAxes:
+    """A product's axes, as those of a batch of matrix products."""
+
+    batch: list[SSAValue]
+    rows: list[SSAValue]
+    columns: list[SSAValue]
+
+    @staticmethod
+    def of(kernel: MapOp) -> ProductAxes:
+        product = kernel.product
+        assert product is not None
+        left, right = map(axes_behind, product.yielded)
+        if isinstance(product, AttendOp):
+            right |= axes_behind(product.similarity.rhs.result)  # all rows share the keys too
+        axes = proper_axes(kernel)
+        return ProductAxes(
+            batch=[axis for axis in axes if axis in right and axis in left],
+            rows=[axis for axis in axes if axis not in right],
+            columns=[axis for axis in axes if axis in right and axis not in left],
+        )
+
+    @property
+    def extents(self) -> tuple[Expr, Expr, Expr]:
+        return count_points(self.batch), count_points(self.rows), count_points(self.columns)
+
+    def at(self, batch: Index, row: Index = 0, column: Index = 0) -> dict[SSAValue, Expr]:
+        return (
+            unflatten(batch, self.batch)
+            | unflatten(row, self.rows)
+            | unflatten(column, self.columns)
+        )

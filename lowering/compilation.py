@@ -1,0 +1,73 @@
+"""What passes share besides the IR: the weights, the target and the remarks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects import arith, builtin, func, math, memref, scf, vector
+from xdsl.ir import SSAValue
+
+from ..dialects import aten, graph, kernel, native
+from ..dialects.syntax import identifier
+from ..dialects.tensor import DType, TensorType
+from .target import Target, host
+
+
+@dataclass(frozen=True)
+class Remark:
+    """A rewrite that fired, or that found its pattern and declined."""
+
+    stage: str
+    applied: bool
+    message: str
+    source: str
+
+    def __str__(self) -> str:
+        verdict = "applied" if self.applied else "declined"
+        return f"{self.source}: {self.stage} {verdict}: {self.message}"
+
+
+class Weights(dict[str, np.ndarray]):
+    """Constant tensors by name. They may be views of the model's own, so none is ever written."""
+
+    def add(self, name: str, array: np.ndarray) -> graph.WeightOp:
+        """Store `array` under a name like `name`, and return an op that refers to it."""
+        key, attempt = name, 1
+        while key in self:
+            attempt += 1
+            key = f"{name}.{attempt}"
+        self[key] = array
+        op = graph.WeightOp(key, TensorType.of(DType(array.dtype.name), array.shape))
+        op.result.name_hint = identifier(key)
+        return op
+
+    def of(self, value: SSAValue) -> np.ndarray | None:
+        """The numbers in `value`, if it is a weight."""
+        return self[value.owner.key.data] if isinstance(value.owner, graph.WeightOp) else None
+
+
+def weight_name(value: SSAValue) -> str:
+    assert isinstance(value.owner, graph.WeightOp)
+    return value.owner.key.data
+
+
+@dataclass
+class Compilation(Context):
+    """The xDSL context that Stepwell's passes run in."""
+
+    target: Target = field(default_factory=host)
+    weights: Weights = field(default_factory=Weights)
+    remarks: list[Remark] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        theirs = builtin.Builtin, arith.Arith, math.Math, func.Func, scf.Scf, memref.MemRef
+        ours = graph.Graph, aten.dialect(), kernel.Kernel, native.Native
+        for dialect in (*theirs, vector.Vector, *ours):
+            self.load_dialect(dialect)
+
+    @staticmethod
+    def of(context: Context) -> Compilation:
+        assert isinstance(context, Compilation), "Stepwell's passes need a Compilation as context"
+        return context

@@ -1,0 +1,127 @@
+"""Level 3 arithmetic. Every method takes scalars, vectors and Python numbers alike."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias, TypeVar
+
+from xdsl.dialects import arith, math, vector
+from xdsl.dialects.builtin import AnyFloat, IntegerAttr, VectorType, i1, i64
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+
+from ..dialects import native
+from .scalar import constant_op
+
+Operand: TypeAlias = SSAValue | float
+Op = TypeVar("Op", bound=Operation)
+
+
+def lanes_of(value: SSAValue) -> int | None:
+    return value.type.get_shape()[0] if isinstance(value.type, VectorType) else None
+
+
+def element_type(value: SSAValue) -> Attribute:
+    return value.type.element_type if isinstance(value.type, VectorType) else value.type
+
+
+def with_lanes(type: Attribute, lanes: int | None) -> Attribute:
+    return type if lanes is None else VectorType(type, [lanes])
+
+
+class Emitter:
+    """Appends ops to `block`. Constants are made once, at the top of the function."""
+
+    def __init__(self, entry: Block) -> None:
+        self.entry = self.block = entry
+        self._invariants: dict[Hashable, SSAValue] = {}
+        self._last_invariant: Operation | None = None
+
+    def emit(self, op: Op) -> Op:
+        self.block.add_op(op)
+        return op
+
+    def invariant(self, key: Hashable, make: Callable[[], Operation]) -> SSAValue:
+        """A value at the top of the function, which `make` is asked for once for each key."""
+        if key not in self._invariants:
+            op = make()
+            if self._last_invariant is not None:
+                self.entry.insert_op_after(op, self._last_invariant)
+            elif self.entry.first_op is not None:
+                self.entry.insert_op_before(op, self.entry.first_op)
+            else:
+                self.entry.add_op(op)
+            self._last_invariant, self._invariants[key] = op, op.results[0]
+        return self._invariants[key]
+
+    def constant(self, number: float, type: Attribute) -> SSAValue:
+        def make() -> Operation:
+            if isinstance(type, VectorType):
+                return vector.BroadcastOp(self.constant(number, type.element_type), type)
+            op = constant_op(number, type)
+            op.result.name_hint = f"c{number}" if isinstance(number, int) else None
+            return op
+
+        return self.invariant((repr(number), type), make)
+
+    def splat(self, value: SSAValue, lanes: int | None) -> SSAValue:
+        if lanes is None or lanes_of(value):
+            return value
+        type = VectorType(value.type, [lanes])
+        if isinstance(value.owner, arith.ConstantOp) and value.owner.parent is self.entry:
+            return self.invariant((value, lanes), lambda: vector.BroadcastOp(value, type))
+        return self.emit(vector.BroadcastOp(value, type)).vector
+
+    def apply(
+        self,
+        op: type[Operation],
+        *operands: Operand,
+        result: Attribute | None = None,
+        predicate: Attribute | None = None,
+    ) -> SSAValue:
+        """Any `arith` or `math` op. The result's element type defaults to the last operand's."""
+        values = [operand for operand in operands if isinstance(operand, SSAValue)]
+        like = element_type(values[-1])
+        lanes = next(filter(None, map(lanes_of, values)), None)
+        inputs = [
+            self.splat(x if isinstance(x, SSAValue) else self.constant(x, like), lanes)
+            for x in operands
+        ]
+        type = with_lanes(result or like, lanes)
+        if lanes and op.name in native.SCALAR_ONLY:
+            return self.emit(native.LanewiseOp(op.name, inputs, type, predicate)).result
+        properties = {} if predicate is None else {"predicate": predicate}
+        return self.emit(
+            op.create(operands=inputs, result_types=[type], properties=properties)
+        ).results[0]
+
+    def add(self, a: Operand, b: Operand) -> SSAValue:
+        return self.apply(arith.AddfOp if _are_floats([a, b]) else arith.AddiOp, a, b)
+
+    def sub(self, a: Operand, b: Operand) -> SSAValue:
+        return self.apply(arith.SubfOp if _are_floats([a, b]) else arith.SubiOp, a, b)
+
+    def mul(self, a: Operand, b: Operand) -> SSAValue:
+        return self.apply(arith.MulfOp if _are_floats([a, b]) else arith.MuliOp, a, b)
+
+    def div(self, a: Operand, b: Operand) -> SSAValue:
+        return self.apply(arith.DivfOp, a, b)
+
+    def fma(self, a: Operand, b: Operand, c: Operand) -> SSAValue:
+        return self.apply(math.FmaOp, a, b, c)
+
+    def compare(self, predicate: str, a: Operand, b: Operand) -> SSAValue:
+        op = arith.CmpfOp if _are_floats([a, b]) else arith.CmpiOp
+        code = IntegerAttr(native.PREDICATES[op.name].index(predicate), i64)
+        return self.apply(op, a, b, result=i1, predicate=code)
+
+    def select(self, condition: SSAValue, if_true: Operand, if_false: Operand) -> SSAValue:
+        return self.apply(arith.SelectOp, condition, if_true, if_false)
+
+    def at_least(self, x: SSAValue, bound: Operand) -> SSAValue:
+        """max(x, bound) in one instruction: a NaN comes through from `x`, but not from `bound`."""
+        return self.select(self.compare("olt", x, bound), bound, x)
+
+    def at_most(self, x: SSAValue, bound: Operand) -> SSAValue:
+        return self.select(self.compare("ogt", x, bound), bound, x)
+
+
+def _are_floats(operands: Sequence[Operand]) -> bool:
+    return any(isinstance(x, SSAValue) and isinstance(element_type(x), AnyFloat) for x in operands)

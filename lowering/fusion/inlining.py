@@ -1,0 +1,142 @@
+"""The one mechanism behind all fusion, and the questions that its policies ask."""
+
+from collections.abc import Iterable
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.pattern_rewriter import PatternRewriter
+from xdsl.transforms.common_subexpression_elimination import cse
+
+from ...dialects.graph import FuncOp
+from ...dialects.index import Expr, Shape, at_most, product
+from ...dialects.kernel import (
+    IndexingOp,
+    KernelOp,
+    LoadOp,
+    LoopOp,
+    MapOp,
+    PositionOp,
+    ProductOp,
+    YieldOp,
+    kernel_of,
+)
+from ..axes import Axes
+from ..rewriting import RewritePass
+
+# Larger bodies spill registers, and the cap keeps the time to fuse a long chain linear.
+MOST_OPS_IN_A_KERNEL = 160
+
+
+class FusionPass(RewritePass):
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        super().apply(ctx, op)
+        for kernel in FuncOp.of(op).block.ops:
+            if isinstance(kernel, KernelOp):
+                cse(kernel)
+
+
+def loads_of(producer: MapOp) -> list[LoadOp]:
+    return [use.operation for use in producer.result.uses if isinstance(use.operation, LoadOp)]
+
+
+def sole_consumer(producer: MapOp) -> KernelOp | None:
+    """The kernel that reads `producer`, if nothing else does, the graph's caller included."""
+    consumers = {kernel_of(use.operation) for use in producer.result.uses}
+    return consumers.pop() if len(consumers) == 1 else None
+
+
+def count_ops(kernel: Operation) -> int:
+    return sum(1 for _ in kernel.walk())
+
+
+def fits_into(producer: MapOp, consumer: KernelOp, copies: int = 1) -> bool:
+    return copies * count_ops(producer) + count_ops(consumer) <= MOST_OPS_IN_A_KERNEL
+
+
+def count_indices(loads: Iterable[LoadOp]) -> int:
+    axes = Axes()
+    return len({load.index(axes) for load in loads})
+
+
+def product_fed_by(load: LoadOp) -> ProductOp | None:
+    """The product that takes this load as a factor. A factor has to stay a plain load."""
+    for use in load.result.uses:
+        if isinstance(use.operation, YieldOp):
+            if isinstance(parent := use.operation.parent_op(), ProductOp):
+                return parent
+    return None
+
+
+def reads_once(load: LoadOp) -> bool:
+    """Whether the load runs no more often than its tensor has elements."""
+    extents: list[Expr] = []
+    loop = load.parent_op()
+    while isinstance(loop, LoopOp):
+        extents += loop.extents
+        loop = loop.parent_op()
+    return at_most(product(extents), load.source_type.elements)
+
+
+def inline(producer: MapOp, loads: Iterable[LoadOp], rewriter: PatternRewriter) -> None:
+    """Replace `loads` by the producer's formula. Loads of one element share one copy."""
+    chosen = set(loads)
+    for consumer in {kernel_of(load) for load in chosen}:
+        assert consumer is not None
+        axes = Axes()
+        copies: dict[tuple[Block | None, Shape], SSAValue] = {}
+        for load in filter(chosen.__contains__, consumer.loads()):
+            anchor, index = _outermost_place(load, consumer), load.index(axes)
+            if (anchor.parent, index) not in copies:
+                copy = _Copy(axes, dict(zip(producer.axes, index, strict=True)))
+                *ops, terminator = copy.block(producer.block)
+                assert anchor.parent is not None
+                anchor.parent.insert_ops_before(ops, anchor)
+                copies[anchor.parent, index] = terminator.operands[0]
+                terminator.drop_all_references()
+            rewriter.replace(load, [], [copies[anchor.parent, index]])
+    if not producer.result.uses:
+        rewriter.erase(producer)
+
+
+def _outermost_place(load: LoadOp, kernel: KernelOp) -> Operation:
+    """The op to insert before, outside every reduction whose axes the load does not use."""
+    anchor: Operation = load
+    needed = {
+        axis.owner if isinstance(axis.owner, Block) else axis.owner.parent for axis in load.axes
+    }
+    while anchor.parent not in needed and (parent := anchor.parent_op()) not in (kernel, None):
+        assert parent is not None
+        anchor = parent
+    return anchor
+
+
+class _Copy:
+    """Copies a body, with an expression over the consumer's axes in place of each of its own."""
+
+    def __init__(self, axes: Axes, meaning: dict[SSAValue, Expr]) -> None:
+        self.axes = axes
+        self.meaning = meaning
+        self.values: dict[SSAValue, SSAValue] = {}
+
+    def block(self, block: Block) -> list[Operation]:
+        return [self.op(op) for op in block.ops]
+
+    def op(self, op: Operation) -> Operation:
+        if isinstance(op, IndexingOp):
+            tensors = [op.source] if isinstance(op, LoadOp) else []
+            index = op.index(self.meaning)
+            copy = op.at(index, self.axes.by_variable, op.results[0].type, *tensors)
+        elif isinstance(op, LoopOp):
+            body = Block(arg_types=op.block.arg_types)
+            for old, new, extent in zip(op.axes, body.args, op.extents, strict=True):
+                new.name_hint = old.name_hint
+                self.meaning[old] = self.axes.declare(new, extent)
+            body.add_ops(self.block(op.block))
+            copy = op.over(op.extents, body, op.result_types, **op.properties)
+        else:
+            copy = op.clone_without_regions(self.values)
+        self.values.update(zip(op.results, copy.results, strict=True))
+        if isinstance(op, PositionOp):
+            self.meaning[op.result] = self.axes[copy.results[0]]
+        return copy

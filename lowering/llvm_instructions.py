@@ -1,0 +1,298 @@
+"""The table from level 3 ops without control flow to LLVM instructions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from xdsl.dialects import arith, builtin, memref, vector
+from xdsl.ir import Attribute, Operation
+
+from ..dialects import native
+
+I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+POINTER = ir.PointerType()
+
+
+def llvm_type(type: Attribute) -> Any:
+    match type:
+        case builtin.IndexType():
+            return I64
+        case builtin.IntegerType():
+            return ir.IntType(type.bitwidth)
+        case builtin.Float32Type():
+            return ir.FloatType()
+        case builtin.Float64Type():
+            return ir.DoubleType()
+        case builtin.VectorType():
+            return ir.VectorType(llvm_type(type.element_type), type.get_shape()[0])
+        case builtin.MemRefType():
+            return POINTER
+    raise NotImplementedError(f"no LLVM type for {type}")
+
+
+def _mangled(type: Any) -> str:
+    if isinstance(type, ir.VectorType):
+        return f"v{type.count}{_mangled(type.element)}"
+    return "p0" if isinstance(type, ir.PointerType) else type.intrinsic_name
+
+
+class _Instruction(ir.Instruction):
+    """An instruction that llvmlite's builder has no method for, or none that takes vectors."""
+
+    def __init__(self, parent: Any, type: Any, template: str, operands: Sequence[Any]) -> None:
+        super().__init__(parent, type, template.split()[0], operands)
+        self.template = template
+
+    def descr(self, buf: list[str]) -> None:
+        typed = (f"{operand.type} {operand.get_reference()}" for operand in self.operands)
+        buf.append(self.template.format(*typed) + "\n")
+
+
+class Builder(ir.IRBuilder):
+    has_fma = True
+
+    def raw(self, type: Any, template: str, *operands: Any) -> Any:
+        instruction = _Instruction(self.block, type, template, operands)
+        self._insert(instruction)
+        return instruction
+
+    def intrinsic(
+        self,
+        name: str,
+        type: Any,
+        operands: Sequence[Any],
+        overloads: Sequence[Any] = (),
+        **options: Any,
+    ) -> Any:
+        return self.external(
+            ".".join([f"llvm.{name}", *map(_mangled, overloads or [type])]),
+            type,
+            operands,
+            **options,
+        )
+
+    def external(self, name: str, type: Any, operands: Sequence[Any], **options: Any) -> Any:
+        signature = ir.FunctionType(type, [operand.type for operand in operands])
+        function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
+        return self.call(function, operands, **options)
+
+    def address(self, buffer: Attribute, base: Any, offset: Any) -> Any:
+        assert isinstance(buffer, builtin.MemRefType)
+        lanes = isinstance(offset.type, ir.VectorType)
+        type = ir.VectorType(POINTER, offset.type.count) if lanes else POINTER
+        return self.raw(
+            type, f"getelementptr {llvm_type(buffer.element_type)}, {{}}, {{}}", base, offset
+        )
+
+    def splat(self, value: Any, type: Any) -> Any:
+        if isinstance(value, ir.Constant):
+            return ir.Constant(type, [value] * type.count)
+        first = self.insert_element(ir.Constant(type, ir.Undefined), value, I32(0))
+        return self.shuffle_vector(first, first, ir.Constant(ir.VectorType(I32, type.count), None))
+
+
+# Given the builder, the op, its result's LLVM type and its operands' LLVM values.
+Rule: TypeAlias = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+
+
+def _rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def _table(dialect: str, pairs: str, rule: Callable[..., Any]) -> None:
+    for pair in pairs.split():
+        ours, _, theirs = pair.partition("=")
+        RULES[f"{dialect}.{ours}"] = lambda b, op, type, *x, name=theirs or ours: rule(
+            b, name, type, x
+        )
+
+
+_table(
+    "arith",
+    """addf=fadd subf=fsub mulf=fmul divf=fdiv negf=fneg addi=add subi=sub muli=mul divui=udiv
+    remui=urem andi=and_ ori=or_ xori=xor shli=shl shrui=lshr select""",
+    lambda b, name, type, operands: getattr(b, name)(*operands),
+)
+_table(
+    "arith",
+    "extf=fpext truncf=fptrunc extsi=sext extui=zext trunci=trunc sitofp uitofp bitcast",
+    lambda b, name, type, operands: getattr(b, name)(*operands, type),
+)
+_table(
+    "arith",
+    "maximumf=maximum minimumf=minimum maxsi=smax minsi=smin maxui=umax minui=umin",
+    Builder.intrinsic,
+)
+# LLVM turns those that the CPU lacks into calls to the C library, a lane at a time.
+_table(
+    "math", "absf=fabs copysign sqrt floor ceil exp log sin cos tanh powf=pow", Builder.intrinsic
+)
+
+
+@_rule("math.erf")
+def _erf(b: Builder, op: Operation, type: Any, x: Any) -> Any:
+    if not isinstance(type, ir.VectorType):
+        return b.external("erf", type, [x])
+    result = x
+    for lane in map(I32, range(type.count)):
+        result = b.insert_element(
+            result, _erf(b, op, type.element, b.extract_element(x, lane)), lane
+        )
+    return result
+
+
+@_rule("math.fma")
+def _fma(b: Builder, op: Operation, type: Any, *operands: Any) -> Any:
+    return b.intrinsic("fma" if b.has_fma else "fmuladd", type, operands)
+
+
+@_rule("arith.constant")
+def _constant(b: Builder, op: arith.ConstantOp, type: Any) -> Any:
+    assert isinstance(op.value, builtin.IntegerAttr | builtin.FloatAttr)
+    return ir.Constant(type, op.value.value.data)
+
+
+@_rule("arith.index_cast")
+def _index_cast(b: Builder, op: Operation, type: Any, x: Any) -> Any:
+    assert x.type == type, "indices are only ever cast to and from i64"
+    return x
+
+
+@_rule("arith.fptosi")
+def _to_integer(b: Builder, op: Operation, type: Any, x: Any) -> Any:
+    # Out of range the result is unspecified, as in PyTorch, but it must not be poison.
+    return b.raw(type, "freeze {}", b.fptosi(x, type))
+
+
+@_rule("arith.floordivsi")
+def _floor_divide(b: Builder, op: Operation, type: Any, x: Any, positive: Any) -> Any:
+    negative = b.icmp_signed("<", b.srem(x, positive), ir.Constant(type, None))
+    return b.sub(b.sdiv(x, positive), b.zext(negative, type))
+
+
+@_rule("arith.cmpf", "arith.cmpi")
+def _compare(b: Builder, op: Any, type: Any, x: Any, y: Any) -> Any:
+    name = op.scalar_op.data if isinstance(op, native.LanewiseOp) else op.name
+    assert op.predicate is not None
+    predicate = native.PREDICATES[name][op.predicate.value.data]
+    instruction = ir.FCMPInstr if name == arith.CmpfOp.name else ir.ICMPInstr
+    b._insert(result := instruction(b.block, predicate, x, y))
+    return result
+
+
+@_rule("native.lanewise")
+def _lanewise(b: Builder, op: native.LanewiseOp, type: Any, *operands: Any) -> Any:
+    return RULES[op.scalar_op.data](b, op, type, *operands)
+
+
+@_rule("native.lanes")
+def _lanes(b: Builder, op: Operation, type: Any) -> Any:
+    return ir.Constant(type, list(range(type.count)))
+
+
+@_rule("vector.broadcast")
+def _broadcast(b: Builder, op: Operation, type: Any, x: Any) -> Any:
+    return b.splat(x, type)
+
+
+@_rule("vector.extract")
+def _extract(b: Builder, op: vector.ExtractOp, type: Any, x: Any) -> Any:
+    return b.extract_element(x, I32(op.static_position.get_values()[0]))
+
+
+@_rule("vector.create_mask")
+def _mask(b: Builder, op: Operation, type: Any, count: Any) -> Any:
+    # 32-bit lanes match the floats that most masks are for.
+    lanes = ir.VectorType(I32, type.count)
+    present = b.trunc(b.intrinsic("smin", I64, [count, I64(type.count)]), I32)
+    return b.icmp_signed("<", ir.Constant(lanes, list(range(type.count))), b.splat(present, lanes))
+
+
+@_rule("vector.reduction")
+def _reduction(b: Builder, op: vector.ReductionOp, type: Any, x: Any) -> Any:
+    kind = op.kind.data.value
+    if kind in ("add", "mul") and not isinstance(type, ir.IntType):
+        # `reassoc` allows a tree of sums. It promises nothing about NaN or infinity.
+        operands = [ir.Constant(type, -0.0 if kind == "add" else 1.0), x]
+        return b.intrinsic(f"vector.reduce.f{kind}", type, operands, [x.type], fastmath=["reassoc"])
+    names = {"maximumf": "fmaximum", "minimumf": "fminimum", "maxsi": "smax", "minsi": "smin"}
+    return b.intrinsic(f"vector.reduce.{names.get(kind, kind)}", type, [x], [x.type])
+
+
+def _alignment(buffer: Attribute) -> int:
+    """Only elements are known to be aligned: the caller's tensors may start anywhere."""
+    assert isinstance(buffer, builtin.MemRefType)
+    element = buffer.element_type
+    return element.size if isinstance(element, builtin.FixedBitwidthType) else 8
+
+
+@_rule("memref.alloca")
+def _alloca(b: Builder, op: memref.AllocaOp, type: Any) -> Any:
+    buffer = op.memref.type
+    assert op.alignment is not None
+    array = ir.ArrayType(llvm_type(buffer.element_type), buffer.element_count())
+    return b.raw(POINTER, f"alloca {array}, align {op.alignment.value.data}")
+
+
+@_rule("memref.view")
+def _view(b: Builder, op: memref.ViewOp, type: Any, base: Any, offset: Any, size: Any) -> Any:
+    return b.address(op.source.type, base, offset)
+
+
+@_rule("native.weight")
+def _weight(b: Builder, op: native.WeightOp, type: Any, base: Any) -> Any:
+    return b.address(op.block.type, base, I64(op.offset.value.data))
+
+
+@_rule("memref.load", "vector.load")
+def _load(b: Builder, op: Operation, type: Any, base: Any, offset: Any) -> Any:
+    buffer = op.operands[0].type
+    return b.load(b.address(buffer, base, offset), typ=type, align=_alignment(buffer))
+
+
+@_rule("memref.store", "vector.store")
+def _store(b: Builder, op: Operation, type: Any, value: Any, base: Any, offset: Any) -> None:
+    buffer = op.operands[1].type
+    b.store(value, b.address(buffer, base, offset), align=_alignment(buffer))
+
+
+def _all_lanes(type: Any) -> Any:
+    return ir.Constant(ir.VectorType(I1, type.count), [1] * type.count)
+
+
+@_rule("vector.maskedload", "native.gather")
+def _masked_load(b: Builder, op: Operation, type: Any, base: Any, offset: Any, *rest: Any) -> Any:
+    address = b.address(op.operands[0].type, base, offset)
+    mask = rest[0] if rest else _all_lanes(type)
+    otherwise = rest[1] if len(rest) > 1 else ir.Constant(type, None)
+    name = "masked.gather" if isinstance(op, native.GatherOp) else "masked.load"
+    return b.intrinsic(name, type, [address, mask, otherwise], [type, address.type])
+
+
+@_rule("vector.maskedstore")
+def _masked_store(
+    b: Builder, op: Operation, type: Any, base: Any, offset: Any, mask: Any, value: Any
+) -> None:
+    address = b.address(op.operands[0].type, base, offset)
+    b.intrinsic("masked.store", ir.VoidType(), [value, address, mask], [value.type, POINTER])
+
+
+@_rule("native.scatter")
+def _scatter(
+    b: Builder, op: native.ScatterOp, type: Any, value: Any, base: Any, offsets: Any, *mask: Any
+) -> None:
+    addresses = b.address(op.buffer.type, base, offsets)
+    operands = [value, addresses, mask[0] if mask else _all_lanes(value.type)]
+    b.intrinsic("masked.scatter", ir.VoidType(), operands, [value.type, addresses.type])
+
+
+@_rule("native.prefetch")
+def _prefetch(b: Builder, op: native.PrefetchOp, type: Any, base: Any, offset: Any) -> None:
+    read, second_level, data = I32(0), I32(2), I32(1)
+    address = b.address(op.buffer.type, base, offset)
+    b.intrinsic("prefetch", ir.VoidType(), [address, read, second_level, data], [POINTER])

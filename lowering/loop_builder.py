@@ -1,0 +1,240 @@
+"""Level 3 loops and memory, so that a schedule reads like the loop nest that it emits.
+
+Positions stay symbolic `Expr`s until they reach a load or a store. That is how the builder can
+tell a contiguous vector access from a broadcast or a gather.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+
+from xdsl.dialects import arith, memref, scf, vector
+from xdsl.dialects.builtin import DYNAMIC_INDEX, IndexType, MemRefType, VectorType, i1
+from xdsl.ir import Attribute, Block, Region, SSAValue
+
+from ..dialects import index, native
+from ..dialects.index import Atom, Expr, Index, Shape, Var, at_most
+from ..dialects.syntax import identifier
+from .emitter import Emitter, element_type, lanes_of
+
+INDEX = IndexType()
+
+
+def buffer_type(element: Attribute) -> MemRefType:
+    return MemRefType(element, [DYNAMIC_INDEX])
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """One vector's worth of a loop."""
+
+    position: Expr
+    """The loop's index, in terms of `lane`."""
+    lane: Expr
+    width: int
+    mask: SSAValue | None
+    """The lanes that are inside the loop, unless all are."""
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """How a kernel splits into pieces that threads can take in any order."""
+
+    count: Expr
+    cycles: Expr
+    """A rough cost of one task."""
+
+
+class LoopBuilder(Emitter):
+    def __init__(self, entry: Block) -> None:
+        super().__init__(entry)
+        self.task_split: Tasks | None = None
+        self._variables: dict[Var, SSAValue] = {}
+        self._known: dict[Expr, SSAValue] = {}
+
+    # Indices
+
+    def size_argument(self, name: str) -> SSAValue:
+        """Append a parameter that holds a dynamic size."""
+        value = self.entry.insert_arg(INDEX, len(self.entry.args))
+        value.name_hint = identifier(name)
+        self._variables[Var(name, is_size=True)] = value
+        return value
+
+    def bind(self, value: SSAValue, extent: Index) -> Expr:
+        """Let expressions refer to `value`, which lies in `[0, extent)`."""
+        expr = index.axis(f"v{len(self._variables)}.", extent)
+        self._variables.update(dict.fromkeys(expr.variables, value))
+        return expr
+
+    def let(self, expr: Expr, extent: Index) -> Expr:
+        """Hide how `expr` was computed, and keep only its range."""
+        return expr if expr.constant is not None else self.bind(self.index(expr), extent)
+
+    def index(self, expr: Index) -> SSAValue:
+        expr = Expr.of(expr)
+        if expr.constant is not None:
+            return self.constant(expr.constant, INDEX)
+        if expr not in self._known:
+            terms = [
+                reduce(
+                    self.mul, [*map(self._atom, atoms), *[self.index(c)] * (c != 1 or not atoms)]
+                )
+                for atoms, c in expr.terms
+            ]
+            # Scalars first, so that only one sum has to be widened to a vector.
+            self._known[expr] = reduce(
+                self.add, sorted(terms, key=lambda term: lanes_of(term) or 0)
+            )
+        return self._known[expr]
+
+    def _atom(self, atom: Atom) -> SSAValue:
+        if isinstance(atom, Var):
+            return self._variables[atom]
+        lhs = self.index(atom.lhs)
+        if atom.function in ("min", "max"):
+            op = arith.MinSIOp if atom.function == "min" else arith.MaxSIOp
+            return self.apply(op, lhs, self.index(atom.rhs))
+        divisor = self.index(index.maximum(atom.rhs, 1))  # an empty tensor must not trap
+        if at_most(0, atom.lhs):
+            return self.apply(
+                arith.DivUIOp if atom.function == "div" else arith.RemUIOp, lhs, divisor
+            )
+        quotient = self.apply(arith.FloorDivSIOp, lhs, divisor)
+        return quotient if atom.function == "div" else self.sub(lhs, self.mul(quotient, divisor))
+
+    # Control flow
+
+    @contextmanager
+    def _inside(self, block: Block) -> Iterator[None]:
+        outer = self.block, self._known
+        self.block, self._known = block, dict(self._known)
+        yield
+        if not isinstance(block.last_op, scf.YieldOp):
+            block.add_op(scf.YieldOp())
+        self.block, self._known = outer
+
+    def _for(
+        self, start: SSAValue, stop: SSAValue, carried: Sequence[SSAValue], name: str
+    ) -> scf.ForOp:
+        block = Block(arg_types=[INDEX, *(value.type for value in carried)])
+        block.args[0].name_hint = name
+        return self.emit(scf.ForOp(start, stop, self.index(1), carried, block))
+
+    @contextmanager
+    def loop(self, count: Index, name: str = "i") -> Iterator[Expr]:
+        if count == 1:
+            yield Expr()
+            return
+        block = self._for(self.index(0), self.index(count), [], name).body.block
+        with self._inside(block):
+            yield self.bind(block.args[0], count)
+
+    def fold(
+        self,
+        count: Index,
+        initial: Sequence[SSAValue],
+        step: Callable[[Expr, Sequence[SSAValue]], Sequence[SSAValue]],
+        name: str = "k",
+    ) -> Sequence[SSAValue]:
+        """A loop that carries values in registers: `step` gets them, and returns the next ones."""
+        if count == 0:
+            return initial
+        if count == 1:
+            return step(Expr(), initial)
+        loop = self._for(self.index(0), self.index(count), initial, name)
+        position, *carried = loop.body.block.args
+        with self._inside(loop.body.block):
+            self.emit(scf.YieldOp(*step(self.bind(position, count), carried)))
+        return loop.results
+
+    @contextmanager
+    def when(self, condition: SSAValue) -> Iterator[None]:
+        block = Block()
+        self.emit(scf.IfOp(condition, [], Region(block)))
+        with self._inside(block):
+            yield
+
+    @contextmanager
+    def tasks(self, *extents: Index, cycles: Index) -> Iterator[Shape]:
+        """The outermost loop, over the range of tasks in the function's first two parameters."""
+        self.task_split = Tasks(index.product(extents), Expr.of(cycles))
+        begin, end = self.entry.args[:2]
+        block = self._for(begin, end, [], "task").body.block
+        with self._inside(block):
+            position = index.unflatten(self.bind(block.args[0], self.task_split.count), extents)
+            yield tuple(map(self.let, position, extents))
+
+    # Vectors
+
+    def lanes(self, first: Index, width: int, count: Index) -> Lanes:
+        """`width` positions from `first`, of which the first `count` exist."""
+        type = VectorType(INDEX, [width])
+        lane = self.bind(self.invariant(type, lambda: native.LanesOp(result_types=[type])), width)
+        if at_most(width, count):
+            return Lanes(lane + first, lane, width, None)
+        mask = self.emit(vector.CreateMaskOp([self.index(count)], VectorType(i1, [width])))
+        return Lanes(lane + first, lane, width, mask.mask_vector)
+
+    def vectors(self, count: Index, width: int) -> Iterator[Lanes]:
+        """Emits the body of the `for` statement twice: for whole vectors, and for a masked rest."""
+        whole, rest = divmod(Expr.of(count), width)
+        if whole != 0:
+            with self.loop(whole, "vector") as v:
+                yield self.lanes(v * width, width, width)
+        if rest != 0:
+            with self.when(self.compare("sgt", self.index(rest), 0)):
+                yield self.lanes(whole * width, width, rest)
+
+    # Memory
+
+    def scratch(self, element: Attribute, count: int, name: str) -> SSAValue:
+        """A buffer on the thread's stack."""
+        buffer = self.invariant(name, lambda: memref.AllocaOp.get(element, 64, [count]))
+        buffer.name_hint = name
+        return buffer
+
+    def _varies(self, offset: Expr) -> bool:
+        return any(lanes_of(self._variables[variable]) for variable in offset.variables)
+
+    def _start_if_contiguous(self, offset: Expr, lanes: Lanes) -> SSAValue | None:
+        start = offset - lanes.lane
+        return None if self._varies(start) else self.index(start)
+
+    def load(self, buffer: SSAValue, offset: Index, lanes: Lanes | None = None) -> SSAValue:
+        """A scalar if `offset` is the same in all lanes, and otherwise a vector."""
+        offset = Expr.of(offset)
+        if lanes is None or not self._varies(offset):
+            return self.emit(memref.LoadOp.get(buffer, [self.index(offset)])).res
+        assert isinstance(buffer.type, MemRefType)
+        type = VectorType(buffer.type.element_type, [lanes.width])
+        start = self._start_if_contiguous(offset, lanes)
+        if start is None:
+            operands = [buffer, self.index(offset), lanes.mask]
+            return self.emit(native.GatherOp(operands=operands, result_types=[type])).result
+        if lanes.mask is None:
+            return self.emit(vector.LoadOp(buffer, [start], type)).result
+        return self.emit(
+            vector.MaskedLoadOp(buffer, [start], lanes.mask, self.constant(0, type))
+        ).result
+
+    def store(
+        self, value: SSAValue, buffer: SSAValue, offset: Index, lanes: Lanes | None = None
+    ) -> None:
+        offset = Expr.of(offset)
+        if lanes is None or not self._varies(offset):  # then only the first lane exists
+            if lanes_of(value):
+                value = self.emit(vector.ExtractOp(value, [0], element_type(value))).result
+            self.emit(memref.StoreOp.get(value, buffer, [self.index(offset)]))
+            return
+        value, start = self.splat(value, lanes.width), self._start_if_contiguous(offset, lanes)
+        if start is None:
+            self.emit(native.ScatterOp(operands=[value, buffer, self.index(offset), lanes.mask]))
+        elif lanes.mask is None:
+            self.emit(vector.StoreOp(value, buffer, [start]))
+        else:
+            self.emit(vector.MaskedStoreOp(buffer, [start], lanes.mask, value))
+
+    def prefetch(self, buffer: SSAValue, offset: Expr) -> None:
+        self.emit(native.PrefetchOp(operands=[buffer, self.index(offset)]))

@@ -1,0 +1,40 @@
+"""LLVM's part: optimisation, instruction selection and the object file."""
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from .target import Target, host, host_features
+
+
+def _machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    # A virtual machine may hide what the CPU's name implies, so the host also says what it lacks.
+    flags = host_features() if target == host() else dict.fromkeys(sorted(target.features), True)
+    features = ",".join(f"{'+' if present else '-'}{name}" for name, present in flags.items())
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def optimise(module: ir.Module, target: Target) -> str:
+    machine = _machine(target)
+    module.data_layout = str(machine.target_data)
+    with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
+        parsed.verify()
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        # The schedules have chosen the vectors and the unrolling already.
+        options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+        passes = llvm.create_pass_builder(machine, options)
+        passes.getModulePassManager().run(parsed, passes)
+        return str(parsed)
+
+
+def object_file(llvm_ir: str, target: Target) -> bytes:
+    with llvm.create_context() as context, llvm.parse_assembly(llvm_ir, context) as parsed:
+        return _machine(target).emit_object(parsed)
+
+
+def assembly(llvm_ir: str, target: Target) -> str:
+    with llvm.create_context() as context, llvm.parse_assembly(llvm_ir, context) as parsed:
+        return _machine(target).emit_assembly(parsed)

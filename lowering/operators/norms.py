@@ -1,0 +1,82 @@
+"""Layer norm and batch norm."""
+
+from collections.abc import Sequence
+
+from xdsl.dialects import math as ops
+
+from ...dialects.index import Expr, Index
+from ..kernel_builder import KernelBuilder, Tensor
+from ..scalar import Scalar
+from .reductions import Rows
+from .table import lowers
+
+
+def _inverse_deviation(variance: Tensor, eps: float) -> Tensor:
+    return variance.builder.map(
+        variance.shape, lambda *i: 1 / (variance[i] + eps).apply(ops.SqrtOp)
+    )
+
+
+def _affine(x: Scalar, weight: Tensor | None, bias: Tensor | None, *index: Expr) -> Scalar:
+    scaled = x if weight is None else x * weight.broadcast(*index)
+    return scaled if bias is None else scaled + bias.broadcast(*index)
+
+
+@lowers("native_layer_norm")
+def layer_norm(
+    b: KernelBuilder,
+    input: Tensor,
+    normalized_shape: Sequence[Index],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> list[Tensor]:
+    mean, variance = Rows.of(input, range(-len(normalized_shape), 0)).moments(input)
+    scale = _inverse_deviation(variance, eps)
+
+    def element(*i: Expr) -> Scalar:
+        return _affine((input[i] - mean.broadcast(*i)) * scale.broadcast(*i), weight, bias, *i)
+
+    return [b.define(element), mean, scale]
+
+
+@lowers("_native_batch_norm_legit_no_training")
+def batch_norm(
+    b: KernelBuilder,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor,
+    running_var: Tensor,
+    momentum: float,
+    eps: float,
+) -> list[Tensor]:
+    scale = _inverse_deviation(running_var, eps)
+
+    def element(*i: Expr) -> Scalar:
+        return _affine((input[i] - running_mean[i[1]]) * scale[i[1]], weight, bias, i[1])
+
+    nothing = b.map([0], element, b.result.dtype)
+    return [b.define(element), nothing, nothing]
+
+
+@lowers("_native_batch_norm_legit")
+def batch_norm_by_batch_statistics(
+    b: KernelBuilder,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> list[Tensor]:
+    mean, variance = Rows.of(input, [0, *range(2, input.rank)]).moments(input)
+    scale = _inverse_deviation(variance, eps)
+
+    def element(*i: Expr) -> Scalar:
+        return _affine((input[i] - mean.broadcast(*i)) * scale.broadcast(*i), weight, bias, i[1])
+
+    def per_channel(statistic: Tensor) -> Tensor:
+        return b.map([input.shape[1]], lambda c: statistic[[0, c] + [0] * (input.rank - 2)])
+
+    return [b.define(element), per_channel(mean), per_channel(scale)]

@@ -1,0 +1,115 @@
+"""Matrix products and attention."""
+
+import math
+
+from xdsl.dialects import math as ops
+
+from ...dialects.aten_call import AtenOp, Number
+from ...dialects.index import Expr
+from ...dialects.tensor import DType
+from ..kernel_builder import Factors, KernelBuilder, Tensor
+from ..scalar import Scalar
+from .reductions import Rows, softmax
+from .table import lowers
+
+# The attention schedule keeps a block of queries and of results on the stack.
+LARGEST_FUSED_HEAD = 512
+
+
+def _dot(b: KernelBuilder, depth: Expr, factors: Factors) -> Scalar:
+    if b.result.dtype.is_float and depth != 0:
+        return b.contract(depth, factors)
+    return b.sum((depth,), lambda k: Scalar.__mul__(*factors(k)), b.result.dtype)
+
+
+def _matmul(b: KernelBuilder, lhs: Tensor, rhs: Tensor, *i: Expr) -> Scalar:
+    *batch, row, column = i
+    return _dot(b, lhs.shape[-1], lambda k: (lhs[*batch, row, k], rhs[*batch, k, column]))
+
+
+@lowers("mm", "bmm")
+def matmul(b: KernelBuilder, input: Tensor, mat2: Tensor) -> Tensor:
+    return b.define(lambda *i: _matmul(b, input, mat2, *i))
+
+
+@lowers("addmm")
+def addmm(
+    b: KernelBuilder, input: Tensor, mat1: Tensor, mat2: Tensor, beta: Number = 1, alpha: Number = 1
+) -> Tensor:
+    def scaled(x: Scalar, factor: Number) -> Scalar:
+        return x if factor == 1 else x * b.scalar(factor, x.dtype)
+
+    def element(*i: Expr) -> Scalar:
+        # As in BLAS, a factor of 0 drops its term, NaNs and all.
+        zero = b.scalar(0, b.result.dtype)
+        product = zero if alpha == 0 else scaled(_matmul(b, mat1, mat2, *i), alpha)
+        return product if beta == 0 else product + scaled(input.broadcast(*i), beta)
+
+    return b.define(element)
+
+
+@lowers("linear")
+def linear(b: KernelBuilder, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def element(*i: Expr) -> Scalar:
+        *row, feature = i
+        product = _dot(b, weight.shape[1], lambda k: (input[*row, k], weight[feature, k]))
+        return product if bias is None else product + bias[feature]
+
+    return b.define(element)
+
+
+def _with_dropout(op: AtenOp) -> str | None:
+    return "dropout" if op.arguments["dropout_p"] else None
+
+
+@lowers("scaled_dot_product_attention", refusal=_with_dropout)
+def attention(
+    b: KernelBuilder,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    dtype, depth, keys = query.dtype, query.shape[-1], key.shape[-2]
+
+    def read(shared: Tensor, *i: Expr) -> Scalar:
+        if not enable_gqa:
+            return shared.broadcast(*i)
+        heads_per_group = query.shape[-3] // shared.shape[-3]
+        return shared.broadcast(*i[:-3], i[-3] // heads_per_group, *i[-2:])
+
+    def score(*i: Expr) -> Scalar:
+        *batch, row, column = i
+        score = _dot(
+            b, depth, lambda k: (query.broadcast(*batch, row, k), read(key, *batch, column, k))
+        )
+        if scale is None:
+            score *= 1 / b.scalar(depth, DType.f64).maximum(1).apply(ops.SqrtOp)
+        else:
+            score *= scale
+        if attn_mask is not None:
+            mask = attn_mask.broadcast(*i)
+            score += mask.select(score.like(0), -math.inf) if mask.dtype is DType.bool else mask
+        if is_causal:
+            is_future = b.scalar(column, DType.i64) > b.scalar(row, DType.i64)
+            score = is_future.select(score.like(-math.inf), score)
+        return score
+
+    if all(0 < (d.constant or 0) <= LARGEST_FUSED_HEAD for d in (depth, value.shape[-1])):
+        return b.define(
+            lambda *i: b.attend(keys, lambda n: (score(*i[:-1], n), read(value, *i[:-2], n, i[-1])))
+        )
+
+    scores = b.map([*b.result.shape[:-1], keys], score)
+    top = Rows.of(scores, -1).extreme("max", scores.broadcast, dtype)
+    shares = softmax(b, scores, -1)
+    weights = b.map(
+        scores.shape, lambda *i: top.broadcast(*i).compare("ne", -math.inf).select(shares[i], 0)
+    )
+    return b.define(
+        lambda *i: _dot(b, keys, lambda n: (weights[*i[:-1], n], read(value, *i[:-2], n, i[-1])))
+    )

@@ -1,0 +1,121 @@
+"""pack-operands: each product's right factor is laid out in the order that its loop reads it.
+
+    w[column, k]  ->  packed[batch, div(column, width), k, mod(column, width)]
+
+A weight is packed now, with NumPy. Anything else is packed by a kernel on every call.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from xdsl.dialects.builtin import UnitAttr
+from xdsl.ir import SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
+from xdsl.rewriter import InsertPoint
+
+from ..dialects.index import Expr, ceil_div, flatten, minimum
+from ..dialects.kernel import ContractOp, LoadOp, MapOp
+from .axes import Axes, ProductAxes, extent_of
+from .compilation import Compilation, weight_name
+from .kernel_builder import KernelBuilder, Tensor
+from .rewriting import Rewrite, RewritePass
+from .scalar import Scalar
+from .schedules.tiles import choose_panel_width
+
+
+class PackRightFactor(Rewrite):
+    def __init__(self, compilation: Compilation, stage: str) -> None:
+        super().__init__(compilation, stage)
+        self.packed_weights: dict[tuple[object, ...], SSAValue] = {}
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, kernel: MapOp, rewriter: PatternRewriter) -> None:
+        contract = kernel.product
+        if not isinstance(contract, ContractOp) or contract.packed:
+            return
+        roles, axes = ProductAxes.of(kernel), Axes()
+        _, rows, columns = roles.extents
+        width = choose_panel_width(
+            self.compilation.target, contract.rhs.source_type.dtype, rows, columns
+        )
+        packed = self._pack_weight(contract, roles, width, rewriter)
+        if packed is None:
+            packed = _pack_at_run_time(KernelBuilder(rewriter, kernel), contract, roles, width)
+
+        def merged(role: Sequence[SSAValue]) -> Expr:
+            return flatten([axes[axis] for axis in role], list(map(extent_of, role)))
+
+        panel, lane = divmod(merged(roles.columns), width)
+        index = [merged(roles.batch), panel, axes[contract.axes[0]], lane]
+        terminator = contract.block.last_op
+        assert terminator is not None
+        load = LoadOp.of(packed, index, axes.by_variable)
+        terminator.operands[1] = rewriter.insert(load, InsertPoint.before(terminator)).result
+        contract.packed = UnitAttr()
+
+    def _pack_weight(
+        self, contract: ContractOp, roles: ProductAxes, width: int, rewriter: PatternRewriter
+    ) -> SSAValue | None:
+        source, axes = contract.rhs.source, Axes()
+        order = [*roles.batch, contract.axes[0], *roles.columns]
+        variables = [axes[axis] for axis in order]
+        offset = axes.offset(contract.rhs)
+        extents = [extent_of(axis).constant or 0 for axis in order]
+        weight = self.weights.of(source)
+        if weight is None or not all(extents) or any(v.is_size for v in offset.variables):
+            return None
+
+        key = source, offset, width, len(roles.batch), *extents
+        if key not in self.packed_weights:
+            elements = _read(weight, offset, variables, extents)
+            matrices = elements.reshape(
+                roles.extents[0].constant or 0, extents[len(roles.batch)], -1
+            )
+            op = self.weights.add(f"{weight_name(source)}.packed", _in_panels(matrices, width))
+            self.packed_weights[key] = rewriter.insert(op).result
+        return self.packed_weights[key]
+
+
+def _read(weight: np.ndarray, offset: Expr, axes: Sequence[Expr], extents: list[int]) -> np.ndarray:
+    """The weight's element at `offset`, for every point of `axes`."""
+    flat = np.ascontiguousarray(weight).reshape(-1)
+    variables = [variable for axis in axes for variable in axis.variables]
+    strides = [offset.stride(axis) for axis in axes]
+    steps = [
+        s.constant * flat.itemsize for s in strides if s is not None and s.constant is not None
+    ]
+    if len(steps) == len(axes):
+        first = offset.evaluate(dict.fromkeys(variables, 0))
+        return as_strided(flat[first:], extents, steps, writeable=False)
+    grids = np.indices(extents, sparse=True)
+    points = {v: grid for axis, grid in zip(axes, grids, strict=True) for v in axis.variables}
+    return np.broadcast_to(flat[offset.evaluate(points)], extents)
+
+
+def _in_panels(matrices: np.ndarray, width: int) -> np.ndarray:
+    batch, depth, columns = matrices.shape
+    packed = np.zeros((batch, -(-columns // width), depth, width), matrices.dtype)
+    for panel, first in enumerate(range(0, columns, width)):
+        packed[:, panel, :, : columns - first] = matrices[:, :, first : first + width]
+    return packed
+
+
+def _pack_at_run_time(
+    b: KernelBuilder, contract: ContractOp, roles: ProductAxes, width: int
+) -> SSAValue:
+    batches, _, columns = roles.extents
+
+    def element(batch: Expr, panel: Expr, k: Expr, lane: Expr) -> Scalar:
+        column = minimum(panel * width + lane, columns - 1)
+        index = contract.rhs.index(roles.at(batch, column=column) | {contract.axes[0]: k})
+        return Tensor(b, contract.rhs.source)[index]
+
+    packed = b.map([batches, ceil_div(columns, width), contract.extents[0], width], element).value
+    packed.name_hint = "packed"
+    return packed
+
+
+class PackOperands(RewritePass):
+    name = "pack-operands"
+    REWRITES = (PackRightFactor,)

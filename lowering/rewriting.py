@@ -1,0 +1,75 @@
+"""The base of rewrite patterns, and of the passes that apply them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, UnknownLoc
+from xdsl.ir import Operation
+from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
+from xdsl.transforms.dead_code_elimination import is_trivially_dead
+
+from ..dialects.graph import FuncOp
+from ..dialects.source import Source
+from .compilation import Compilation, Remark
+
+
+class Rewrite(RewritePattern):
+    """A pattern on the ops of the graph. Ops that it inserts inherit the matched op's source."""
+
+    CONSUMERS_FIRST: ClassVar[bool] = False
+
+    def __init__(self, compilation: Compilation, stage: str) -> None:
+        self.compilation = compilation
+        self.weights = compilation.weights
+        self.stage = stage
+
+    def report(self, op: Operation, message: str) -> None:
+        self._remark(op, True, message)
+
+    def decline(self, op: Operation, reason: str) -> None:
+        self._remark(op, False, reason)
+
+    def _remark(self, op: Operation, applied: bool, message: str) -> None:
+        source = Source.of(op)
+        message = f"{source.module}: {message}" if source.module else message
+        self.compilation.remarks.append(Remark(self.stage, applied, message, source.file_and_line))
+
+
+@dataclass
+class _InheritSource(RewritePattern):
+    rewrite: Rewrite
+    matched: Operation | None = None
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+        self.matched = op
+        self.rewrite.match_and_rewrite(op, rewriter)
+
+    def on_insertion(self, op: Operation) -> None:
+        if self.matched is not None and isinstance(op.location, UnknownLoc):
+            op.location = self.matched.location
+
+
+class RewritePass(ModulePass):
+    """Walks the graph once for each of its rewrites, in order."""
+
+    REWRITES: ClassVar[Sequence[type[Rewrite]]]
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for rewrite in self.REWRITES:
+            pattern = _InheritSource(rewrite(Compilation.of(ctx), self.name))
+            walker = PatternRewriteWalker(
+                pattern, apply_recursively=False, walk_reverse=rewrite.CONSUMERS_FIRST
+            )
+            walker.listener.operation_insertion_handler.append(pattern.on_insertion)
+            walker.rewrite_module(op)
+            erase_dead_ops(op)
+
+
+def erase_dead_ops(module: ModuleOp) -> None:
+    """Rewrites count users, so nothing dead may linger. One walk from the end finds it all."""
+    for op in list(FuncOp.of(module).walk(reverse=True, region_first=True)):
+        if op.results and op.parent is not None and is_trivially_dead(op):
+            op.parent.erase_op(op)

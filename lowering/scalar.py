@@ -1,0 +1,147 @@
+"""One element in a kernel's body, with PyTorch's arithmetic as Python operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from xdsl.builder import Builder
+from xdsl.dialects import arith
+from xdsl.dialects.builtin import AnyFloat, FloatAttr, IndexType, IntegerAttr, IntegerType, f32
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from ..dialects.tensor import DType
+
+BinaryOp: TypeAlias = Callable[[SSAValue, SSAValue], Operation]
+
+
+def constant_op(number: float, type: Attribute) -> arith.ConstantOp:
+    """Converts as C does: a float overflows to infinity, and an integer wraps."""
+    if isinstance(type, AnyFloat):
+        with np.errstate(over="ignore"):
+            rounded = float(np.float32(number)) if type == f32 else float(number)
+        return arith.ConstantOp(FloatAttr(rounded, type))
+    assert isinstance(type, IntegerType | IndexType)
+    return arith.ConstantOp(IntegerAttr(int(number), type, truncate_bits=True))
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """The other operand of an operator is converted to this one's dtype."""
+
+    builder: Builder
+    value: SSAValue
+    dtype: DType
+
+    @staticmethod
+    def constant(builder: Builder, number: float, dtype: DType) -> Scalar:
+        op = constant_op(bool(number) if dtype is DType.bool else number, dtype.scalar)
+        return Scalar(builder, builder.insert(op).result, dtype)
+
+    def like(self, other: Scalar | float) -> Scalar:
+        if isinstance(other, Scalar):
+            return other.to(self.dtype)
+        return Scalar.constant(self.builder, other, self.dtype)
+
+    def apply(self, op: Callable[..., Operation], *others: Scalar | float) -> Scalar:
+        """Any op whose operands and result have one type, such as `math.ExpOp`."""
+        return self._emit(op(self.value, *(self.like(other).value for other in others)))
+
+    def _emit(self, op: Operation, dtype: DType | None = None) -> Scalar:
+        return Scalar(self.builder, self.builder.insert(op).results[0], dtype or self.dtype)
+
+    def to(self, dtype: DType) -> Scalar:
+        source = self.dtype
+        if dtype is source:
+            return self
+        if dtype is DType.bool:
+            return self.compare("ne", 0)
+        if source.scalar == dtype.scalar:
+            return Scalar(self.builder, self.value, dtype)
+        widens = source is DType.bool or source.numpy.itemsize < dtype.numpy.itemsize
+        if source.is_float and dtype.is_float:
+            cast = arith.ExtFOp if widens else arith.TruncFOp
+        elif dtype.is_float:
+            cast = arith.UIToFPOp if source.is_unsigned else arith.SIToFPOp
+        elif source.is_float:
+            if dtype.numpy.itemsize < 4:  # through a wide integer, so that -1.0 wraps to 255
+                return self.to(DType.i32).to(dtype)
+            cast = arith.FPToSIOp
+        elif widens:
+            cast = arith.ExtUIOp if source.is_unsigned else arith.ExtSIOp
+        else:
+            cast = arith.TruncIOp
+        return self._emit(cast.create(operands=[self.value], result_types=[dtype.scalar]), dtype)
+
+    def compare(self, relation: str, other: Scalar | float) -> Scalar:
+        """`relation` is one of eq, ne, lt, le, gt and ge. Only ne holds for a NaN."""
+        operands = self.value, self.like(other).value
+        if self.dtype.is_float:
+            op = arith.CmpfOp(*operands, "une" if relation == "ne" else f"o{relation}")
+        else:
+            sign = "" if relation in ("eq", "ne") else "u" if self.dtype.is_unsigned else "s"
+            op = arith.CmpiOp(*operands, sign + relation)
+        return self._emit(op, DType.bool)
+
+    def select(self, if_true: Scalar, if_false: Scalar | float) -> Scalar:
+        operands = self.to(DType.bool).value, if_true.value, if_true.like(if_false).value
+        return self._emit(arith.SelectOp(*operands), if_true.dtype)
+
+    def _by_dtype(
+        self,
+        other: Scalar | float,
+        floats: BinaryOp,
+        signed: BinaryOp,
+        unsigned: BinaryOp | None = None,
+    ) -> Scalar:
+        integers = (self.dtype.is_unsigned and unsigned) or signed
+        return self.apply(floats if self.dtype.is_float else integers, other)
+
+    def maximum(self, other: Scalar | float) -> Scalar:
+        return self._by_dtype(other, arith.MaximumfOp, arith.MaxSIOp, arith.MaxUIOp)
+
+    def minimum(self, other: Scalar | float) -> Scalar:
+        return self._by_dtype(other, arith.MinimumfOp, arith.MinSIOp, arith.MinUIOp)
+
+    def __add__(self, other: Scalar | float) -> Scalar:
+        if self.dtype is DType.bool:
+            return self | other
+        return self._by_dtype(other, arith.AddfOp, arith.AddiOp)
+
+    def __sub__(self, other: Scalar | float) -> Scalar:
+        return self._by_dtype(other, arith.SubfOp, arith.SubiOp)
+
+    def __mul__(self, other: Scalar | float) -> Scalar:
+        return self._by_dtype(other, arith.MulfOp, arith.MuliOp)
+
+    def __truediv__(self, other: Scalar | float) -> Scalar:
+        return self.apply(arith.DivfOp, other)
+
+    def __rtruediv__(self, other: float) -> Scalar:
+        return self.like(other) / self
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Scalar:
+        return self.apply(arith.NegfOp) if self.dtype.is_float else self.like(0) - self
+
+    def __and__(self, other: Scalar | float) -> Scalar:
+        return self.apply(arith.AndIOp, other)
+
+    def __or__(self, other: Scalar | float) -> Scalar:
+        return self.apply(arith.OrIOp, other)
+
+    def __xor__(self, other: Scalar | float) -> Scalar:
+        return self.apply(arith.XOrIOp, other)
+
+    def __invert__(self) -> Scalar:
+        return self ^ -1
+
+    def __lt__(self, other: Scalar | float) -> Scalar:
+        return self.compare("lt", other)
+
+    def __gt__(self, other: Scalar | float) -> Scalar:
+        return self.compare("gt", other)

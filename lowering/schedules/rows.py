@@ -1,0 +1,83 @@
+"""The schedule for element-wise kernels and reductions."""
+
+from xdsl.ir import SSAValue
+
+from ...dialects.index import Expr, ceil_div, minimum, product
+from ...dialects.kernel import LoadOp, LoopOp, MapOp
+from ..axes import Axes, count_points, proper_axes, row_axes, unflatten
+from .body import Body, KernelFunction, split_for_vectors
+from .tiles import piece_length
+
+# Enough elements to make a task's own arithmetic negligible, and few enough to share a long row.
+CHUNK = 2048
+
+
+def schedule_rows(f: KernelFunction, kernel: MapOp) -> None:
+    rows = row_axes(kernel) if kernel.reductions else proper_axes(kernel)
+    rest = [axis for axis in proper_axes(kernel) if axis not in rows]
+    if kernel.reductions and not _neighbouring_rows_are_adjacent(kernel, rows):
+        _vectors_along_a_row(f, kernel, rows, rest)
+    else:
+        _vectors_across_rows(f, kernel, rows, rest)
+
+
+def _vectors_along_a_row(
+    f: KernelFunction, kernel: MapOp, rows: list[SSAValue], rest: list[SSAValue]
+) -> None:
+    """Softmax over the last axis: reduce one row, then write it."""
+    b, width = f.b, f.target.lanes()
+    outer, inner = split_for_vectors(kernel, rest)
+    with b.tasks(count_points(rows), cycles=ceil_div(_ops_per_row(kernel, rest), width)) as (row,):
+        body = _reduce(f.at(unflatten(row, rows)), kernel)
+        if not rest:
+            body.store_result()
+            return
+        with b.loop(count_points(outer)) as i:
+            for lanes in b.vectors(count_points(inner), width):
+                body.at(
+                    unflatten(i, outer) | unflatten(lanes.position, inner), lanes
+                ).store_result()
+
+
+def _vectors_across_rows(
+    f: KernelFunction, kernel: MapOp, rows: list[SSAValue], rest: list[SSAValue]
+) -> None:
+    """Sums of columns, and element-wise kernels, where a row is one element: a row in each lane."""
+    b, width = f.b, f.target.lanes()
+    outer, inner = split_for_vectors(kernel, rows)
+    length = count_points(inner)
+    chunk = 4 * width if kernel.reductions else CHUNK
+    cycles = ceil_div(minimum(length, chunk) * _ops_per_row(kernel, rest), width)
+    with b.tasks(count_points(outer), ceil_div(length, chunk), cycles=cycles) as (i, piece):
+        for lanes in b.vectors(piece_length(length, piece, chunk, width), width):
+            point = unflatten(i, outer) | unflatten(piece * chunk + lanes.position, inner)
+            body = _reduce(f.at(point, lanes), kernel)
+            with b.loop(count_points(rest), "j") as j:
+                body.at(unflatten(j, rest)).store_result()
+
+
+def _reduce(body: Body, kernel: MapOp) -> Body:
+    """Emit the reductions here, so that inner loops find them done."""
+    for reduction in kernel.reductions:
+        body.given(reduction.result, body[reduction.result])
+    return body
+
+
+def _neighbouring_rows_are_adjacent(kernel: MapOp, rows: list[SSAValue]) -> bool:
+    """Whether more of the reductions' loads are contiguous from row to row than along a row."""
+    axes, votes = Axes(), 0
+    for reduction in kernel.reductions:
+        along = proper_axes(reduction)[-1:]
+        for load in (op for op in reduction.walk() if isinstance(op, LoadOp)):
+            offset = axes.offset(load)
+            votes += sum(offset.stride(axes[axis]) == 1 for axis in rows[-1:])
+            votes -= sum(offset.stride(axes[axis]) == 1 for axis in along)
+    return votes > 0
+
+
+def _ops_per_row(kernel: MapOp, rest: list[SSAValue]) -> Expr:
+    def ops(loop: LoopOp) -> int:
+        return sum(20 if op.dialect_name() == "math" else 1 for op in loop.block.ops)
+
+    reduced = (product(reduction.extents) * ops(reduction) for reduction in kernel.reductions)
+    return sum(reduced, count_points(rest) * ops(kernel))

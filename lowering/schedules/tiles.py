@@ -1,0 +1,100 @@
+"""The register tile that products and attention share, and the model that sizes it.
+
+A tile holds `height` rows by `vectors` vectors of sums. Each step along the depth loads the
+vectors once, broadcasts one scalar for each row, and does `height * vectors` multiply-adds.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from xdsl.ir import SSAValue
+
+from ...dialects.index import Expr, Index, at_most, minimum
+from ...dialects.tensor import DType
+from ..emitter import lanes_of
+from ..loop_builder import LoopBuilder
+from ..target import Target
+
+# Each row needs a general register for its address, and x86 has about this many to spare.
+MOST_ROWS = 8
+# Two multiply-adds and two loads start each cycle, and a multiply-add takes four.
+PORTS, FMA_LATENCY = 2, 4
+# Stands for a dynamic extent. Every height and width divides it, so no tile wins by luck.
+MANY = 840 * 16
+
+
+def tile_height(target: Target, vectors: int) -> int:
+    """Registers hold the sums, the loaded vectors and one broadcast scalar."""
+    return min((target.vector_registers - vectors - 1) // vectors, MOST_ROWS)
+
+
+def step_cycles(height: int, vectors: int) -> float:
+    return max(height * vectors / PORTS, (height + vectors) / PORTS, FMA_LATENCY)
+
+
+def choose_panel_width(target: Target, dtype: DType, rows: Expr, columns: Expr) -> int:
+    """The width that takes the fewest cycles, padding included, and then the fewest loads."""
+    lanes, row_count = target.lanes(dtype), rows.constant or MANY
+
+    def cost(vectors: int) -> tuple[float, float]:
+        height = min(tile_height(target, vectors), row_count)
+        tiles, last = divmod(row_count, height)
+        panels = -(-(columns.constant or MANY) // (vectors * lanes))
+        cycles = tiles * step_cycles(height, vectors) + (last and step_cycles(last, vectors))
+        return panels * cycles, panels * (tiles + bool(last)) * (height + vectors)
+
+    return lanes * min(range(1, target.vector_registers // 2), key=cost)
+
+
+def piece_length(length: Expr, piece: Expr, most: int, width: int = 1) -> Expr:
+    """The length of one piece, when `length` is cut into pieces of at most `most`."""
+    if length % most == 0:
+        return Expr.of(most)
+    vectors, rest = divmod(length, width)
+    if rest == 0:  # counted in vectors, it is plain to the builder that no masked rest is needed
+        return minimum(vectors - piece * (most // width), most // width) * width
+    return minimum(length - piece * most, most)
+
+
+def tile_variants(b: LoopBuilder, remaining: Expr, total: Expr, height: int) -> Iterator[int]:
+    """Emits the body of the `for` statement for each height of tile that `total` rows can need.
+
+    At run time, the lowest one that holds the `remaining` rows runs, or else the tallest.
+    """
+    if total.constant is None:
+        heights = {height, *(h for h in (1, 2, 4) if h < height)}
+    else:
+        heights = {min(height, total.constant), total.constant % height} - {0}
+    if len(heights) == 1:
+        yield heights.pop()
+        return
+    below, present = 0, minimum(remaining, height)
+    for tall in sorted(heights):
+        with b.when(b.compare("ult", b.index(present - below - 1), tall - below)):
+            yield tall
+        below = tall
+
+
+def tile_rows(b: LoopBuilder, first: Expr, height: int, total: Expr) -> list[Expr]:
+    """A tile that reaches past the last row repeats it, and the extra sums are dropped."""
+    exact = total.constant is not None or height <= 2
+    rows = (first + r if exact else minimum(first + r, total - 1) for r in range(height))
+    return [row if at_most(row + 1, total) else b.let(row, total) for row in rows]
+
+
+def multiply(
+    b: LoopBuilder,
+    depth: Index,
+    sums: Sequence[Sequence[SSAValue]],
+    scalars: Callable[[Expr], Sequence[SSAValue]],
+    vectors: Callable[[Expr], Sequence[SSAValue]],
+) -> list[Sequence[SSAValue]]:
+    """sums[r][v] + Σ scalars(k)[r] * vectors(k)[v], for k below `depth`."""
+    across = len(sums[0])
+
+    def step(k: Expr, carried: Sequence[SSAValue]) -> list[SSAValue]:
+        loaded, running = vectors(k), iter(carried)
+        splats = (b.splat(scalar, lanes_of(loaded[0])) for scalar in scalars(k))
+        return [b.fma(splat, vector, next(running)) for splat in splats for vector in loaded]
+
+    totals = b.fold(depth, [value for row in sums for value in row], step)
+    return [totals[first : first + across] for first in range(0, len(totals), across)]

@@ -1,0 +1,92 @@
+"""What the schedules and LLVM need to know about a CPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from ..dialects.tensor import DType
+from ..errors import CompileError
+
+
+@dataclass(frozen=True)
+class Target:
+    architecture: str
+    cpu: str
+    features: frozenset[str]
+    """LLVM's names for the instruction sets that the code may use."""
+    vector_bytes: int
+    vector_registers: int
+
+    @property
+    def has_fma(self) -> bool:
+        return "fma" in self.features or self.architecture == "aarch64"
+
+    @property
+    def triple(self) -> str:
+        if self.architecture == host_architecture():
+            return llvm.get_process_triple()
+        return f"{self.architecture}-unknown-linux-gnu"
+
+    def lanes(self, dtype: DType = DType.f32) -> int:
+        return self.vector_bytes // dtype.numpy.itemsize
+
+    def missing_on_host(self) -> list[str]:
+        """What keeps this machine from running the code."""
+        if self.architecture != host_architecture():
+            return [self.architecture]
+        return sorted(self.features - host().features)
+
+    @staticmethod
+    def describe(architecture: str, cpu: str, features: frozenset[str]) -> Target:
+        if architecture == "aarch64":
+            return Target(architecture, cpu, features, vector_bytes=16, vector_registers=32)
+        if "avx512f" in features:
+            return Target(architecture, cpu, features, vector_bytes=64, vector_registers=32)
+        width = 32 if "avx2" in features else 16
+        return Target(architecture, cpu, features, vector_bytes=width, vector_registers=16)
+
+
+_V2 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"})
+_V3 = _V2 | {"avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+NAMED_TARGETS = {
+    "x86-64-v2": Target.describe("x86_64", "x86-64-v2", _V2),
+    "x86-64-v3": Target.describe("x86_64", "x86-64-v3", _V3),
+    "x86-64-v4": Target.describe("x86_64", "x86-64-v4", _V4),
+    "aarch64": Target.describe("aarch64", "generic", frozenset()),
+}
+
+
+def host_architecture() -> str:
+    return llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
+
+
+@cache
+def host_features() -> dict[str, bool]:
+    try:
+        return dict(llvm.get_host_cpu_features())
+    except RuntimeError:  # LLVM cannot list them on some Arm systems; the CPU's name implies them
+        return {}
+
+
+@cache
+def host() -> Target:
+    if (architecture := host_architecture()) not in ("x86_64", "aarch64"):
+        raise CompileError(f"Stepwell generates code for x86-64 and AArch64, not {architecture}.")
+    features = frozenset(name for name, present in host_features().items() if present)
+    return Target.describe(architecture, llvm.get_host_cpu_name(), features)
+
+
+def named(name: str | None) -> Target:
+    if name is None:
+        return host()
+    if not isinstance(name, str) or name not in NAMED_TARGETS:
+        raise CompileError(
+            f"Unknown target {name!r}. Choose one of {', '.join(NAMED_TARGETS)}, "
+            "or leave it out to compile for this CPU."
+        )
+    return NAMED_TARGETS[name]

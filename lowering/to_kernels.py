@@ -1,0 +1,28 @@
+"""lower-to-kernels: each `aten` op becomes the kernels that its entry in the table builds."""
+
+from xdsl.ir import SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
+
+from ..dialects.aten_call import AtenOp, map_leaves
+from .kernel_builder import KernelBuilder, Tensor
+from .operators import LOWERINGS
+from .rewriting import Rewrite, RewritePass
+
+
+class LowerOperator(Rewrite):
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: AtenOp, rewriter: PatternRewriter) -> None:
+        b = KernelBuilder(rewriter, op)
+        rewriter.name_hint = op.result.name_hint
+        arguments = {
+            name: map_leaves(value, lambda x: Tensor(b, x) if isinstance(x, SSAValue) else x)
+            for name, value in op.arguments.items()
+        }
+        built = LOWERINGS[op.name].build(b, **arguments)
+        tensors = [built] if isinstance(built, Tensor) else built
+        rewriter.replace(op, [], [tensor.value for tensor in tensors])
+
+
+class LowerToKernels(RewritePass):
+    name = "lower-to-kernels"
+    REWRITES = (LowerOperator,)

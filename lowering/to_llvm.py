@@ -1,0 +1,144 @@
+"""Level 3 to LLVM IR: functions and control flow here, and single instructions by a table.
+
+Code outside the module calls a function through a frame: an array of 64-bit words, one for each
+argument. `stepwell_main(frame)` is the entry for `@main`, and worker threads call kernels so too.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+from xdsl.dialects import func, scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, SSAValue
+
+from ..dialects import native
+from .llvm_instructions import I64, POINTER, RULES, Builder, llvm_type
+from .target import Target
+
+
+def translate(module: ModuleOp, target: Target) -> ir.Module:
+    result = ir.Module("stepwell", context=ir.Context())
+    result.triple = target.triple
+    functions = [op for op in module.ops if isinstance(op, func.FuncOp)]
+    for op in functions:
+        _declare(result, op)
+    for op in functions:
+        function = result.globals[op.sym_name.data]
+        _Function(function, target).define(op)
+        if op.sym_visibility is None:
+            _entry_by_frame(function, f"stepwell_{function.name}", direct=0)
+    return result
+
+
+def _declare(module: ir.Module, op: func.FuncOp) -> None:
+    inputs, outputs = (
+        list(map(llvm_type, t)) for t in (op.function_type.inputs, op.function_type.outputs)
+    )
+    function = ir.Function(
+        module, ir.FunctionType(outputs[0] if outputs else ir.VoidType(), inputs), op.sym_name.data
+    )
+    function.linkage = "internal"
+    function.attributes.add("nounwind")
+    # Arithmetic belongs in its caller's loop. Kernels stay apart, to be compiled once and named.
+    function.attributes.add("noinline" if POINTER in inputs else "alwaysinline")
+    if op.sym_visibility is not None:
+        for argument in function.args:
+            if argument.type == POINTER:  # a kernel's output never overlaps what it reads
+                argument.add_attribute("noalias")
+
+
+def _word(b: Builder, frame: Any, position: int) -> Any:
+    return b.raw(POINTER, "getelementptr i64, {}, {}", frame, I64(position))
+
+
+def _entry_by_frame(callee: Any, name: str, direct: int) -> ir.Function:
+    """A function that passes its first `direct` arguments on, and reads the rest from a frame."""
+    parameters = list(callee.ftype.args)
+    signature = ir.FunctionType(callee.ftype.return_type, [*parameters[:direct], POINTER])
+    entry = ir.Function(callee.module, signature, name)
+    entry.attributes.add("nounwind")
+    b = Builder(entry.append_basic_block())
+    *arguments, frame = entry.args
+    arguments += [
+        b.load(_word(b, frame, n), typ=type) for n, type in enumerate(parameters[direct:])
+    ]
+    result = b.call(callee, arguments)
+    b.ret_void() if isinstance(result.type, ir.VoidType) else b.ret(result)
+    return entry
+
+
+class _Function:
+    def __init__(self, function: ir.Function, target: Target) -> None:
+        self.function = function
+        self.b = Builder(function.append_basic_block("entry"))
+        self.b.has_fma = target.has_fma
+        self.values: dict[SSAValue, Any] = {}
+        self.frame: Any = None
+
+    def define(self, op: func.FuncOp) -> None:
+        calls = [call for call in op.walk() if isinstance(call, native.ParallelOp)]
+        if calls:
+            self.frame = self.b.raw(
+                POINTER, f"alloca [{max(len(c.arguments) for c in calls)} x i64]"
+            )
+        results = self._block(op.body.block, self.function.args)
+        self.b.ret(results[0]) if results else self.b.ret_void()
+
+    def _block(self, block: Block, arguments: Sequence[Any]) -> list[Any]:
+        """Emit the block's ops, and return what its terminator passes on."""
+        b = self.b
+        self.values.update(zip(block.args, arguments, strict=True))
+        for op in block.ops:
+            operands = [self.values[operand] for operand in op.operands]
+            results: Sequence[Any] = ()
+            match op:
+                case scf.YieldOp() | func.ReturnOp():
+                    return operands
+                case scf.ForOp():
+                    results = self._loop(op, *operands)
+                case scf.IfOp():
+                    with b.if_then(operands[0]):
+                        self._block(op.true_region.block, [])
+                case native.FailIfOp():
+                    with b.if_then(operands[0]):
+                        b.ret(I64(op.status.value.data))
+                case native.ParallelOp():
+                    self._parallel(op, operands[:3], operands[3:])
+                case func.CallOp():
+                    results = [b.call(b.module.globals[op.callee.string_value()], operands)]
+                case _:
+                    type = llvm_type(op.results[0].type) if op.results else None
+                    results = [RULES[op.name](b, op, type, *operands)]
+            self.values.update(zip(op.results, results, strict=False))
+        return []
+
+    def _loop(self, op: scf.ForOp, start: Any, stop: Any, step: Any, *initial: Any) -> list[Any]:
+        b, name = self.b, op.body.block.args[0].name_hint or "loop"
+        before = b.block
+        head, body, done = (b.append_basic_block(name + part) for part in ("", ".body", ".done"))
+        b.branch(head)
+        b.position_at_end(head)
+        position, *carried = phis = [b.phi(value.type) for value in (start, *initial)]
+        b.cbranch(b.icmp_signed("<", position, stop), body, done)
+        b.position_at_end(body)
+        following = self._block(op.body.block, phis)
+        following.insert(0, b.add(position, step))
+        for phi, first, next_value in zip(phis, (start, *initial), following, strict=True):
+            phi.add_incoming(first, before)
+            phi.add_incoming(next_value, b.block)
+        b.branch(head)
+        b.position_at_end(done)
+        return carried
+
+    def _parallel(
+        self, op: native.ParallelOp, split: Sequence[Any], arguments: Sequence[Any]
+    ) -> None:
+        b, kernel = self.b, op.callee.string_value()
+        task = b.module.globals.get(f"{kernel}.task")
+        if task is None:
+            task = _entry_by_frame(b.module.globals[kernel], f"{kernel}.task", direct=2)
+            task.linkage = "internal"
+        for position, argument in enumerate(arguments):
+            b.store(argument, _word(b, self.frame, position))
+        b.external("stepwell_parallel", ir.VoidType(), [task, self.frame, *split])

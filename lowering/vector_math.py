@@ -1,0 +1,128 @@
+"""expand-math: float32 exp, erf and tanh become branch-free polynomials, which run on vectors.
+
+The coefficients are minimax fits, rounded to float32 one at a time, on the ranges given beside
+them. docs/numerics.md states the errors, and the tests hold them to it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from xdsl.context import Context
+from xdsl.dialects import arith, func
+from xdsl.dialects import math as ops
+from xdsl.dialects.builtin import ModuleOp, f32, i32
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
+
+from .emitter import Emitter, element_type, lanes_of
+
+# (exp(r) - 1 - r) / r², for |r| <= log(2) / 2
+EXP = (0.49999994, 0.16666521, 0.041668262, 0.00836867, 0.0013820912)
+# erf(x) / x - 1 in powers of x², for |x| <= 1
+ERF_NEAR_ZERO = (
+    0.12837917,
+    -0.37612626,
+    0.11283579,
+    -0.026853347,
+    0.005187162,
+    -0.0007997853,
+    7.806903e-05,
+)
+# log(1 - erf(x)) in powers of x - 1, for 1 <= x <= 4
+LOG_ERFC = (-1.8496056, -2.63896, -0.8432181, -0.04104715, 0.009046319, -0.0011569681)
+# (tanh(x) - x) / x³ in powers of x², for |x| <= 0.625
+TANH_NEAR_ZERO = (-0.3333328, 0.13331406, -0.053736515, 0.020628167, -0.005692296)
+
+# log(2) in two parts. The first has few bits, so that its product with an exponent is exact.
+LOG2_HIGH = 355 / 512
+LOG2_LOW = math.log(2) - LOG2_HIGH
+MANTISSA_BITS, EXPONENT_BIAS = 23, 127
+# Adding this rounds to an integer, and leaves that integer plus the bias in the low bits.
+ROUNDER = 1.5 * 2**MANTISSA_BITS + EXPONENT_BIAS
+
+
+def _polynomial(b: Emitter, x: SSAValue, coefficients: Sequence[float]) -> SSAValue:
+    total = b.fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        total = b.fma(total, x, coefficient)
+    return total
+
+
+def _exp_parts(b: Emitter, x: SSAValue) -> tuple[SSAValue, SSAValue]:
+    """exp(x) as m * 2^n. Returns m, and an i32 whose low bits are n plus the exponent's bias."""
+    rounded = b.fma(x, 1 / math.log(2), ROUNDER)
+    n = b.sub(rounded, ROUNDER)
+    r = b.fma(n, -LOG2_LOW, b.fma(n, -LOG2_HIGH, x))
+    mantissa = b.add(b.fma(_polynomial(b, r, EXP), b.mul(r, r), r), 1)
+    return mantissa, b.apply(arith.BitcastOp, rounded, result=i32)
+
+
+def _power_of_two(b: Emitter, biased: SSAValue) -> SSAValue:
+    return b.apply(arith.BitcastOp, b.apply(arith.ShLIOp, biased, MANTISSA_BITS), result=f32)
+
+
+def _exp_in_range(b: Emitter, x: SSAValue) -> SSAValue:
+    """For -87 <= x <= 88, where 2^n is a normal float."""
+    mantissa, biased = _exp_parts(b, x)
+    return b.mul(mantissa, _power_of_two(b, biased))
+
+
+def exp_of_nonpositive(b: Emitter, x: SSAValue) -> SSAValue:
+    """For softmax weights, where the largest is 1 and a subnormal one may as well be 0."""
+    return b.select(b.compare("olt", x, -87), 0, _exp_in_range(b, x))
+
+
+def exp(b: Emitter, x: SSAValue) -> SSAValue:
+    # Lanes that vanish are kept out of the arithmetic: an underflow is very slow on some CPUs.
+    vanishes = b.compare("olt", x, -104)
+    mantissa, biased = _exp_parts(b, b.select(vanishes, 0, b.at_most(x, 89)))
+    # 2^n comes as two factors, so that subnormal results and overflow round as they should.
+    twice_biased = b.add(biased, EXPONENT_BIAS)
+    half = b.apply(arith.ShRUIOp, twice_biased, 1)
+    first, second = _power_of_two(b, half), _power_of_two(b, b.sub(twice_biased, half))
+    return b.select(vanishes, 0, b.mul(b.mul(mantissa, first), second))
+
+
+def erf(b: Emitter, x: SSAValue) -> SSAValue:
+    size = b.at_most(b.apply(ops.AbsFOp, x), 4)  # erf(4) rounds to 1
+    near = b.fma(size, _polynomial(b, b.mul(size, size), ERF_NEAR_ZERO), size)
+    far = b.sub(1, _exp_in_range(b, _polynomial(b, b.sub(size, 1), LOG_ERFC)))
+    return b.apply(ops.CopySignOp, b.select(b.compare("ogt", size, 1), far, near), x)
+
+
+def tanh(b: Emitter, x: SSAValue) -> SSAValue:
+    size = b.at_most(b.apply(ops.AbsFOp, x), 10)  # tanh(10) rounds to 1
+    square = b.mul(size, size)
+    near = b.fma(b.mul(_polynomial(b, square, TANH_NEAR_ZERO), square), size, size)
+    far = b.sub(1, b.div(2, b.add(_exp_in_range(b, b.add(size, size)), 1)))
+    return b.apply(ops.CopySignOp, b.select(b.compare("ogt", size, 0.625), far, near), x)
+
+
+EXPANSIONS: dict[type[Operation], Callable[[Emitter, SSAValue], SSAValue]] = {
+    ops.ExpOp: exp,
+    ops.ErfOp: erf,
+    ops.TanhOp: tanh,
+}
+
+
+class ExpandMath(ModulePass):
+    """Each expansion is one function for each vector width, which LLVM inlines."""
+
+    name = "expand-math"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        defined: set[str] = set()
+        for use in [use for use in op.walk() if type(use) in EXPANSIONS]:
+            (x,), expand = use.operands, EXPANSIONS[type(use)]
+            if element_type(x) != f32:
+                continue
+            name = f"{expand.__name__}_{lanes_of(x) or 1}xf32"
+            if name not in defined:
+                defined.add(name)
+                b = Emitter(Block(arg_types=[x.type]))
+                b.emit(func.ReturnOp(expand(b, b.entry.args[0])))
+                op.body.block.add_op(
+                    func.FuncOp(name, ([x.type], [x.type]), Region(b.entry), "private")
+                )
+            Rewriter.replace_op(use, func.CallOp(name, [x], [x.type]))
