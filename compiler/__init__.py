@@ -1,0 +1,1 @@
+"""From a model to a function. Start at pipeline.py."""

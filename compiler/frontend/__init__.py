@@ -1,0 +1,1 @@
+"""From a PyTorch model to the `aten` level. Nothing outside this folder imports torch."""

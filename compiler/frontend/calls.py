@@ -1,0 +1,33 @@
+"""Reads what an fx node calls, and the dtypes that it works in."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ...dialects.tensor import DType
+
+DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.value): dtype for dtype in DType}
+
+
+class Unsupported(Exception):
+    """A node cannot be imported. The text, if any, says what about it is the trouble."""
+
+
+def _schema(node: Node) -> list[Any]:
+    assert isinstance(node.target, torch._ops.OpOverload)
+    return node.target._schema.arguments
+
+
+def _name(parameter: Any) -> str:
+    return "input" if parameter.name == "self" else parameter.name
+
+
+def defaults(node: Node) -> dict[str, Any]:
+    return {_name(p): p.default_value for p in _schema(node) if p.has_default_value()}
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    """Every argument under its name in the operator's schema, with `input` for `self`."""
+    positional = dict(zip(map(_name, _schema(node)), node.args, strict=False))
+    return defaults(node) | positional | dict(node.kwargs)

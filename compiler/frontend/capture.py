@@ -1,0 +1,141 @@
+"""Gets a graph of core ATen operators from torch.export, for each kind of model."""
+
+import functools
+import inspect
+import os
+import threading
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from ...errors import CompileError
+from .examples import AxisRequests, prepare_examples
+from .locations import full_stack_traces, user_line_of
+from .training import refuse_training_modules, refuse_training_ops
+
+# torch.export works by swapping global state.
+_exporting = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Captured:
+    program: ExportedProgram
+    module: torch.nn.Module | None
+    """The model itself, unless it came already exported."""
+    examples: list[Any] | None
+    """The example for each leaf of the arguments."""
+    requests: list[AxisRequests] | None
+    """What `dynamic_shapes` said about each leaf."""
+
+
+def capture(
+    model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+) -> Captured:
+    with _exporting, warnings.catch_warnings(), torch.no_grad():
+        warnings.filterwarnings(
+            "ignore", ".*LeafSpec", FutureWarning
+        )  # torch's, about its own code
+        if isinstance(model, str | os.PathLike):
+            model = _load(Path(model))
+        if isinstance(model, ExportedProgram):
+            if dynamic_shapes is not None:
+                raise CompileError(
+                    "An exported program brings its own dynamic shapes. "
+                    "Give dynamic_shapes to torch.export.export, or compile the model itself."
+                )
+            examples = model.example_inputs and pytree.tree_leaves(model.example_inputs)
+            return Captured(_decompose(model), None, examples, None)
+
+        module = _as_module(model)
+        refuse_training_modules(module)
+        args, kwargs, dynamic_shapes, requests = prepare_examples(
+            module, args, kwargs, dynamic_shapes
+        )
+        with (
+            _explained("torch.export could not capture the model"),
+            unchanged(module),
+            full_stack_traces(),
+        ):
+            program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+        return Captured(_decompose(program), module, pytree.tree_leaves((args, kwargs)), requests)
+
+
+def _load(path: Path) -> ExportedProgram:
+    if not path.is_file():
+        raise CompileError(f"There is no file {path}. A model given by path is a .pt2 file.")
+    if not zipfile.is_zipfile(path):
+        raise CompileError(f"{path} is not a .pt2 file. Write one with torch.export.save.")
+    with _explained(f"torch.export.load could not read {path}"):
+        return torch.export.load(path)
+
+
+def _as_module(model: Any) -> torch.nn.Module:
+    if isinstance(model, torch.nn.Module):
+        return model
+    if not callable(model) or inspect.isclass(model):
+        raise CompileError(
+            f"Cannot compile a {type(model).__name__}. Pass an nn.Module, a function, "
+            "an fx.GraphModule, an ExportedProgram or the path of a .pt2 file."
+        )
+    return _Function(model)
+
+
+class _Function(torch.nn.Module):
+    """A function as a module, with the function's own parameter names."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
+            self.model = owner
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        try:
+            inspect.signature(function)
+            self.forward = functools.wraps(function)(forward)
+        except ValueError:  # a built-in, such as torch.relu
+            self.forward = forward
+
+
+def _decompose(program: ExportedProgram) -> ExportedProgram:
+    refuse_training_ops(program)
+    table = torch.export.default_decompositions()
+    table.pop(torch.ops.aten.scaled_dot_product_attention.default)
+    with _explained("PyTorch could not decompose the exported graph"):
+        return program.run_decompositions(table)
+
+
+@contextmanager
+def unchanged(model: torch.nn.Module) -> Iterator[None]:
+    """Undo what running the model assigns to its own attributes, such as a cached mask."""
+    tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
+    saved = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, contents in zip(tables, saved, strict=True):
+            table.update(contents)
+            for key in table.keys() - contents.keys():
+                del table[key]
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        where = user_line_of(error)
+        cause = "\n".join(f"  {line[:300]}" for line in str(error).strip().splitlines()[:4] if line)
+        raise CompileError(
+            f"{what}{f', at {where}' if where else ''}. {type(error).__name__}:\n{cause}\n"
+            "The full error is chained to this one."
+        ) from error

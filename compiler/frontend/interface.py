@@ -1,0 +1,130 @@
+"""Describes the exported program's arguments and results in the runtime's terms."""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import Any
+
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
+from torch.utils import _pytree as pytree
+
+from ...dialects.graph import FuncOp
+from ...dialects.index import Expr, Var
+from ...dialects.tensor import type_of
+from ...errors import CompileError, InputError
+from ...runtime.signature import DynamicAxis, Input, Output, Signature, Size
+from ...runtime.trees import Branch, Constant, Leaf, Tree
+from .capture import Captured
+from .inputs import TensorInput
+from .sizes import Sizes
+
+
+class Interface:
+    def __init__(self, captured: Captured) -> None:
+        program = captured.program
+        call = program.module_call_graph[0].signature
+        assert call is not None
+        args, kwargs = call.in_spec.children()
+        given = call.forward_arg_names or [f"arg{n}" for n in range(args.num_children)]
+        names = [*given[: args.num_children], *kwargs.context]
+        self._positional = _positional(captured, names, args.num_children)
+
+        specs = program.graph_signature
+        arguments = [spec.arg for spec in specs.input_specs if spec.kind is InputKind.USER_INPUT]
+        leaves = iter([_leaf(argument, "takes") for argument in arguments])
+        children = [*args.children(), *kwargs.children()]
+        self._parameters = {
+            name: _tree(spec, leaves) for name, spec in zip(names, children, strict=True)
+        }
+
+        paths = [path for name, tree in self._parameters.items() for path in _paths(tree, name)]
+        nodes = {node.name: node for node in program.graph.nodes}
+        self.inputs = [
+            TensorInput(path, nodes[argument.name], leaf)
+            for leaf, (path, argument) in enumerate(zip(paths, arguments, strict=True))
+            if isinstance(argument, TensorArgument)
+        ]
+        self._out_spec = call.out_spec
+        self._results = [
+            spec.arg for spec in specs.output_specs if spec.kind is OutputKind.USER_OUTPUT
+        ]
+
+    def signature(self, function: FuncOp, sizes: Sizes) -> Signature:
+        named = {
+            size.name: Size(size.name, size.least, size.most) for size in sizes.ranges.values()
+        }
+        inputs = [
+            Input(
+                input.name, type.dtype.numpy, tuple(_axis(x, named, input.name) for x in type.shape)
+            )
+            for input, type in zip(self.inputs, map(type_of, function.block.args), strict=True)
+        ]
+        outputs = [Output(t.dtype.numpy, t.rank) for t in map(type_of, function.terminator.values)]
+        result = _tree(self._out_spec, (_leaf(argument, "returns") for argument in self._results))
+        return Signature(
+            self._parameters, self._positional, inputs, list(named.values()), result, outputs
+        )
+
+
+def _positional(captured: Captured, names: Sequence[str], count: int) -> list[str]:
+    """Examples that came by name may come by position later, if the model allows that."""
+    if captured.module is None:
+        return list(names[:count])
+    following = list(inspect.signature(captured.module.forward).parameters.values())[count:]
+    usable = takewhile(
+        lambda p: p.kind is p.POSITIONAL_OR_KEYWORD and p.name in names[count:], following
+    )
+    return [*names[:count], *(parameter.name for parameter in usable)]
+
+
+def _leaf(argument: Any, verb: str) -> Tree:
+    if isinstance(argument, TensorArgument):
+        return Leaf()
+    if isinstance(argument, ConstantArgument):
+        return Constant(argument.value)
+    raise CompileError(
+        f"The model {verb} {argument.name}, which is neither a tensor nor a constant. "
+        "Make it a tensor."
+    )
+
+
+def _tree(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
+    if spec.is_leaf():
+        return next(leaves)
+    node, context = pytree.SUPPORTED_NODES[spec.type], spec.context
+
+    def take_apart(value: Any) -> Sequence[Any]:
+        items, fields = node.flatten_fn(value)
+        if fields != context:
+            raise InputError(
+                f"A {type(value).__name__} holds {fields}, but was compiled for {context}."
+            )
+        return items
+
+    children = [_tree(child, leaves) for child in spec.children()]
+    keys = context if spec.type in (dict, OrderedDict) else None
+    kind = spec.type if isinstance(spec.type, type) else context  # a named tuple's class
+    return Branch(kind, children, keys, take_apart, lambda items: node.unflatten_fn(items, context))
+
+
+def _paths(tree: Tree, path: str) -> Iterator[str]:
+    if not isinstance(tree, Branch):
+        yield path
+        return
+    for key, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):
+        yield from _paths(child, f"{path}[{key!r}]")
+
+
+def _axis(extent: Expr, sizes: dict[str, Size], input: str) -> int | DynamicAxis:
+    match extent.terms:
+        case _ if extent.constant is not None:
+            return extent.constant
+        case (((Var(name),), scale),):
+            return DynamicAxis(sizes[name], scale)
+        case (((Var(name),), scale), ((), offset)):
+            return DynamicAxis(sizes[name], scale, offset)
+    raise CompileError(
+        f"An axis of {input} has the size {extent}, but a dynamic axis must be a * size + b. "
+        "Give it a static size."
+    )

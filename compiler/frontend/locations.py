@@ -1,0 +1,70 @@
+"""Finds the line of the user's code, and the submodule, behind each node."""
+
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch.fx import Node
+from torch.fx.proxy import TracerBase
+
+from ...dialects.source import Source
+
+_TORCH = f"{Path(torch.__file__).parent}/"
+_FRONTEND = f"{Path(__file__).parent}/"
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+
+
+def _is_users(file: str) -> bool:
+    standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
+    return not standard and not file.startswith((_TORCH, _FRONTEND, "<frozen"))
+
+
+def _inside_the_model(frames: Iterable[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    inside: list[traceback.FrameSummary] = []
+    for frame in frames:
+        inside = [] if frame.filename.startswith(_FRONTEND) else [*inside, frame]
+    return inside
+
+
+@contextmanager
+def full_stack_traces() -> Iterator[None]:
+    """Export records only frames called `forward`, which loses functions and helpers."""
+    original = TracerBase._filter_traceback_frames
+
+    def keep(
+        self: TracerBase, user_stack_summary: traceback.StackSummary
+    ) -> traceback.StackSummary:
+        frames = _inside_the_model(user_stack_summary)
+        kept = [frame for frame in frames if _is_users(frame.filename) or frame.name == "forward"]
+        return traceback.StackSummary.from_list(kept)
+
+    TracerBase._filter_traceback_frames = keep
+    try:
+        yield
+    finally:
+        TracerBase._filter_traceback_frames = original
+
+
+def source_of(node: Node) -> Source:
+    """The innermost line outside PyTorch. A plain nn.Sequential has none, and gets its layer's."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    file, line = ([("", 0)] + frames + [frame for frame in frames if _is_users(frame[0])])[-1]
+    return Source(file, int(line), module_of(node)[0])
+
+
+def module_of(node: Node) -> tuple[str, str]:
+    """The path and the class of the innermost submodule."""
+    path, kind = [("", ""), *(node.meta.get("nn_module_stack") or {}).values()][-1]
+    return path, str(kind)
+
+
+def user_line_of(error: BaseException) -> str | None:
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)
+    ]
+    return Source(frames[-1].filename, frames[-1].lineno or 0).file_and_line if frames else None

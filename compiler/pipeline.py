@@ -1,0 +1,48 @@
+"""The whole compiler. Before it comes frontend/, and after it, lowering/to_llvm.py."""
+
+from dataclasses import dataclass
+
+from xdsl.passes import ModulePass
+from xdsl.transforms.common_subexpression_elimination import CommonSubexpressionElimination
+
+from ..lowering.fusion.elementwise import FuseElementwise
+from ..lowering.fusion.epilogues import FuseEpilogues
+from ..lowering.fusion.rows import FuseRows
+from ..lowering.fusion.views import FoldViews
+from ..lowering.pack_operands import PackOperands
+from ..lowering.plan_memory import PlanMemory
+from ..lowering.to_kernels import LowerToKernels
+from ..lowering.to_loops import LowerToLoops
+from ..lowering.vector_math import ExpandMath
+from .rewrites.decompose_softmax import DecomposeSoftmax
+from .rewrites.fold_batch_norm import FoldBatchNorm
+from .rewrites.form_linear import FormLinear
+from .rewrites.remove_aliases import RemoveAliases
+
+
+@dataclass(frozen=True)
+class Step:
+    run: ModulePass
+    summary: str
+    optional: bool = True
+
+
+PIPELINE = (
+    # Level 1, aten: PyTorch's operators
+    Step(RemoveAliases(), "drop aliases, clones and identity views"),
+    Step(FormLinear(), "permute + addmm -> linear"),
+    Step(FoldBatchNorm(), "fold a BatchNorm into the Linear before it"),
+    Step(DecomposeSoftmax(), "softmax -> max, sub, exp, sum, reciprocal, mul"),
+    Step(CommonSubexpressionElimination(), "compute equal values once"),
+    # Level 2, kernel: a formula for each tensor
+    Step(LowerToKernels(), "replace each operator by its formula", optional=False),
+    Step(FoldViews(), "turn views into the indices of their readers"),
+    Step(FuseElementwise(), "join chains of element-wise kernels"),
+    Step(FuseEpilogues(), "move what follows a product into it"),
+    Step(FuseRows(), "join reductions with their users"),
+    Step(PackOperands(), "lay weights out in panels", optional=False),
+    Step(PlanMemory(), "place each tensor in the arena or an output", optional=False),
+    # Level 3, loops: func, scf, arith, math, vector, memref
+    Step(LowerToLoops(), "tile, vectorise and split into tasks", optional=False),
+    Step(ExpandMath(), "exp, erf and tanh -> polynomials", optional=False),
+)

@@ -1,0 +1,1 @@
+"""The rewrites on the `aten` level, one in each file."""

@@ -1,0 +1,48 @@
+"""decompose-softmax: softmax becomes primitive ops, which fuse-rows later joins in one kernel.
+
+    softmax(x)      ->  e * reciprocal(sum(e)),  where e = exp(x - max(x))
+    log_softmax(x)  ->  (x - max(x)) - log(sum(e))
+
+Without the max, exp overflows above 88. The log of the quotient would underflow.
+"""
+
+from typing import Any
+
+from xdsl.ir import SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
+
+from ...dialects import aten
+from ...dialects.aten_call import AtenOp
+from ...dialects.tensor import TensorType
+from ...lowering.rewriting import Rewrite, RewritePass
+
+
+class ExpandSoftmax(Rewrite):
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: aten.AnySoftmaxOp, rewriter: PatternRewriter) -> None:
+        full = op.result.type
+        axes = aten.reduced_axes(full.rank, op.dim)
+        row = TensorType.of(full.dtype, aten.reduced_shape(full.shape, axes, keepdim=True))
+
+        def emit(name: str, kind: type[AtenOp], type: TensorType, **arguments: Any) -> SSAValue:
+            result = rewriter.insert(kind(type, **arguments)).result
+            result.name_hint = name
+            return result
+
+        top = emit("max", aten.AmaxOp, row, input=op.input, dim=axes, keepdim=True)
+        shifted = emit("shifted", aten.SubOp, full, input=op.input, other=top)
+        exp = emit("exp", aten.ExpOp, full, input=shifted)
+        total = emit("total", aten.SumOp, row, input=exp, dim=axes, keepdim=True)
+        if isinstance(op, aten.LogSoftmaxOp):
+            last = aten.SubOp(full, input=shifted, other=emit("log", aten.LogOp, row, input=total))
+        else:
+            last = aten.MulOp(
+                full, input=exp, other=emit("scale", aten.ReciprocalOp, row, input=total)
+            )
+        self.report(op, f"decomposed {op.name} along axis {op.dim}")
+        rewriter.replace(op, last)
+
+
+class DecomposeSoftmax(RewritePass):
+    name = "decompose-softmax"
+    REWRITES = (ExpandSoftmax,)
