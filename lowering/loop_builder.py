@@ -177,15 +177,21 @@ class LoopBuilder(Emitter):
         mask = self.emit(vector.CreateMaskOp([self.index(count)], VectorType(i1, [width])))
         return Lanes(lane + first, lane, width, mask.mask_vector)
 
-    def vectors(self, count: Index, width: int) -> Iterator[Lanes]:
-        """Emits the body of the `for` statement twice: for whole vectors, and for a masked rest."""
-        whole, rest = divmod(Expr.of(count), width)
-        if whole != 0:
-            with self.loop(whole, "vector") as v:
-                yield self.lanes(v * width, width, width)
+    def vectors(self, count: Index, width: int, group: int = 1) -> Iterator[Lanes]:
+        """A loop that takes `group` vectors at a time, then single vectors, then a masked rest.
+
+        The body of the `for` statement is emitted once for each of those parts that can occur.
+        """
+        done, rest = Expr(), Expr.of(count)
+        for lanes in dict.fromkeys([group * width, width]):
+            steps, rest = divmod(rest, lanes)
+            if steps != 0:
+                with self.loop(steps, "vector") as v:
+                    yield self.lanes(done + v * lanes, lanes, lanes)
+            done += steps * lanes
         if rest != 0:
             with self.when(self.compare("sgt", self.index(rest), 0)):
-                yield self.lanes(whole * width, width, rest)
+                yield self.lanes(done, width, rest)
 
     # Memory
 

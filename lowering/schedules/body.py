@@ -16,9 +16,11 @@ from .. import axes
 from ..emitter import element_type, with_lanes
 from ..loop_builder import INDEX, Lanes, LoopBuilder
 from ..target import Target
+from ..vector_math import EXPANSIONS
 
-# An add takes about four cycles, so a long reduction keeps four vectors of partial results going.
-PARTIAL_VECTORS = 4
+# An instruction takes about four cycles. So a reduction, or a polynomial, in which each waits for
+# the one before, works on this many vectors at once.
+VECTORS_IN_FLIGHT = 4
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,12 @@ class KernelFunction:
     """The parameter for each tensor."""
     output: SSAValue
     target: Target
+
+    @property
+    def group(self) -> int:
+        """How many vectors of results to compute at once. Short formulas overlap by themselves."""
+        has_polynomial = any(type(op) in EXPANSIONS for op in self.kernel.block.ops)
+        return VECTORS_IN_FLIGHT if has_polynomial else 1
 
     def at(self, point: Mapping[SSAValue, Expr], lanes: Lanes | None = None) -> Body:
         return Body(self, dict.fromkeys(self.kernel.axes, Expr()) | dict(point), lanes)
@@ -113,8 +121,8 @@ class Body:
 
         outer, inner = split_for_vectors(op, list(op.axes))
         count, width = axes.count_points(inner), self.function.target.lanes()
-        if at_most(2 * PARTIAL_VECTORS * width, count):
-            width *= PARTIAL_VECTORS
+        if at_most(2 * VECTORS_IN_FLIGHT * width, count):
+            width *= VECTORS_IN_FLIGHT
         whole, rest = divmod(count, width)
 
         def sweep(position: Expr, totals: Sequence[SSAValue]) -> Sequence[SSAValue]:

@@ -72,7 +72,9 @@ def schedule_contraction(f: KernelFunction, kernel: MapOp, contract: ContractOp)
 
             with b.loop(present, "row") as r:
                 row = b.let(first + r, rows)
-                for v in b.vectors(piece_length(columns, panel, width, lanes), lanes):
+                for v in b.vectors(
+                    piece_length(columns, panel, width, lanes), lanes, min(f.group, vectors)
+                ):
                     body = f.at(roles.at(batch, row, panel * width + v.position), v)
                     body.given(
                         contract.result, b.load(tile, r * width + v.position, v)

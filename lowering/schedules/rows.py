@@ -5,7 +5,7 @@ from xdsl.ir import SSAValue
 from ...dialects.index import Expr, ceil_div, minimum, product
 from ...dialects.kernel import LoadOp, LoopOp, MapOp
 from ..axes import Axes, count_points, proper_axes, row_axes, unflatten
-from .body import Body, KernelFunction, split_for_vectors
+from .body import VECTORS_IN_FLIGHT, Body, KernelFunction, split_for_vectors
 from .tiles import piece_length
 
 # Enough elements to make a task's own arithmetic negligible, and few enough to share a long row.
@@ -33,7 +33,7 @@ def _vectors_along_a_row(
             body.store_result()
             return
         with b.loop(count_points(outer)) as i:
-            for lanes in b.vectors(count_points(inner), width):
+            for lanes in b.vectors(count_points(inner), width, f.group):
                 body.at(
                     unflatten(i, outer) | unflatten(lanes.position, inner), lanes
                 ).store_result()
@@ -46,10 +46,11 @@ def _vectors_across_rows(
     b, width = f.b, f.target.lanes()
     outer, inner = split_for_vectors(kernel, rows)
     length = count_points(inner)
-    chunk = 4 * width if kernel.reductions else CHUNK
+    group = VECTORS_IN_FLIGHT if kernel.reductions else f.group
+    chunk = group * width if kernel.reductions else CHUNK
     cycles = ceil_div(minimum(length, chunk) * _ops_per_row(kernel, rest), width)
     with b.tasks(count_points(outer), ceil_div(length, chunk), cycles=cycles) as (i, piece):
-        for lanes in b.vectors(piece_length(length, piece, chunk, width), width):
+        for lanes in b.vectors(piece_length(length, piece, chunk, width), width, group):
             point = unflatten(i, outer) | unflatten(piece * chunk + lanes.position, inner)
             body = _reduce(f.at(point, lanes), kernel)
             with b.loop(count_points(rest), "j") as j:
