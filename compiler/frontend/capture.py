@@ -111,7 +111,10 @@ def _decompose(program: ExportedProgram) -> ExportedProgram:
     table = torch.export.default_decompositions()
     table.pop(torch.ops.aten.scaled_dot_product_attention.default)
     with _explained("PyTorch could not decompose the exported graph"):
-        return program.run_decompositions(table)
+        decomposed = program.run_decompositions(table)
+    # Decomposing lists the guards anew, and so loses those of a program that came from a file.
+    decomposed._guards_code = list(dict.fromkeys(program._guards_code + decomposed._guards_code))
+    return decomposed
 
 
 @contextmanager

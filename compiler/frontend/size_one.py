@@ -55,9 +55,7 @@ def _try_out(
     values = _example_sizes(leaves, inputs, sizes) | {Var(name, is_size=True): 1 for name in ones}
     for input in inputs:
         shape = (sizes.of(extent).evaluate(values) for extent in input.node.meta["val"].shape)
-        leaves[input.leaf] = leaves[input.leaf][tuple(map(slice, shape))].clone(
-            memory_format=torch.contiguous_format
-        )
+        leaves[input.leaf] = _stirred(leaves[input.leaf][tuple(map(slice, shape))])
 
     assert program.call_spec.in_spec is not None
     args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
@@ -78,6 +76,14 @@ def _try_out(
         raise _Differs(
             "the model then computes something else than its exported graph", checker.source
         )
+
+
+def _stirred(example: torch.Tensor) -> torch.Tensor:
+    """Examples are often all zeros or all ones, on which different formulas agree."""
+    copy = example.detach().clone(memory_format=torch.contiguous_format)
+    if copy.is_floating_point():
+        copy += torch.rand(copy.shape, generator=torch.Generator().manual_seed(0))
+    return copy
 
 
 def _example_sizes(

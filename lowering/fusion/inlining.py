@@ -9,7 +9,7 @@ from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.transforms.common_subexpression_elimination import cse
 
 from ...dialects.graph import FuncOp
-from ...dialects.index import Expr, Shape, at_most, product
+from ...dialects.index import Expr, Shape, at_most
 from ...dialects.kernel import (
     IndexingOp,
     KernelOp,
@@ -18,10 +18,11 @@ from ...dialects.kernel import (
     MapOp,
     PositionOp,
     ProductOp,
+    ReduceOp,
     YieldOp,
     kernel_of,
 )
-from ..axes import Axes
+from ..axes import Axes, count_points, row_axes
 from ..rewriting import RewritePass
 
 # Larger bodies spill registers, and the cap keeps the time to fuse a long chain linear.
@@ -70,12 +71,13 @@ def product_fed_by(load: LoadOp) -> ProductOp | None:
 
 def reads_once(load: LoadOp) -> bool:
     """Whether the load runs no more often than its tensor has elements."""
-    extents: list[Expr] = []
-    loop = load.parent_op()
+    axes: list[SSAValue] = []
+    loop, in_reduction = load.parent_op(), False
     while isinstance(loop, LoopOp):
-        extents += loop.extents
-        loop = loop.parent_op()
-    return at_most(product(extents), load.source_type.elements)
+        # A reduction runs once for each row, and not for each element of the result.
+        axes += row_axes(loop) if in_reduction and isinstance(loop, MapOp) else loop.axes
+        loop, in_reduction = loop.parent_op(), isinstance(loop, ReduceOp)
+    return at_most(count_points(axes), load.source_type.elements)
 
 
 def inline(producer: MapOp, loads: Iterable[LoadOp], rewriter: PatternRewriter) -> None:

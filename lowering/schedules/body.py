@@ -11,7 +11,16 @@ from xdsl.dialects.builtin import AnyFloat, FloatAttr, IntegerAttr, IntegerType,
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from ...dialects.index import Expr, at_most, ceil_div, flatten, product
-from ...dialects.kernel import IndexOp, KernelOp, LoadOp, LoopOp, MapOp, PositionOp, ReduceOp
+from ...dialects.kernel import (
+    IndexingOp,
+    IndexOp,
+    KernelOp,
+    LoadOp,
+    LoopOp,
+    MapOp,
+    PositionOp,
+    ReduceOp,
+)
 from .. import axes
 from ..emitter import element_type, with_lanes
 from ..loop_builder import INDEX, Lanes, LoopBuilder
@@ -62,9 +71,17 @@ class Body:
         return self
 
     def __getitem__(self, value: SSAValue) -> SSAValue:
-        if value not in self.values:
-            assert isinstance(value.owner, Operation)
-            self.values[value] = self._emit(value.owner)
+        pending = [value]  # no recursion: joining a thousand tensors is a chain of a thousand ops
+        while pending:
+            current = pending.pop()
+            if current in self.values:
+                continue
+            assert isinstance(current.owner, Operation)
+            operands = () if isinstance(current.owner, IndexingOp) else current.owner.operands
+            if missing := [operand for operand in operands if operand not in self.values]:
+                pending += [current, *reversed(missing)]
+            else:
+                self.values[current] = self._emit(current.owner)
         return self.values[value]
 
     def store_result(self) -> None:

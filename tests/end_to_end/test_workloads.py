@@ -1,0 +1,67 @@
+import pytest
+import torch
+import workloads
+from support import assert_stages_parse_back, count_kernels, randomised
+from transformers import BertConfig, BertModel
+
+import stepwell
+
+
+def assert_close(actual, expected):
+    assert actual.shape == expected.shape
+    assert (actual - expected).abs().max() <= 1e-4 * expected.abs().max()
+
+
+@pytest.mark.parametrize(
+    "name", ["mlp-b1", "mlp-b256", "minilm-s16", "minilm-s128", "bert-base-s128"]
+)
+def test_a_workload_matches_eager(name):
+    model, inputs = workloads.build(name)
+    if not name.startswith("mlp"):
+        randomised(model)  # a fresh BERT's biases are all zero
+    compiled = stepwell.compile(model, inputs)
+    assert_close(compiled(*inputs), model(*inputs))
+
+    rewritten = compiled.stages["cse"]
+    assert "aten.linear" in rewritten
+    assert not any(op in rewritten for op in ("aten.addmm", "batch_norm", "softmax %"))
+    if name == "bert-base-s128":
+        assert max(len(text.encode()) for text in compiled.stages.values()) < 1_000_000
+        assert_stages_parse_back(compiled)
+        # Six products, attention and two norms in each layer, and all layers share their code.
+        assert count_kernels(compiled) <= 12 * 9 + 4
+        assert compiled.stages["lower-to-loops"].count("func.func private @matmul") == 4
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_hugging_face_model_as_it_comes(attention):
+    config = BertConfig(
+        vocab_size=99,
+        hidden_size=60,
+        num_hidden_layers=2,
+        num_attention_heads=3,
+        intermediate_size=70,
+        initializer_range=0.2,
+        attn_implementation=attention,
+    )
+    model = randomised(BertModel(config))
+
+    def batch(count, length):
+        lengths = torch.randint(1, length + 1, (count, 1))
+        return {
+            "input_ids": torch.randint(0, 99, (count, length)),
+            "token_type_ids": torch.randint(0, 2, (count, length)),
+            "attention_mask": (torch.arange(length) < lengths).long(),
+        }
+
+    example = batch(2, 9)
+    shapes = {name: {0: "batch", 1: "seq"} for name in example}
+    compiled = stepwell.compile(model, kwargs=example, dynamic_shapes=shapes)
+    assert_stages_parse_back(compiled)
+    for inputs in (batch(1, 1), batch(1, 17), batch(5, 1), batch(3, 150), batch(2, 512)):
+        actual, expected = compiled(**inputs), model(**inputs)
+        assert type(actual) is type(expected)
+        assert_close(actual.last_hidden_state, expected.last_hidden_state)
+        assert_close(actual.pooler_output, expected.pooler_output)
+    with pytest.raises(stepwell.InputError, match=r'has 600 at axis 1 \("seq"\), .* 1 to 512'):
+        compiled(**batch(1, 600))

@@ -1,0 +1,19 @@
+// PASSES: expand-math
+
+// CHECK:     func.call @exp_8xf32(%x)
+// CHECK:     func.call @exp_8xf32
+// CHECK:     func.call @erf_8xf32
+// CHECK:     func.call @tanh_1xf32(%one)
+// CHECK:     math.exp %wide : f64
+// CHECK:     func.func private @exp_8xf32
+// CHECK:       math.fma
+// CHECK-NOT: func.func private @exp_8xf32
+// CHECK-NOT: math.exp
+func.func @f(%x: vector<8xf32>, %one: f32, %wide: f64) -> (vector<8xf32>, f32, f64) {
+  %a = math.exp %x : vector<8xf32>
+  %b = math.exp %a : vector<8xf32>
+  %c = math.erf %b : vector<8xf32>
+  %d = math.tanh %one : f32
+  %e = math.exp %wide : f64
+  func.return %c, %d, %e : vector<8xf32>, f32, f64
+}

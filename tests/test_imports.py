@@ -1,0 +1,52 @@
+"""Imports point one way: compiler -> lowering -> dialects, and compiler -> runtime."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+MAY_IMPORT = {
+    "dialects": {"xdsl", "numpy"},
+    "lowering": {"xdsl", "numpy", "llvmlite", "stepwell.dialects", "stepwell.errors"},
+    "runtime": {"numpy", "llvmlite", "stepwell.errors"},
+    "compiler": {
+        "xdsl",
+        "numpy",
+        "stepwell.dialects",
+        "stepwell.lowering",
+        "stepwell.runtime",
+        "stepwell.errors",
+    },
+}
+
+
+def imports_of(file):
+    package = ".".join(["stepwell", *file.relative_to(ROOT).parent.parts])
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_imports_point_one_way(folder):
+    files = list((ROOT / folder).rglob("*.py"))
+    assert files
+    for file in files:
+        allowed = MAY_IMPORT[folder] | {f"stepwell.{folder}"} | sys.stdlib_module_names
+        if file.parent == ROOT / "compiler" / "frontend":
+            allowed |= {"torch"}
+        parts = (name.split(".") for name in imports_of(file))
+        found = {".".join(part[:2]) if part[0] == "stepwell" else part[0] for part in parts}
+        assert found <= allowed, file
+
+
+def test_the_package_and_the_runtime_load_without_torch_and_xdsl():
+    code = "import sys, stepwell.runtime.function; assert not {'torch', 'xdsl'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
