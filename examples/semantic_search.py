@@ -10,6 +10,7 @@ import time
 import zlib
 from collections.abc import Callable
 
+import huggingface_hub
 import torch
 import transformers
 
@@ -30,9 +31,22 @@ Batch = dict[str, torch.Tensor]
 Tokenizer = Callable[[list[str]], Batch]
 
 
+def hub_answers() -> bool:
+    """One request. `from_pretrained` alone would retry for a minute before it gave up."""
+    try:
+        url = huggingface_hub.hf_hub_url(MODEL, "config.json")
+        huggingface_hub.get_hf_file_metadata(
+            url, timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
+        )
+    except Exception:
+        return False
+    return True
+
+
 def pretrained() -> tuple[torch.nn.Module, Tokenizer]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    model = transformers.AutoModel.from_pretrained(MODEL)
+    cached_only = not hub_answers()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, local_files_only=cached_only)
+    model = transformers.AutoModel.from_pretrained(MODEL, local_files_only=cached_only)
     return model, lambda texts: dict(
         tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
     )

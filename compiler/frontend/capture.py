@@ -78,6 +78,8 @@ def _load(path: Path) -> ExportedProgram:
 
 
 def _as_module(model: Any) -> torch.nn.Module:
+    if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        raise CompileError("torch.export cannot read TorchScript. Pass the original model.")
     if isinstance(model, torch.nn.Module):
         return model
     if not callable(model) or inspect.isclass(model):

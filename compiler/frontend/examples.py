@@ -14,6 +14,7 @@ from ...errors import CompileError
 
 # For one tensor: axis -> a string, a Dim or one of Dim's hints.
 AxisRequests: TypeAlias = dict[int, Any]
+_HOW = 'Give one entry for each input, with None for a static one, as in [{0: "batch"}, None].'
 
 
 def prepare_examples(
@@ -37,6 +38,8 @@ def prepare_examples(
     requests: dict[int, AxisRequests] = {}
     if isinstance(dynamic_shapes, dict | tuple | list):
         dynamic_shapes = _read_requests(named, dynamic_shapes, requests)
+    elif not isinstance(dynamic_shapes, torch.export.AdditionalInputs | None):
+        raise CompileError(f"dynamic_shapes cannot be a {type(dynamic_shapes).__name__}. {_HOW}")
     leaves, structure = pytree.tree_flatten(examples)
     per_leaf = [requests.get(id(leaf), {}) for leaf in leaves]
     if not any(isinstance(dim, _DerivedDim) for axes in per_leaf for dim in axes.values()):
@@ -47,7 +50,7 @@ def prepare_examples(
 
 def _own_copy(leaf: Any) -> Any:
     """Export would take one tensor passed twice for a single input, and would record strides."""
-    if isinstance(leaf, np.ndarray):
+    if isinstance(leaf, np.ndarray | np.generic):
         try:
             return torch.from_numpy(np.array(leaf, order="C"))
         except (TypeError, ValueError):
@@ -87,8 +90,7 @@ def _read_requests(
     except Exception as error:
         reason = str(error).splitlines()[0]
         raise CompileError(
-            f"dynamic_shapes does not fit the example inputs: {reason}\n"
-            'Give one entry for each input, such as {0: "batch"}, or None if it is static.'
+            f"dynamic_shapes does not fit the example inputs: {reason}\n{_HOW}"
         ) from error
 
 

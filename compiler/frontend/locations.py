@@ -16,6 +16,7 @@ from ...dialects.source import Source
 _TORCH = f"{Path(torch.__file__).parent}/"
 _FRONTEND = f"{Path(__file__).parent}/"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_TRACER = ("<string>", 1, "<lambda>")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
@@ -25,9 +26,17 @@ def _is_users(file: str) -> bool:
 
 
 def _inside_the_model(frames: Iterable[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    """The user's frames and the layers' `forward`s, without those that led to the compiler."""
     inside: list[traceback.FrameSummary] = []
     for frame in frames:
-        inside = [] if frame.filename.startswith(_FRONTEND) else [*inside, frame]
+        # The tracer enters the model through a lambda that it makes with `eval`.
+        if (
+            frame.filename.startswith(_FRONTEND)
+            or (frame.filename, frame.lineno, frame.name) == _TRACER
+        ):
+            inside = []
+        elif _is_users(frame.filename) or frame.name == "forward":
+            inside.append(frame)
     return inside
 
 
@@ -39,9 +48,7 @@ def full_stack_traces() -> Iterator[None]:
     def keep(
         self: TracerBase, user_stack_summary: traceback.StackSummary
     ) -> traceback.StackSummary:
-        frames = _inside_the_model(user_stack_summary)
-        kept = [frame for frame in frames if _is_users(frame.filename) or frame.name == "forward"]
-        return traceback.StackSummary.from_list(kept)
+        return traceback.StackSummary.from_list(_inside_the_model(user_stack_summary))
 
     TracerBase._filter_traceback_frames = keep
     try:
@@ -64,7 +71,6 @@ def module_of(node: Node) -> tuple[str, str]:
 
 
 def user_line_of(error: BaseException) -> str | None:
-    frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)
-    ]
+    inside = _inside_the_model(traceback.extract_tb(error.__traceback__))
+    frames = [frame for frame in inside if _is_users(frame.filename)]
     return Source(frames[-1].filename, frames[-1].lineno or 0).file_and_line if frames else None

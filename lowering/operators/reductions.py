@@ -7,6 +7,7 @@ from typing import TypeAlias
 from xdsl.dialects import math as ops
 
 from ...dialects.aten import reduced_axes, reduced_shape
+from ...dialects.aten_call import AtenOp
 from ...dialects.index import Expr, Shape, product
 from ...dialects.kernel import Combiner
 from ...dialects.tensor import DType
@@ -98,6 +99,21 @@ def var(
     return reshape(
         b, Rows.of(input, dim).moments(input, 1 if correction is None else correction)[1]
     )
+
+
+def _unusual_order(op: AtenOp) -> str | None:
+    return None if op.arguments["ord"] in (1, 2) else "an order other than 1 or 2"
+
+
+@lowers("linalg_vector_norm", refusal=_unusual_order)
+def vector_norm(
+    b: KernelBuilder, input: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False
+) -> Tensor:
+    rows, dtype = Rows.of(input, dim), b.result.dtype
+    if ord == 1:
+        return reshape(b, rows.sum(lambda *i: input[i].apply(ops.AbsFOp), dtype))
+    squares = rows.sum(lambda *i: input[i].to(dtype) * input[i], dtype)
+    return reshape(b, b.map(squares.shape, lambda *i: squares[i].apply(ops.SqrtOp)))
 
 
 @lowers("amax")

@@ -1,4 +1,5 @@
 import inspect
+import re
 
 import pytest
 import torch
@@ -40,6 +41,11 @@ def test_one_error_lists_every_unsupported_operator_with_its_line():
     assert f"aten.linalg_inv_ex, at {line_of(helper, 'inv')}" in message
     assert line_of(Net.forward, "rand_like") in message
     assert "relu" not in message
+
+
+def test_a_model_of_stock_layers_is_located_by_layer():
+    message = refusal(nn.Sequential(nn.ReLU(), nn.FractionalMaxPool2d(2, 3)), r(1, 1, 8, 8))
+    assert re.search(r"aten.fractional_max_pool2d, at pooling.py:\d+ \(in 1\)", message)
 
 
 @pytest.mark.parametrize(
@@ -112,6 +118,7 @@ def test_a_failed_export_names_the_line():
         ({"disable": ["plan-memory"]}, "Cannot disable"),
         ({"dump": __file__}, "Cannot write the stages"),
         ({"dump": True}, "path of a folder"),
+        ({"dynamic_shapes": "batch"}, "one entry for each input"),
         ({"kwargs": [1]}, "named ones in kwargs"),
     ],
 )

@@ -38,7 +38,8 @@ def function(line):
         ),
         (
             "%y = kernel.map () -> f32 { %d = kernel.contract (%k < 4) { "
-            "%a = kernel.load %x[0, %k] %b = math.exp %a : f32 kernel.yield %a, %b } kernel.yield %d }",
+            "%a = kernel.load %x[0, %k] %b = math.exp %a : f32 "
+            "kernel.yield %a, %b } kernel.yield %d }",
             "must be a plain load",
         ),
     ],

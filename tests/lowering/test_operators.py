@@ -165,6 +165,7 @@ CASES = {
         ),
         r(5, 6, 70),
     ),
+    "norms": lambda: (lambda x: (F.normalize(x, dim=-1), x.norm(), x.norm(1, 0)), r(5, 70)),
     "sum-with-dtype": lambda: (
         lambda x: (x.sum(dtype=torch.float64), x.sum(0, dtype=torch.int32)),
         r(7, 9) * 5,
@@ -288,6 +289,10 @@ def test_conversion_and_promotion(dtype):
         return [(x.to(y.dtype), *binary(x, y), *comparisons(x, y), x < y[0]) for y in others]
 
     check(mixed, sample(dtype, 21), *(sample(other, 21) for other in DTYPES))
+
+
+def test_stacking_many_tensors():
+    check(lambda x: torch.stack(x.unbind(), 1), r(350, 3))
 
 
 def test_zeros_of_both_signs_are_kept_apart():

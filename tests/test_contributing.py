@@ -1,0 +1,30 @@
+"""The examples in CONTRIBUTING.md work as they are written."""
+
+import re
+from pathlib import Path
+
+import torch
+from support import check
+
+from stepwell.compiler import driver
+from stepwell.compiler.pipeline import Step
+from stepwell.compiler.rewrites import remove_aliases
+from stepwell.dialects import aten
+from stepwell.lowering.operators import LOWERINGS, elementwise, views
+
+
+def test_the_examples(monkeypatch):
+    page = (Path(__file__).parents[1] / "CONTRIBUTING.md").read_text()
+    names = vars(elementwise) | vars(views) | vars(aten) | vars(remove_aliases)
+    for table in (LOWERINGS, aten.OPERATORS):
+        for name in ("aten.atanh", "aten.flip"):
+            monkeypatch.setitem(table, name, None)  # so that the examples' entries are undone
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(code, names)
+    monkeypatch.setattr(driver, "PIPELINE", (Step(names["CancelLogs"](), ""), *driver.PIPELINE))
+
+    compiled = check(
+        lambda x: (x.flip(0, -1).atanh(), x.exp().log().exp(), x.log().exp()),
+        torch.rand(3, 11) - 0.5,
+    )
+    assert [r.applied for r in compiled.remarks if r.stage == "cancel-logs"] == [True, False]
