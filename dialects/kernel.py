@@ -17,14 +17,12 @@ A view is a map that only loads. Fusion, of every kind, replaces a load by the f
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import ClassVar, Literal, Self, TypeAlias, get_args
 
 from xdsl.dialects.builtin import AnyFloat, IndexType, IntegerType, StringAttr, UnitAttr, i64
-from xdsl.ir import Attribute, Block, BlockArgument, Data, Dialect, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, BlockArgument, Dialect, Operation, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
-    irdl_attr_definition,
     irdl_op_definition,
     operand_def,
     opt_prop_def,
@@ -34,12 +32,13 @@ from xdsl.irdl import (
     traits_def,
     var_operand_def,
 )
-from xdsl.parser import AttrParser, Parser
+from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import HasParent, IsTerminator, Pure
 from xdsl.utils.exceptions import VerifyException
 
 from . import graph
+from .home import Home, HomeAttr
 from .index import Expr, Shape, Var
 from .syntax import (
     AxisReader,
@@ -150,36 +149,6 @@ def _parse_body(parser: Parser, axes: Sequence[Parser.Argument]) -> Block:
     if not _yielded(block):
         parser.raise_error("the body must end by yielding a value")
     return block
-
-
-@dataclass(frozen=True)
-class Home:
-    """Where a tensor is kept: at a byte offset in the arena, or in the n-th output."""
-
-    space: Literal["arena", "output"]
-    position: Expr
-
-    def __str__(self) -> str:
-        return f"{self.space}[{self.position}]"
-
-    @staticmethod
-    def parse(parser: AttrParser) -> Home:
-        space = parser.parse_keyword_in(["arena", "output"])
-        with parser.in_square_brackets():
-            return Home("arena" if space == "arena" else "output", parse_expr(parser))
-
-
-@irdl_attr_definition
-class HomeAttr(Data[Home]):
-    name = "kernel.home"
-
-    @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> Home:
-        with parser.in_angle_brackets():
-            return Home.parse(parser)
-
-    def print_parameter(self, printer: Printer) -> None:
-        printer.print_string(f"<{self.data}>")
 
 
 class KernelOp(LoopOp):

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias, TypeVar
 
-from xdsl.dialects import arith, math, vector
+from xdsl.dialects import arith, func, math, vector
 from xdsl.dialects.builtin import AnyFloat, IntegerAttr, VectorType, i1, i64
-from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from ..dialects import native
 from .scalar import constant_op
@@ -29,10 +29,20 @@ def with_lanes(type: Attribute, lanes: int | None) -> Attribute:
 class Emitter:
     """Appends ops to `block`. Constants are made once, at the top of the function."""
 
-    def __init__(self, entry: Block) -> None:
-        self.entry = self.block = entry
+    def __init__(self, parameters: Sequence[tuple[str | None, Attribute]]) -> None:
+        self.entry = self.block = Block(arg_types=[type for _, type in parameters])
+        for argument, (name, _) in zip(self.entry.args, parameters, strict=True):
+            argument.name_hint = name
         self._invariants: dict[Hashable, SSAValue] = {}
         self._last_invariant: Operation | None = None
+
+    def function(
+        self, name: str, results: Sequence[SSAValue], private: bool = False
+    ) -> func.FuncOp:
+        """Return `results`, and wrap all that was emitted in a function."""
+        self.emit(func.ReturnOp(*results))
+        type = self.entry.arg_types, [result.type for result in results]
+        return func.FuncOp(name, type, Region(self.entry), "private" if private else None)
 
     def emit(self, op: Op) -> Op:
         self.block.add_op(op)

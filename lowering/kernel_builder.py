@@ -26,7 +26,7 @@ from .scalar import Scalar
 Formula: TypeAlias = Callable[..., Scalar]
 Factors: TypeAlias = Callable[[Expr], tuple[Scalar, Scalar]]
 
-# Adding n floats one by one loses up to n roundings. Past this length, sums are kept in float64.
+# Adding n floats one by one loses up to n roundings. Longer sums are split, or kept in float64.
 LONGEST_FLOAT32_SUM = 4096
 
 

@@ -16,6 +16,7 @@ from xdsl.ir import Attribute, Block, Region, SSAValue
 from ..dialects import index, native
 from ..dialects.index import Atom, Expr, Index, Shape, Var, at_most
 from ..dialects.syntax import identifier
+from ..dialects.tensor import type_of
 from .emitter import Emitter, element_type, lanes_of
 
 INDEX = IndexType()
@@ -23,6 +24,10 @@ INDEX = IndexType()
 
 def buffer_type(element: Attribute) -> MemRefType:
     return MemRefType(element, [DYNAMIC_INDEX])
+
+
+def buffer_for(tensor: SSAValue) -> MemRefType:
+    return buffer_type(type_of(tensor).dtype.stored)
 
 
 @dataclass(frozen=True)
@@ -47,20 +52,19 @@ class Tasks:
 
 
 class LoopBuilder(Emitter):
-    def __init__(self, entry: Block) -> None:
-        super().__init__(entry)
+    """Builds one function. Its last parameters hold the dynamic sizes."""
+
+    def __init__(
+        self, parameters: Sequence[tuple[str | None, Attribute]], sizes: Sequence[str]
+    ) -> None:
+        super().__init__([*parameters, *((identifier(name), INDEX) for name in sizes)])
         self.task_split: Tasks | None = None
-        self._variables: dict[Var, SSAValue] = {}
+        variables = (Var(name, is_size=True) for name in sizes)
+        values = self.entry.args[len(parameters) :]
+        self._variables: dict[Var, SSAValue] = dict(zip(variables, values, strict=True))
         self._known: dict[Expr, SSAValue] = {}
 
     # Indices
-
-    def size_argument(self, name: str) -> SSAValue:
-        """Append a parameter that holds a dynamic size."""
-        value = self.entry.insert_arg(INDEX, len(self.entry.args))
-        value.name_hint = identifier(name)
-        self._variables[Var(name, is_size=True)] = value
-        return value
 
     def bind(self, value: SSAValue, extent: Index) -> Expr:
         """Let expressions refer to `value`, which lies in `[0, extent)`."""

@@ -5,6 +5,7 @@
 A weight is packed now, with NumPy. Anything else is packed by a kernel on every call.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,9 +37,8 @@ class PackRightFactor(Rewrite):
             return
         roles, axes = ProductAxes.of(kernel), Axes()
         _, rows, columns = roles.extents
-        width = choose_panel_width(
-            self.compilation.target, contract.rhs.source_type.dtype, rows, columns
-        )
+        dtype = contract.rhs.source_type.dtype
+        width = choose_panel_width(self.compilation.target, dtype, rows, columns)
         packed = self._pack_weight(contract, roles, width, rewriter)
         if packed is None:
             packed = _pack_at_run_time(KernelBuilder(rewriter, kernel), contract, roles, width)
@@ -69,9 +69,8 @@ class PackRightFactor(Rewrite):
         key = source, offset, width, len(roles.batch), *extents
         if key not in self.packed_weights:
             elements = _read(weight, offset, variables, extents)
-            matrices = elements.reshape(
-                roles.extents[0].constant or 0, extents[len(roles.batch)], -1
-            )
+            batches, depth = math.prod(extents[: len(roles.batch)]), extents[len(roles.batch)]
+            matrices = elements.reshape(batches, depth, -1)
             op = self.weights.add(f"{weight_name(source)}.packed", _in_panels(matrices, width))
             self.packed_weights[key] = rewriter.insert(op).result
         return self.packed_weights[key]

@@ -14,9 +14,11 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint
 
 from ..dialects.graph import FuncOp, SizeRange
+from ..dialects.home import Home, HomeAttr
 from ..dialects.index import Expr, Var, at_most, ceil_div, maximum
-from ..dialects.kernel import Home, HomeAttr, MapOp, kernel_of
+from ..dialects.kernel import MapOp, kernel_of
 from ..dialects.syntax import ExprsAttr
+from ..dialects.tensor import TensorType
 from .kernel_builder import KernelBuilder, Tensor
 
 CACHE_LINE = 64
@@ -51,6 +53,11 @@ class PlanMemory(ModulePass):
         function.arena = ExprsAttr((_end_of(buffers),))
 
 
+def padded_bytes(type: TensorType) -> Expr:
+    """Every tensor starts on a cache line."""
+    return ceil_div(type.elements * type.dtype.numpy.itemsize, CACHE_LINE) * CACHE_LINE
+
+
 def _place_outputs(function: FuncOp) -> None:
     """Outputs belong to the caller, so an input, a weight or a repeated value is copied."""
     terminator = function.terminator
@@ -76,8 +83,7 @@ def _intermediates(function: FuncOp) -> list[_Buffer]:
     for kernel, now in time.items():
         if not isinstance(kernel, MapOp) or kernel.home is not None:
             continue
-        type = kernel.result.type
-        size = ceil_div(type.elements * type.dtype.numpy.itemsize, CACHE_LINE) * CACHE_LINE
+        size = padded_bytes(kernel.result.type)
         uses = (time[kernel_of(use.operation) or kernel] for use in kernel.result.uses)
         # A buffer that is empty at the typical sizes needs its own place all the same.
         buffer = _Buffer(kernel, size, max(size.evaluate(typical), 1), max(uses, default=now))

@@ -11,7 +11,7 @@ from xdsl.context import Context
 from xdsl.dialects import arith, func
 from xdsl.dialects import math as ops
 from xdsl.dialects.builtin import ModuleOp, f32, i32
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
@@ -120,9 +120,6 @@ class ExpandMath(ModulePass):
             name = f"{expand.__name__}_{lanes_of(x) or 1}xf32"
             if name not in defined:
                 defined.add(name)
-                b = Emitter(Block(arg_types=[x.type]))
-                b.emit(func.ReturnOp(expand(b, b.entry.args[0])))
-                op.body.block.add_op(
-                    func.FuncOp(name, ([x.type], [x.type]), Region(b.entry), "private")
-                )
+                b = Emitter([("x", x.type)])
+                op.body.block.add_op(b.function(name, [expand(b, b.entry.args[0])], private=True))
             Rewriter.replace_op(use, func.CallOp(name, [x], [x.type]))

@@ -62,9 +62,8 @@ def _try_out(
     checker = _ShapeChecker(program.graph_module, sizes, values)
     try:
         with torch.no_grad():
-            results = checker.run(
-                *program._graph_module_flat_inputs(args, kwargs), enable_io_processing=False
-            )
+            operands = program._graph_module_flat_inputs(args, kwargs)
+            results = checker.run(*operands, enable_io_processing=False)
             if captured.module is None:
                 return
             with unchanged(captured.module):
@@ -73,9 +72,7 @@ def _try_out(
         why = error.why if isinstance(error, _Differs) else "PyTorch fails at that size"
         raise _Differs(why, checker.source) from error
     if len(results) != len(expected) or not all(map(_agree, results, expected)):
-        raise _Differs(
-            "the model then computes something else than its exported graph", checker.source
-        )
+        raise _Differs("the model then differs from its exported graph", checker.source)
 
 
 def _stirred(example: torch.Tensor) -> torch.Tensor:
@@ -91,9 +88,8 @@ def _example_sizes(
 ) -> dict[Var, int]:
     values: dict[Var, int] = {}
     for input in inputs:
-        for symbolic, extent in zip(
-            input.node.meta["val"].shape, leaves[input.leaf].shape, strict=True
-        ):
+        shapes = input.node.meta["val"].shape, leaves[input.leaf].shape
+        for symbolic, extent in zip(*shapes, strict=True):
             if len((expr := sizes.of(symbolic)).variables) == 1:
                 at_zero, at_one = (expr.evaluate({expr.variables[0]: n}) for n in (0, 1))
                 values[expr.variables[0]] = (extent - at_zero) // max(at_one - at_zero, 1)

@@ -1,9 +1,10 @@
 """Gives export's symbols, like `s41`, the names that the user chose, and finds their ranges."""
 
 import ast
+import math
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,6 +22,28 @@ from .expressions import read_expression
 from .inputs import TensorInput
 
 
+@dataclass(frozen=True)
+class _Axis:
+    input: TensorInput
+    position: int
+    size: Any
+    """A SymPy expression."""
+    request: Any
+    """What `dynamic_shapes` said about it."""
+
+
+def _dynamic_axes(captured: Captured, inputs: Sequence[TensorInput]) -> Iterator[_Axis]:
+    for input in inputs:
+        requests = captured.requests[input.leaf] if captured.requests else {}
+        for position, extent in enumerate(input.node.meta["val"].shape):
+            if isinstance(extent, torch.SymInt):
+                yield _Axis(input, position, extent.node.expr, requests.get(position))
+
+
+def _least_asked(request: Any) -> int:
+    return getattr(request, "min", None) or 1
+
+
 class Sizes:
     """The ranges start at 2 or more, which is what export assumes. See size_one.py."""
 
@@ -32,35 +55,24 @@ class Sizes:
         self._name_of_label: dict[object, str] = {}
         self._examples: dict[str, tuple[int, str]] = {}
 
-        axes = [
-            (
-                input,
-                axis,
-                extent.node.expr,
-                captured.requests[input.leaf].get(axis) if captured.requests else None,
-            )
-            for input in inputs
-            for axis, extent in enumerate(input.node.meta["val"].shape)
-            if isinstance(extent, torch.SymInt)
-        ]
-        for input, axis, expr, request in axes:
-            if isinstance(request, _DerivedDim) and len(expr.free_symbols) == 1:
-                (symbol,) = expr.free_symbols
-                self._declare(symbol, request.root.__name__, request.root.min)
-            elif expr.is_Symbol and isinstance(request, str | Dim):
-                label, least = (
-                    (request, 1) if isinstance(request, str) else (request.__name__, request.min)
-                )
-                self._declare(expr, label, least)
-                if captured.examples:
-                    self._require_agreement(
-                        label, captured.examples[input.leaf].shape[axis], input.name
-                    )
-        for input, axis, expr, request in axes:
-            for symbol in expr.free_symbols:
+        axes = list(_dynamic_axes(captured, inputs))
+        for axis in axes:
+            self._name_as_asked(axis, captured.examples)
+        for axis in axes:
+            for symbol in axis.size.free_symbols:
                 if str(symbol) not in self._name_of_symbol:
-                    least = getattr(request, "min", None) or 1
-                    self._declare(symbol, symbol, least, f"{input.name}_axis{axis}")
+                    name = f"{axis.input.name}_axis{axis.position}"
+                    self._declare(symbol, symbol, _least_asked(axis.request), name)
+
+    def _name_as_asked(self, axis: _Axis, examples: list[Any] | None) -> None:
+        if isinstance(axis.request, _DerivedDim) and len(axis.size.free_symbols) == 1:
+            (symbol,), root = axis.size.free_symbols, axis.request.root
+            self._declare(symbol, root.__name__, _least_asked(root))
+        elif axis.size.is_Symbol and isinstance(axis.request, str | Dim) and examples:
+            label = axis.request if isinstance(axis.request, str) else axis.request.__name__
+            self._declare(axis.size, label, _least_asked(axis.request))
+            extent = examples[axis.input.leaf].shape[axis.position]
+            self._require_agreement(label, extent, axis.input.name)
 
     def _declare(
         self, symbol: Any, label: object, least_asked: int, name: str | None = None
@@ -77,14 +89,9 @@ class Sizes:
 
         size, bounds = self.ranges[known], self._program.range_constraints.get(symbol)
         if bounds is not None:
-            uppers = [
-                int(upper)
-                for upper in (bounds.upper, size.most)
-                if upper is not None and upper < 2**62
-            ]
-            size = replace(
-                size, least=max(size.least, int(bounds.lower)), most=min(uppers, default=None)
-            )
+            most = min(size.most or math.inf, bounds.upper if bounds.upper < 2**62 else math.inf)
+            least = max(size.least, int(bounds.lower))
+            size = SizeRange(known, least, None if most == math.inf else int(most))
         self.ranges[known] = size
         self.may_be_one[known] &= size.least == 2 and least_asked <= 1
 

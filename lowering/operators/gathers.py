@@ -78,9 +78,8 @@ def advanced_index(b: KernelBuilder, input: Tensor, indices: Sequence[Tensor | N
     def element(*i: Expr) -> Scalar:
         def position(axis: int) -> Expr:
             value, extent = indexed[axis].broadcast(*i[first:last]).to(DType.i64), input.shape[axis]
-            return b.position(
-                (value < 0).select(value + b.scalar(extent, DType.i64), value), extent
-            )
+            from_end = value + b.scalar(extent, DType.i64)
+            return b.position((value < 0).select(from_end, value), extent)
 
         others = iter(i[:first] + i[last:])
         return input[[position(n) if n in indexed else next(others) for n in range(input.rank)]]

@@ -4,10 +4,10 @@ import math
 
 from xdsl.dialects import math as ops
 
-from ...dialects.aten_call import AtenOp, Number
-from ...dialects.index import Expr
+from ...dialects.aten_call import Number
+from ...dialects.index import Expr, Shape
 from ...dialects.tensor import DType
-from ..kernel_builder import Factors, KernelBuilder, Tensor
+from ..kernel_builder import Factors, Formula, KernelBuilder, Tensor
 from ..scalar import Scalar
 from .reductions import Rows, softmax
 from .table import lowers
@@ -58,11 +58,7 @@ def linear(b: KernelBuilder, input: Tensor, weight: Tensor, bias: Tensor | None 
     return b.define(element)
 
 
-def _with_dropout(op: AtenOp) -> str | None:
-    return "dropout" if op.arguments["dropout_p"] else None
-
-
-@lowers("scaled_dot_product_attention", refusal=_with_dropout)
+@lowers("scaled_dot_product_attention")
 def attention(
     b: KernelBuilder,
     query: Tensor,
@@ -74,7 +70,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    dtype, depth, keys = query.dtype, query.shape[-1], key.shape[-2]
+    depth, keys = query.shape[-1], key.shape[-2]
 
     def read(shared: Tensor, *i: Expr) -> Scalar:
         if not enable_gqa:
@@ -84,9 +80,11 @@ def attention(
 
     def score(*i: Expr) -> Scalar:
         *batch, row, column = i
-        score = _dot(
-            b, depth, lambda k: (query.broadcast(*batch, row, k), read(key, *batch, column, k))
-        )
+
+        def factors(k: Expr) -> tuple[Scalar, Scalar]:
+            return query.broadcast(*batch, row, k), read(key, *batch, column, k)
+
+        score = _dot(b, depth, factors)
         if scale is None:
             score *= 1 / b.scalar(depth, DType.f64).maximum(1).apply(ops.SqrtOp)
         else:
@@ -99,17 +97,22 @@ def attention(
             score = is_future.select(score.like(-math.inf), score)
         return score
 
-    if all(0 < (d.constant or 0) <= LARGEST_FUSED_HEAD for d in (depth, value.shape[-1])):
-        return b.define(
-            lambda *i: b.attend(keys, lambda n: (score(*i[:-1], n), read(value, *i[:-2], n, i[-1])))
-        )
+    def with_value(factor: Formula, i: Shape) -> Factors:
+        *batch, row, feature = i
+        return lambda n: (factor(*batch, row, n), read(value, *batch, n, feature))
 
-    scores = b.map([*b.result.shape[:-1], keys], score)
-    top = Rows.of(scores, -1).extreme("max", scores.broadcast, dtype)
+    if all(0 < (head.constant or 0) <= LARGEST_FUSED_HEAD for head in (depth, value.shape[-1])):
+        return b.define(lambda *i: b.attend(keys, with_value(score, i)))
+    weights = _softmax_or_zeros(b, b.map([*b.result.shape[:-1], keys], score))
+    return b.define(lambda *i: _dot(b, keys, with_value(weights.broadcast, i)))
+
+
+def _softmax_or_zeros(b: KernelBuilder, scores: Tensor) -> Tensor:
+    """Where every key is masked, attention gives zeros, and plain softmax gives NaN."""
+    top = Rows.of(scores, -1).extreme("max", scores.broadcast, scores.dtype)
     shares = softmax(b, scores, -1)
-    weights = b.map(
-        scores.shape, lambda *i: top.broadcast(*i).compare("ne", -math.inf).select(shares[i], 0)
-    )
-    return b.define(
-        lambda *i: _dot(b, keys, lambda n: (weights[*i[:-1], n], read(value, *i[:-2], n, i[-1])))
-    )
+
+    def element(*i: Expr) -> Scalar:
+        return top.broadcast(*i).compare("ne", -math.inf).select(shares[i], 0)
+
+    return b.map(scores.shape, element)

@@ -12,7 +12,7 @@ broadcast scalars, in whatever layout they have. Only the queries and the result
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from xdsl.dialects import math as ops
 from xdsl.dialects.builtin import VectorType, f32
@@ -103,14 +103,8 @@ class _Attention:
                     bodies = (self.f.at(point | {self.attend.axes[0]: row}) for row in rows)
                     return [body[self.similarity.rhs.result] for body in bodies]
 
-                products = multiply(
-                    b,
-                    self.depth,
-                    [[self.zero]] * tall,
-                    elements,
-                    lambda k: [self._load(self.transposed, k)],
-                )
-                for r, (product,) in enumerate(products):
+                products = self._tile(self.depth, tall, elements, self.transposed)
+                for r, product in enumerate(products):
                     self._store(product, self.scores, first + r)
 
     def _score(
@@ -153,12 +147,9 @@ class _Attention:
                     bodies = (self.f.at(self.roles.at(batch, column=row) | point) for row in rows)
                     return [body[self.attend.rhs.result] for body in bodies]
 
-                start = [[b.mul(self._load(self.sums, row), correction)] for row in rows]
-                sums = multiply(
-                    b, keys, start, elements, lambda key: [self._load(self.scores, key)]
-                )
-                for row, (total,) in zip(rows, sums, strict=True):
-                    self._store(total, self.sums, row)
+                added = self._tile(keys, tall, elements, self.scores)
+                for row, part in zip(rows, added, strict=True):
+                    self._store(b.fma(self._load(self.sums, row), correction, part), self.sums, row)
 
     def _finish(self, batch: Expr, first: Expr, present: Expr, total: SSAValue) -> None:
         b = self.b
@@ -170,6 +161,12 @@ class _Attention:
                 average = b.load(self.sums, v.position * self.width + q, v)
                 body = self.f.at(self.roles.at(batch, first + q, v.position), v)
                 body.given(self.attend.result, average).store_result()
+
+    def _tile(
+        self, depth: Expr, height: int, scalars: Callable[[Expr], list[SSAValue]], scratch: SSAValue
+    ) -> Sequence[SSAValue]:
+        zeros = [self.zero] * height
+        return multiply(self.b, depth, zeros, scalars, lambda k: [self._load(scratch, k)])
 
     def _scratch(self, name: str, rows: Index) -> SSAValue:
         count = Expr.of(rows).constant

@@ -84,17 +84,15 @@ def tile_rows(b: LoopBuilder, first: Expr, height: int, total: Expr) -> list[Exp
 def multiply(
     b: LoopBuilder,
     depth: Index,
-    sums: Sequence[Sequence[SSAValue]],
+    zeros: Sequence[SSAValue],
     scalars: Callable[[Expr], Sequence[SSAValue]],
     vectors: Callable[[Expr], Sequence[SSAValue]],
-) -> list[Sequence[SSAValue]]:
-    """sums[r][v] + Σ scalars(k)[r] * vectors(k)[v], for k below `depth`."""
-    across = len(sums[0])
+) -> Sequence[SSAValue]:
+    """The sum over k of scalars(k)[r] * vectors(k)[v], for each r and then each v."""
 
-    def step(k: Expr, carried: Sequence[SSAValue]) -> list[SSAValue]:
-        loaded, running = vectors(k), iter(carried)
+    def step(k: Expr, sums: Sequence[SSAValue]) -> list[SSAValue]:
+        loaded, running = vectors(k), iter(sums)
         splats = (b.splat(scalar, lanes_of(loaded[0])) for scalar in scalars(k))
         return [b.fma(splat, vector, next(running)) for splat in splats for vector in loaded]
 
-    totals = b.fold(depth, [value for row in sums for value in row], step)
-    return [totals[first : first + across] for first in range(0, len(totals), across)]
+    return b.fold(depth, zeros, step)

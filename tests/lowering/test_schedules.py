@@ -61,6 +61,12 @@ def test_every_extent_of_a_product_dynamic(target):
         assert_matches(compiled, torch.bmm, r(b, m, k), r(b, k, n))
 
 
+def test_a_long_product_keeps_its_precision():
+    x, y = torch.rand(3, 2_000_001) + 1, torch.rand(2_000_001, 2) + 1
+    exact = (x.double() @ y.double()).float()
+    torch.testing.assert_close(stepwell.compile(torch.mm, (x, y))(x, y), exact, rtol=2e-6, atol=0)
+
+
 def attention(q, k, v, keep, bias):
     sdpa = F.scaled_dot_product_attention
     return sdpa(q, k, v, keep), sdpa(q, k, v, bias, scale=0.2), sdpa(q, k, v, is_causal=True)

@@ -1,0 +1,44 @@
+"""The memory plan's entry for one tensor: `arena[batch * 256]` or `output[0]`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from xdsl.ir import Data
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+
+from .index import Expr
+from .syntax import parse_expr
+
+
+@dataclass(frozen=True)
+class Home:
+    """Where a tensor is kept: at a byte offset in the arena, or in the n-th output."""
+
+    space: Literal["arena", "output"]
+    position: Expr
+
+    def __str__(self) -> str:
+        return f"{self.space}[{self.position}]"
+
+    @staticmethod
+    def parse(parser: AttrParser) -> Home:
+        space = parser.parse_keyword_in(["arena", "output"])
+        with parser.in_square_brackets():
+            return Home("arena" if space == "arena" else "output", parse_expr(parser))
+
+
+@irdl_attr_definition
+class HomeAttr(Data[Home]):
+    name = "kernel.home"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Home:
+        with parser.in_angle_brackets():
+            return Home.parse(parser)
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.data}>")

@@ -1,0 +1,88 @@
+"""Turns kernels into functions, each by the schedule for its kind.
+
+@matmul_3(%begin, %end, inputs..., %out, sizes...)   runs the tasks from begin below end
+@check_0(inputs..., %fault, sizes...) -> i1          says whether an index is bad
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import i64
+from xdsl.ir import SSAValue
+
+from ..dialects.kernel import AttendOp, CheckOp, ContractOp, KernelOp, MapOp
+from .loop_builder import INDEX, LoopBuilder, Tasks, buffer_for, buffer_type
+from .schedules.attention import schedule_attention
+from .schedules.body import KernelFunction
+from .schedules.check import schedule_check
+from .schedules.contraction import schedule_contraction
+from .schedules.rows import schedule_rows
+from .target import Target
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    function: func.FuncOp
+    tasks: Tasks | None
+
+
+class KernelFunctions:
+    """Equal kernels share a function, so twelve equal layers cost what one does."""
+
+    def __init__(self, sizes: Sequence[str], target: Target) -> None:
+        self._sizes, self._target = sizes, target
+        self._scheduled: dict[Hashable, Scheduled] = {}
+
+    def all(self) -> list[func.FuncOp]:
+        return [scheduled.function for scheduled in self._scheduled.values()]
+
+    def of(self, kernel: KernelOp) -> Scheduled:
+        key = _fingerprint(kernel)
+        if key not in self._scheduled:
+            self._scheduled[key] = self._schedule(kernel)
+        return self._scheduled[key]
+
+    def _schedule(self, kernel: KernelOp) -> Scheduled:
+        inputs = kernel.inputs()
+        parameters = [("in", buffer_for(tensor)) for tensor in inputs]
+        if isinstance(kernel, MapOp):
+            parameters = [("begin", INDEX), ("end", INDEX), *parameters]
+            parameters.append(("out", buffer_for(kernel.result)))
+        else:
+            parameters.append(("fault", buffer_type(i64)))
+        b = LoopBuilder(parameters, self._sizes)
+        *buffers, output = (argument for argument in b.entry.args if argument.type != INDEX)
+        f = KernelFunction(kernel, b, dict(zip(inputs, buffers, strict=True)), output, self._target)
+
+        results: list[SSAValue] = []
+        match kernel:
+            case CheckOp():
+                kind, results = "check", [schedule_check(f, kernel)]
+            case MapOp(product=ContractOp() as contract):
+                kind = "matmul"
+                schedule_contraction(f, kernel, contract)
+            case MapOp(product=AttendOp() as attend):
+                kind = "attention"
+                schedule_attention(f, kernel, attend)
+            case _:
+                assert isinstance(kernel, MapOp)
+                kind = "reduce" if kernel.reductions else "map"
+                schedule_rows(f, kernel)
+        function = b.function(f"{kind}_{len(self._scheduled)}", results, private=True)
+        function.location = kernel.location
+        return Scheduled(function, b.task_split)
+
+
+def _fingerprint(kernel: KernelOp) -> Hashable:
+    """Equal for kernels that differ only in which tensors they read and write."""
+    inputs = kernel.inputs()
+    numbers: dict[SSAValue, int] = {tensor: number for number, tensor in enumerate(inputs)}
+    parts: list[Hashable] = [tensor.type for tensor in inputs]
+    for op in kernel.walk():
+        properties = [item for item in op.properties.items() if item[0] not in ("home", "message")]
+        operands = [numbers[operand] for operand in op.operands]
+        parts.append((op.name, *operands, *properties, *op.result_types))
+        for value in (*op.results, *(x for region in op.regions for x in region.block.args)):
+            numbers[value] = len(numbers)
+    return tuple(parts)
