@@ -22,7 +22,7 @@ from ...lowering.compilation import Weights
 from ...lowering.operators import LOWERINGS
 from .calls import DTYPES, Unsupported, defaults, named_arguments
 from .inputs import TensorInput
-from .locations import module_of, source_of
+from .locations import list_places, module_of, source_of
 from .sizes import Sizes
 
 # The result's type says all that these do: every tensor is dense, row-major and on the CPU.
@@ -133,9 +133,7 @@ class _Importer:
             return
         lines = ["The model uses what Stepwell does not support:"]
         for what, places in self.problems.items():
-            more = len(places) - _MOST_PLACES_LISTED
-            listed = ", ".join(list(places)[:_MOST_PLACES_LISTED])
-            lines.append(f"  {what}, at {listed}" + (f" and {more} more" if more > 0 else ""))
+            lines.append(f"  {what}, at {list_places(list(places), _MOST_PLACES_LISTED)}")
         lines.append(
             "Write those parts with the operators and dtypes in docs/operators.md, or compile the "
             "model without them. CONTRIBUTING.md shows how to add an operator."

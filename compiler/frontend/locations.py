@@ -3,7 +3,7 @@
 import re
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -68,6 +68,11 @@ def module_of(node: Node) -> tuple[str, str]:
     """The path and the class of the innermost submodule."""
     path, kind = [("", ""), *(node.meta.get("nn_module_stack") or {}).values()][-1]
     return path, str(kind)
+
+
+def list_places(places: Sequence[str], most: int) -> str:
+    more = f" and {len(places) - most} more" if len(places) > most else ""
+    return ", ".join(places[:most]) + more
 
 
 def user_line_of(error: BaseException) -> str | None:

@@ -7,7 +7,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from ...errors import CompileError
 from .calls import named_arguments
-from .locations import source_of
+from .locations import list_places, source_of
 
 _MOST_LISTED = 5
 
@@ -43,8 +43,7 @@ def refuse_training_ops(program: ExportedProgram) -> None:
 
 def _refuse(parts: list[str]) -> None:
     if parts:
-        more = f" and {len(parts) - _MOST_LISTED} more" if len(parts) > _MOST_LISTED else ""
         raise CompileError(
-            f"The model is in training mode: {', '.join(parts[:_MOST_LISTED])}{more}.\n"
+            f"The model is in training mode: {list_places(parts, _MOST_LISTED)}.\n"
             "Stepwell compiles inference. Call model.eval() first, or pass training=False."
         )

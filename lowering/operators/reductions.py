@@ -132,22 +132,24 @@ def any_(b: KernelBuilder, input: Tensor, dim: Dims = None, keepdim: bool = Fals
     return reshape(b, rows.sum(lambda *i: input[i].to(DType.bool), DType.bool))
 
 
-def _shifted(input: Tensor, rows: Rows) -> Formula:
+def _softmax_parts(input: Tensor, dim: int) -> tuple[Formula, Tensor]:
+    """x - max(x), and the sum of its exp."""
+    rows = Rows.of(input, dim)
     top = rows.extreme("max", input.broadcast, input.dtype)
-    return lambda *i: input[i] - top.broadcast(*i)
+
+    def shifted(*i: Expr) -> Scalar:
+        return input[i] - top.broadcast(*i)
+
+    return shifted, rows.sum(lambda *i: shifted(*i).apply(ops.ExpOp), input.dtype)
 
 
 @lowers("_softmax")
 def softmax(b: KernelBuilder, input: Tensor, dim: int) -> Tensor:
-    rows = Rows.of(input, dim)
-    shifted = _shifted(input, rows)
-    total = rows.sum(lambda *i: shifted(*i).apply(ops.ExpOp), input.dtype)
+    shifted, total = _softmax_parts(input, dim)
     return b.map(input.shape, lambda *i: shifted(*i).apply(ops.ExpOp) / total.broadcast(*i))
 
 
 @lowers("_log_softmax")
 def log_softmax(b: KernelBuilder, input: Tensor, dim: int) -> Tensor:
-    rows = Rows.of(input, dim)
-    shifted = _shifted(input, rows)
-    total = rows.sum(lambda *i: shifted(*i).apply(ops.ExpOp), input.dtype)
+    shifted, total = _softmax_parts(input, dim)
     return b.define(lambda *i: shifted(*i) - total.broadcast(*i).apply(ops.LogOp))

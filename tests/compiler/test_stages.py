@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import Model, check, randomised
+from support import Model, check, count_kernels, randomised
 from torch import nn
 
 import stepwell
@@ -71,4 +71,4 @@ def test_a_long_chain_compiles_in_pieces():
             x = (x * 1.01).tanh()
         return x
 
-    assert 1 < check(chain, torch.randn(9)).stages["plan-memory"].count("kernel.map") < 10
+    assert 1 < count_kernels(check(chain, torch.randn(9))) < 10
