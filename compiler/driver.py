@@ -125,22 +125,23 @@ def _assemble(
     return Program(
         signature,
         machine_code.object_file(llvm_ir, compilation.target),
-        _weight_block(module, compilation.weights),
+        weights=_block(module, "weights", compilation.weights),
+        state=_block(module, "state", compilation.weights),
         requirements=[message.data for message in requirements],
         checks=[op.message.data for op in module.walk() if isinstance(op, native.FailIfOp)],
         missing_features=compilation.target.missing_on_host(),
     )
 
 
-def _weight_block(module: ModuleOp, weights: Weights) -> np.ndarray:
-    """Copy the weights into memory of their own, where later changes to the model cannot reach."""
-    placed = [
-        (op.key.data, op.offset.value.data)
+def _block(module: ModuleOp, name: str, weights: Weights) -> np.ndarray:
+    """Copy tensors into memory of their own, where later changes to the model cannot reach."""
+    offsets = {
+        op.key.data: op.offset.value.data
         for op in module.walk()
-        if isinstance(op, native.WeightOp)
-    ]
-    block = allocate(max((offset + weights[key].nbytes for key, offset in placed), default=0))
-    for key, offset in placed:
+        if isinstance(op, native.WeightOp) and op.block.name_hint == name
+    }
+    block = allocate(max((at + weights[key].nbytes for key, at in offsets.items()), default=0))
+    for key, offset in offsets.items():
         array = weights.pop(key)  # so that a packed copy is freed as soon as it has moved
         block[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
     return block

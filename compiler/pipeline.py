@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from xdsl.passes import ModulePass
 from xdsl.transforms.common_subexpression_elimination import CommonSubexpressionElimination
 
+from ..lowering.expand_math import ExpandMath
 from ..lowering.fusion.elementwise import FuseElementwise
 from ..lowering.fusion.epilogues import FuseEpilogues
 from ..lowering.fusion.rows import FuseRows
@@ -13,10 +14,11 @@ from ..lowering.pack_operands import PackOperands
 from ..lowering.plan_memory import PlanMemory
 from ..lowering.to_kernels import LowerToKernels
 from ..lowering.to_loops import LowerToLoops
-from ..lowering.vector_math import ExpandMath
 from .rewrites.decompose_softmax import DecomposeSoftmax
 from .rewrites.fold_batch_norm import FoldBatchNorm
 from .rewrites.form_linear import FormLinear
+from .rewrites.fuse_gemm_permute import FuseGemmPermute
+from .rewrites.merge_linears import MergeLinears
 from .rewrites.remove_aliases import RemoveAliases
 
 
@@ -29,11 +31,13 @@ class Step:
 
 PIPELINE = (
     # Level 1, aten: PyTorch's operators
-    Step(RemoveAliases(), "drop aliases, clones and identity views"),
+    Step(RemoveAliases(), "drop aliases, needless copies and identity views"),
     Step(FormLinear(), "permute + addmm -> linear"),
-    Step(FoldBatchNorm(), "fold a BatchNorm into the Linear before it"),
-    Step(DecomposeSoftmax(), "softmax -> max, sub, exp, sum, reciprocal, mul"),
+    Step(FoldBatchNorm(), "fold BatchNorms and constant scales into the weights"),
+    Step(FuseGemmPermute(), "product + view + permute -> gemm_permute"),
     Step(CommonSubexpressionElimination(), "compute equal values once"),
+    Step(MergeLinears(), "Linears on one input -> one product"),
+    Step(DecomposeSoftmax(), "softmax -> max, sub, exp, sum, reciprocal, mul"),
     # Level 2, kernel: a formula for each tensor
     Step(LowerToKernels(), "replace each operator by its formula", optional=False),
     Step(FoldViews(), "turn views into the indices of their readers"),
@@ -41,8 +45,12 @@ PIPELINE = (
     Step(FuseEpilogues(), "move what follows a product into it"),
     Step(FuseRows(), "join reductions with their users"),
     Step(PackOperands(), "lay weights out in panels", optional=False),
-    Step(PlanMemory(), "place each tensor in the arena or an output", optional=False),
+    Step(
+        PlanMemory(),
+        "place each tensor in the arena, an output or what it overwrites",
+        optional=False,
+    ),
     # Level 3, loops: func, scf, arith, math, vector, memref
     Step(LowerToLoops(), "tile, vectorise and split into tasks", optional=False),
-    Step(ExpandMath(), "exp, erf and tanh -> polynomials", optional=False),
+    Step(ExpandMath(), "exp, erf, tanh and half conversions -> arithmetic", optional=False),
 )

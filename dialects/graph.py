@@ -1,4 +1,4 @@
-"""The frame around the `aten` and `kernel` levels: the function, its weights and its sizes.
+"""The frame around the `aten` and `kernel` levels: the function, its weights, sizes and writes.
 
 graph.func @main(%x: f32[batch, 64]) sizes(batch in 1 to 256) {
   %fc.weight = graph.weight "fc.weight" : f32[10, 64]
@@ -9,31 +9,33 @@ graph.func @main(%x: f32[batch, 64]) sizes(batch in 1 to 256) {
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
-from xdsl.ir import Block, Data, Dialect, Region, SSAValue
+from xdsl.ir import Block, Data, Dialect, Operation, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
     irdl_attr_definition,
     irdl_op_definition,
+    operand_def,
     opt_prop_def,
     prop_def,
     region_def,
     result_def,
     traits_def,
     var_operand_def,
+    var_result_def,
 )
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
-from xdsl.traits import HasParent, IsTerminator, Pure
+from xdsl.traits import HasParent, IsTerminator, Pure, RecursiveMemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
 from .index import Expr
-from .syntax import ExprsAttr, parse_expr, parse_text, parse_values
-from .tensor import TensorType, parse_tensor_type, type_of
+from .syntax import ExprsAttr, parse_expr, parse_text, parse_value, parse_values
+from .tensor import DType, TensorType, parse_tensor_type, type_of
 
 
 @dataclass(frozen=True)
@@ -95,14 +97,22 @@ class FuncOp(IRDLOperation):
         assert isinstance(self.block.last_op, ReturnOp)
         return self.block.last_op
 
+    @property
+    def states(self) -> list[StateOp]:
+        return [op for op in self.block.ops if isinstance(op, StateOp)]
+
+    @property
+    def writes(self) -> list[WriteOp]:
+        return [op for op in self.block.ops if isinstance(op, WriteOp)]
+
     def verify_(self) -> None:
         if not isinstance(self.block.last_op, ReturnOp):
             raise VerifyException("the body must end in graph.return")
         if any(size.least < 1 for size in self.sizes.data):
             raise VerifyException("a dynamic size starts at 1 or more")
         declared = {size.name for size in self.sizes.data}
-        values = [*self.block.args, *(result for op in self.block.ops for result in op.results)]
-        for value in values:
+        results = (result for op in ops_in(self.block) for result in op.results)
+        for value in (*self.block.args, *results):
             if not isinstance(value.type, TensorType):
                 raise VerifyException(f"{value.type} is not a tensor type")
             for name in (v.name for extent in value.type.shape for v in extent.variables):
@@ -144,11 +154,8 @@ class FuncOp(IRDLOperation):
         return function
 
 
-@irdl_op_definition
-class WeightOp(IRDLOperation):
-    """A constant tensor. Its numbers stay out of the IR, in a table under `key`."""
-
-    name = "graph.weight"
+class StoredOp(IRDLOperation):
+    """A tensor whose numbers stay out of the IR, in a table under `key`."""
 
     key = prop_def(StringAttr)
     result = result_def(TensorType)
@@ -159,7 +166,7 @@ class WeightOp(IRDLOperation):
 
     def verify_(self) -> None:
         if any(extent.constant is None for extent in self.result.type.shape):
-            raise VerifyException("a weight has a static shape")
+            raise VerifyException(f"{self.name} needs a static shape")
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
@@ -171,6 +178,109 @@ class WeightOp(IRDLOperation):
         key = parse_text(parser)
         parser.parse_punctuation(":")
         return cls(key, parse_tensor_type(parser))
+
+
+@irdl_op_definition
+class WeightOp(StoredOp):
+    """A constant."""
+
+    name = "graph.weight"
+
+
+@irdl_op_definition
+class StateOp(StoredOp):
+    """A buffer that the model writes. It keeps its value between calls; the table has the first."""
+
+    name = "graph.state"
+
+    traits = traits_def(HasParent(FuncOp))
+
+
+@irdl_op_definition
+class WriteOp(IRDLOperation):
+    """Overwrites an input or a state. Writes come last, and none may read what was overwritten."""
+
+    name = "graph.write"
+
+    value = operand_def(TensorType)
+    target = operand_def(TensorType)
+    traits = traits_def(HasParent(FuncOp))
+
+    def __init__(self, value: SSAValue, target: SSAValue) -> None:
+        super().__init__(operands=[value, target])
+
+    def verify_(self) -> None:
+        if not isinstance(self.target.owner, Block | StateOp):
+            raise VerifyException("only an input or a state can be written")
+        if self.value.type != self.target.type:
+            raise VerifyException("a write cannot change a shape or a dtype")
+        if not isinstance(self.next_op, WriteOp | ReturnOp):
+            raise VerifyException("writes come just before graph.return")
+        writers = (use.operation for use in self.target.uses if use.index == 1)
+        if sum(isinstance(op, WriteOp) for op in writers) > 1:
+            raise VerifyException("a tensor is written at most once")
+        from .aliases import is_read_from  # which is written in terms of this file's ops
+
+        if is_read_from(self, self.target):
+            raise VerifyException("memory is read after it was written; read a clone of it")
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_list(self.operands, printer.print_ssa_value, " to ")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        value = parse_value(parser)
+        parser.parse_keyword("to")
+        return cls(value, parse_value(parser))
+
+
+@irdl_op_definition
+class IfOp(IRDLOperation):
+    """Runs one of two branches, by a tensor of one bool, and gives what that branch yields."""
+
+    name = "graph.if"
+
+    condition = operand_def(TensorType)
+    outputs = var_result_def(TensorType)
+    if_true = region_def("single_block")
+    if_false = region_def("single_block")
+    traits = traits_def(RecursiveMemoryEffect())
+
+    def __init__(
+        self, condition: SSAValue, branches: Sequence[Block], types: Sequence[TensorType]
+    ) -> None:
+        regions = [Region(branch) for branch in branches]
+        super().__init__(operands=[condition], result_types=[types], regions=regions)
+
+    @property
+    def yields(self) -> list[YieldOp]:
+        ends = (region.block.last_op for region in self.regions)
+        return [end for end in ends if isinstance(end, YieldOp)]
+
+    def verify_(self) -> None:
+        condition = type_of(self.condition)
+        if condition.dtype is not DType.bool or condition.elements != 1:
+            raise VerifyException("the condition must be a single bool")
+        if [end.values.types for end in self.yields] != [self.outputs.types] * 2:
+            raise VerifyException("each branch must end by yielding the types of the results")
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_ssa_value(self.condition)
+        printer.print_string(f" : {', '.join(output.type.text for output in self.outputs)} ")
+        printer.print_list(self.regions, printer.print_region, " else ")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        condition = parse_value(parser)
+        parser.parse_punctuation(":")
+        types = parser.parse_comma_separated_list(
+            parser.Delimiter.NONE, lambda: parse_tensor_type(parser)
+        )
+        if_true = parser.parse_region().detach_block(0)
+        parser.parse_keyword("else")
+        return cls(condition, [if_true, parser.parse_region().detach_block(0)], types)
 
 
 @irdl_op_definition
@@ -197,12 +307,9 @@ class RequireOp(IRDLOperation):
         return cls(slack, parse_text(parser))
 
 
-@irdl_op_definition
-class ReturnOp(IRDLOperation):
-    name = "graph.return"
-
+class EndOp(IRDLOperation):
     values = var_operand_def(TensorType)
-    traits = traits_def(IsTerminator(), HasParent(FuncOp))
+    traits = traits_def(IsTerminator())
 
     def __init__(self, values: Sequence[SSAValue]) -> None:
         super().__init__(operands=[values])
@@ -216,6 +323,31 @@ class ReturnOp(IRDLOperation):
         return cls(parse_values(parser))
 
 
+@irdl_op_definition
+class ReturnOp(EndOp):
+    name = "graph.return"
+
+    traits = traits_def(HasParent(FuncOp))
+
+
+@irdl_op_definition
+class YieldOp(EndOp):
+    name = "graph.yield"
+
+    traits = traits_def(HasParent(IfOp), Pure())
+
+
+def ops_in(block: Block) -> Iterator[Operation]:
+    """The ops of the graph in order, with those in branches and without those inside kernels."""
+    for op in block.ops:
+        yield op
+        if isinstance(op, IfOp):
+            for region in op.regions:
+                yield from ops_in(region.block)
+
+
 Graph = Dialect(
-    "graph", [FuncOp, WeightOp, RequireOp, ReturnOp], [TensorType, SizesAttr, ExprsAttr]
+    "graph",
+    [FuncOp, WeightOp, StateOp, WriteOp, IfOp, RequireOp, ReturnOp, YieldOp],
+    [TensorType, SizesAttr, ExprsAttr],
 )

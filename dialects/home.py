@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias, cast, get_args
 
 from xdsl.ir import Data
 from xdsl.irdl import irdl_attr_definition
@@ -13,12 +13,14 @@ from xdsl.printer import Printer
 from .index import Expr
 from .syntax import parse_expr
 
+Space: TypeAlias = Literal["arena", "output", "input", "state"]
+
 
 @dataclass(frozen=True)
 class Home:
-    """Where a tensor is kept: at a byte offset in the arena, or in the n-th output."""
+    """Where a tensor is kept: at a byte offset in the arena, or in the n-th of the others."""
 
-    space: Literal["arena", "output"]
+    space: Space
     position: Expr
 
     def __str__(self) -> str:
@@ -26,9 +28,9 @@ class Home:
 
     @staticmethod
     def parse(parser: AttrParser) -> Home:
-        space = parser.parse_keyword_in(["arena", "output"])
+        space = cast(Space, parser.parse_keyword_in(get_args(Space)))
         with parser.in_square_brackets():
-            return Home("arena" if space == "arena" else "output", parse_expr(parser))
+            return Home(space, parse_expr(parser))
 
 
 @irdl_attr_definition

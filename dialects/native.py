@@ -170,7 +170,7 @@ class ParallelOp(IRDLOperation):
 
 @irdl_op_definition
 class WeightOp(IRDLOperation):
-    """The weight called `key`, which lies `offset` bytes into the block of all weights."""
+    """The weight or the state called `key`, which lies `offset` bytes into `block`."""
 
     name = "native.weight"
 

@@ -17,9 +17,12 @@ from xdsl.utils.exceptions import VerifyException
 from .index import Expr, Index, Shape, product
 from .syntax import format_shape, parse_shape
 
+# NumPy has no bfloat16. A record keeps its bits, and refuses arithmetic on them.
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)], align=True)
+
 
 class DType(Enum):
-    """An element type. The member's name is its syntax, and its value is NumPy's name for it."""
+    """An element type. The member's name is its syntax, and its value is PyTorch's name for it."""
 
     bool = "bool"
     u8 = "uint8"
@@ -27,16 +30,31 @@ class DType(Enum):
     i16 = "int16"
     i32 = "int32"
     i64 = "int64"
+    f16 = "float16"
+    bf16 = "bfloat16"
     f32 = "float32"
     f64 = "float64"
 
+    @staticmethod
+    def of(array: np.ndarray) -> DType:
+        return DType.bf16 if array.dtype == BFLOAT16 else DType(array.dtype.name)
+
     @property
     def numpy(self) -> np.dtype:
-        return np.dtype(self.value)
+        return BFLOAT16 if self is DType.bf16 else np.dtype(self.value)
 
     @property
     def is_float(self) -> builtins.bool:
-        return self in (DType.f32, DType.f64)
+        return self in _FLOATS
+
+    @property
+    def is_half(self) -> builtins.bool:
+        return self in (DType.f16, DType.bf16)
+
+    @property
+    def computed(self) -> DType:
+        """The dtype that arithmetic is done in. Half types are only stored."""
+        return DType.f32 if self.is_half else self
 
     @property
     def is_unsigned(self) -> builtins.bool:
@@ -45,14 +63,20 @@ class DType(Enum):
     @property
     def scalar(self) -> Attribute:
         """The type of one element in a register."""
-        return builtin.i1 if self is DType.bool else self.stored
+        return builtin.i1 if self is DType.bool else self.computed.stored
 
     @property
     def stored(self) -> Attribute:
         """The type of one element in memory."""
-        if self.is_float:
-            return builtin.f32 if self is DType.f32 else builtin.f64
-        return builtin.IntegerType(8 * self.numpy.itemsize)
+        return _FLOATS.get(self) or builtin.IntegerType(8 * self.numpy.itemsize)
+
+
+_FLOATS = {
+    DType.f16: builtin.f16,
+    DType.bf16: builtin.bf16,
+    DType.f32: builtin.f32,
+    DType.f64: builtin.f64,
+}
 
 
 @irdl_attr_definition

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import chain, count
 
 import numpy as np
 from xdsl.context import Context
@@ -32,20 +33,30 @@ class Remark:
 class Weights(dict[str, np.ndarray]):
     """Constant tensors by name. They may be views of the model's own, so none is ever written."""
 
+    def store(self, name: str, array: np.ndarray) -> str:
+        """Returns a key like `name`. What is stored twice under one name is kept once."""
+        keys = chain([name], (f"{name}.{attempt}" for attempt in count(2)))
+        key = next(key for key in keys if key not in self or _same_bits(self[key], array))
+        self.setdefault(key, array)
+        return key
+
     def add(self, name: str, array: np.ndarray) -> graph.WeightOp:
-        """Store `array` under a name like `name`, and return an op that refers to it."""
-        key, attempt = name, 1
-        while key in self:
-            attempt += 1
-            key = f"{name}.{attempt}"
-        self[key] = array
-        op = graph.WeightOp(key, TensorType.of(DType(array.dtype.name), array.shape))
+        """Store `array`, and return an op that refers to it."""
+        return self.op(self.store(name, array))
+
+    def op(self, key: str) -> graph.WeightOp:
+        op = graph.WeightOp(key, TensorType.of(DType.of(self[key]), self[key].shape))
         op.result.name_hint = identifier(key)
         return op
 
     def of(self, value: SSAValue) -> np.ndarray | None:
         """The numbers in `value`, if it is a weight."""
         return self[value.owner.key.data] if isinstance(value.owner, graph.WeightOp) else None
+
+
+def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    bits = f"u{a.itemsize}"
+    return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))
 
 
 def weight_name(value: SSAValue) -> str:

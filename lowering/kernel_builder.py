@@ -15,8 +15,8 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint
 
 from ..dialects import graph, kernel
-from ..dialects.aten_call import Number
-from ..dialects.index import Expr, Index, Shape, at_most, product
+from ..dialects.aten.call import Number
+from ..dialects.index import Expr, Index, Shape, at_most, flatten, product
 from ..dialects.source import Source
 from ..dialects.syntax import ExprsAttr
 from ..dialects.tensor import DType, TensorType, type_of
@@ -25,6 +25,7 @@ from .scalar import Scalar
 
 Formula: TypeAlias = Callable[..., Scalar]
 Factors: TypeAlias = Callable[[Expr], tuple[Scalar, Scalar]]
+Update: TypeAlias = Callable[..., tuple[Sequence[Index], Scalar]]
 
 # Adding n floats one by one loses up to n roundings. Longer sums are split, or kept in float64.
 LONGEST_FLOAT32_SUM = 4096
@@ -86,12 +87,32 @@ class KernelBuilder:
         """A map with the shape and dtype of the operator's result."""
         return self.map(self.result.shape, formula, self.result.dtype)
 
+    def scan(self, extents: Shape, formula: Formula) -> Tensor:
+        """Running sums along the last axis."""
+        block, (value,) = self._block(extents, lambda *index: [formula(*index)], "i")
+        op = kernel.ScanOp.over(extents, block, [TensorType.of(value.dtype, extents)])
+        return Tensor(self, self._outer.insert(op).result)
+
+    def scatter(self, base: Tensor, extents: Shape, update: Update, accumulate: bool) -> Tensor:
+        """`base`, after each point of `extents` has set or added to one of its elements."""
+
+        def position_and_value(*point: Expr) -> list[Scalar]:
+            index, value = update(*point)
+            return [self.scalar(flatten(index, base.shape), DType.i64), value.to(base.dtype)]
+
+        if product(extents) == 0:
+            return self.map(base.shape, base.broadcast, base.dtype)
+        block, _ = self._block(extents, position_and_value, "i")
+        op = kernel.ScatterOp.into(base.value, extents, block, accumulate)
+        return Tensor(self, self._outer.insert(op).result)
+
     def reduce(self, combiner: kernel.Combiner, extents: Shape, formula: Formula) -> Scalar:
         block, (value,) = self._block(extents, lambda *index: [formula(*index)], "k")
         op = kernel.ReduceOp.over(extents, block, [value.value.type], combiner=StringAttr(combiner))
-        return self._scalar(op, value.dtype)
+        return self._scalar(op, value.dtype.computed)
 
     def sum(self, extents: Shape, formula: Formula, dtype: DType) -> Scalar:
+        dtype = dtype.computed
         long = dtype.is_float and not at_most(product(extents), LONGEST_FLOAT32_SUM)
         total = DType.f64 if long else DType.i64 if dtype is DType.bool else dtype
         return self.reduce("sum", extents, lambda *k: formula(*k).to(dtype).to(total)).to(dtype)
@@ -106,7 +127,7 @@ class KernelBuilder:
         self, op: type[kernel.ProductOp], extent: Expr, factors: Factors, axis_name: str
     ) -> Scalar:
         block, (first, _) = self._block((extent,), factors, axis_name)
-        return self._scalar(op.over((extent,), block, [first.value.type]), first.dtype)
+        return self._scalar(op.over((extent,), block, [first.value.type]), first.dtype.computed)
 
     def load(self, tensor: Tensor, index: Sequence[Index]) -> Scalar:
         exprs = [Expr.of(position) for position in index]

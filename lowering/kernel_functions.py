@@ -11,13 +11,23 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import i64
 from xdsl.ir import SSAValue
 
-from ..dialects.kernel import AttendOp, CheckOp, ContractOp, KernelOp, MapOp
+from ..dialects.kernel import (
+    AttendOp,
+    CheckOp,
+    ContractOp,
+    KernelOp,
+    MapOp,
+    ScanOp,
+    ScatterOp,
+    TensorOp,
+)
 from .loop_builder import INDEX, LoopBuilder, Tasks, buffer_for, buffer_type
 from .schedules.attention import schedule_attention
 from .schedules.body import KernelFunction
 from .schedules.check import schedule_check
 from .schedules.contraction import schedule_contraction
 from .schedules.rows import schedule_rows
+from .schedules.sequential import schedule_scan, schedule_scatter
 from .target import Target
 
 
@@ -46,7 +56,7 @@ class KernelFunctions:
     def _schedule(self, kernel: KernelOp) -> Scheduled:
         inputs = kernel.inputs()
         parameters = [("in", buffer_for(tensor)) for tensor in inputs]
-        if isinstance(kernel, MapOp):
+        if isinstance(kernel, TensorOp):
             parameters = [("begin", INDEX), ("end", INDEX), *parameters]
             parameters.append(("out", buffer_for(kernel.result)))
         else:
@@ -59,6 +69,12 @@ class KernelFunctions:
         match kernel:
             case CheckOp():
                 kind, results = "check", [schedule_check(f, kernel)]
+            case ScanOp():
+                kind = "scan"
+                schedule_scan(f, kernel)
+            case ScatterOp():
+                kind = "scatter"
+                schedule_scatter(f, kernel)
             case MapOp(product=ContractOp() as contract):
                 kind = "matmul"
                 schedule_contraction(f, kernel, contract)
@@ -81,7 +97,7 @@ def _fingerprint(kernel: KernelOp) -> Hashable:
     parts: list[Hashable] = [tensor.type for tensor in inputs]
     for op in kernel.walk():
         properties = [item for item in op.properties.items() if item[0] not in ("home", "message")]
-        operands = [numbers[operand] for operand in op.operands]
+        operands = [numbers[operand] for operand in op.operands if op is not kernel]
         parts.append((op.name, *operands, *properties, *op.result_types))
         for value in (*op.results, *(x for region in op.regions for x in region.block.args)):
             numbers[value] = len(numbers)

@@ -9,7 +9,7 @@ from xdsl.ir import Attribute, Operation
 
 from ..dialects import native
 
-I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 POINTER = ir.PointerType()
 
 
@@ -19,6 +19,8 @@ def llvm_type(type: Attribute) -> Any:
             return I64
         case builtin.IntegerType():
             return ir.IntType(type.bitwidth)
+        case builtin.Float16Type() | builtin.BFloat16Type():
+            return I16  # halves are only moved and converted, and not every CPU has their type
         case builtin.Float32Type():
             return ir.FloatType()
         case builtin.Float64Type():
@@ -120,7 +122,7 @@ _table(
 )
 _table(
     "arith",
-    "extf=fpext truncf=fptrunc extsi=sext extui=zext trunci=trunc sitofp uitofp bitcast",
+    "extsi=sext extui=zext trunci=trunc sitofp uitofp bitcast",
     lambda b, name, type, operands: getattr(b, name)(*operands, type),
 )
 _table(
@@ -154,7 +156,26 @@ def _fma(b: Builder, op: Operation, type: Any, *operands: Any) -> Any:
 @_rule("arith.constant")
 def _constant(b: Builder, op: arith.ConstantOp, type: Any) -> Any:
     assert isinstance(op.value, builtin.IntegerAttr | builtin.FloatAttr)
+    if type == I16 and isinstance(op.value, builtin.FloatAttr):
+        return I16(int.from_bytes(op.value.type.pack([op.value.value.data]), "little"))
     return ir.Constant(type, op.value.value.data)
+
+
+def _as_float(type: Any) -> Any:
+    """The only halves that expand-math leaves to convert are float16, where the CPU can."""
+    if isinstance(type, ir.VectorType):
+        return ir.VectorType(_as_float(type.element), type.count)
+    return ir.HalfType() if type == I16 else type
+
+
+@_rule("arith.extf")
+def _widen(b: Builder, op: Operation, type: Any, x: Any) -> Any:
+    return b.fpext(b.bitcast(x, _as_float(x.type)), type)
+
+
+@_rule("arith.truncf")
+def _narrow(b: Builder, op: Operation, type: Any, x: Any) -> Any:
+    return b.bitcast(b.fptrunc(x, _as_float(type)), type)
 
 
 @_rule("arith.index_cast")

@@ -10,7 +10,16 @@ from dataclasses import dataclass
 from functools import reduce
 
 from xdsl.dialects import arith, memref, scf, vector
-from xdsl.dialects.builtin import DYNAMIC_INDEX, IndexType, MemRefType, VectorType, i1
+from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    IndexType,
+    MemRefType,
+    VectorType,
+    bf16,
+    f16,
+    f32,
+    i1,
+)
 from xdsl.ir import Attribute, Block, Region, SSAValue
 
 from ..dialects import index, native
@@ -20,6 +29,7 @@ from ..dialects.tensor import type_of
 from .emitter import Emitter, element_type, lanes_of
 
 INDEX = IndexType()
+HALVES = f16, bf16
 
 
 def buffer_type(element: Attribute) -> MemRefType:
@@ -213,8 +223,12 @@ class LoopBuilder(Emitter):
         return None if self._varies(start) else self.index(start)
 
     def load(self, buffer: SSAValue, offset: Index, lanes: Lanes | None = None) -> SSAValue:
-        """A scalar if `offset` is the same in all lanes, and otherwise a vector."""
-        offset = Expr.of(offset)
+        """A scalar if `offset` is the same in all lanes, and otherwise a vector. Halves widen."""
+        value = self._load(buffer, Expr.of(offset), lanes)
+        is_half = element_type(value) in HALVES
+        return self.apply(arith.ExtFOp, value, result=f32) if is_half else value
+
+    def _load(self, buffer: SSAValue, offset: Expr, lanes: Lanes | None) -> SSAValue:
         if lanes is None or not self._varies(offset):
             return self.emit(memref.LoadOp.get(buffer, [self.index(offset)])).res
         assert isinstance(buffer.type, MemRefType)
@@ -232,7 +246,8 @@ class LoopBuilder(Emitter):
     def store(
         self, value: SSAValue, buffer: SSAValue, offset: Index, lanes: Lanes | None = None
     ) -> None:
-        offset = Expr.of(offset)
+        assert isinstance(buffer.type, MemRefType)
+        offset, value = Expr.of(offset), self._as_stored(value, buffer.type.element_type)
         if lanes is None or not self._varies(offset):  # then only the first lane exists
             if lanes_of(value):
                 value = self.emit(vector.ExtractOp(value, [0], element_type(value))).result
@@ -245,6 +260,15 @@ class LoopBuilder(Emitter):
             self.emit(vector.StoreOp(value, buffer, [start]))
         else:
             self.emit(vector.MaskedStoreOp(buffer, [start], lanes.mask, value))
+
+    def _as_stored(self, value: SSAValue, element: Attribute) -> SSAValue:
+        if element_type(value) == i1:
+            return self.apply(arith.ExtUIOp, value, result=element)
+        if element not in HALVES:
+            return value
+        if isinstance(value.owner, arith.ExtFOp) and element_type(value.owner.input) == element:
+            return value.owner.input
+        return self.apply(arith.TruncFOp, value, result=element)
 
     def prefetch(self, buffer: SSAValue, offset: Expr) -> None:
         self.emit(native.PrefetchOp(operands=[buffer, self.index(offset)]))

@@ -28,7 +28,7 @@ from .schedules.tiles import choose_panel_width
 class PackRightFactor(Rewrite):
     def __init__(self, compilation: Compilation, stage: str) -> None:
         super().__init__(compilation, stage)
-        self.packed_weights: dict[tuple[object, ...], SSAValue] = {}
+        self.packed_weights: dict[tuple[object, ...], str] = {}
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, kernel: MapOp, rewriter: PatternRewriter) -> None:
@@ -66,14 +66,14 @@ class PackRightFactor(Rewrite):
         if weight is None or not all(extents) or any(v.is_size for v in offset.variables):
             return None
 
-        key = source, offset, width, len(roles.batch), *extents
+        key = weight_name(source), offset, width, len(roles.batch), *extents
         if key not in self.packed_weights:
             elements = _read(weight, offset, variables, extents)
             batches, depth = math.prod(extents[: len(roles.batch)]), extents[len(roles.batch)]
             matrices = elements.reshape(batches, depth, -1)
-            op = self.weights.add(f"{weight_name(source)}.packed", _in_panels(matrices, width))
-            self.packed_weights[key] = rewriter.insert(op).result
-        return self.packed_weights[key]
+            name = f"{weight_name(source)}.packed"
+            self.packed_weights[key] = self.weights.store(name, _in_panels(matrices, width))
+        return rewriter.insert(self.weights.op(self.packed_weights[key])).result
 
 
 def _read(weight: np.ndarray, offset: Expr, axes: Sequence[Expr], extents: list[int]) -> np.ndarray:

@@ -1,25 +1,24 @@
-"""plan-memory: gives each tensor a home, in the caller's outputs or in one arena.
+"""plan-memory: gives each tensor a home, in one arena unless homes.py finds it another.
 
 Tensors that are never alive together share bytes. Their order in the arena is chosen for one
 typical set of sizes, and the offsets are then derived as expressions that hold for all sizes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from xdsl.builder import Builder
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
-from xdsl.rewriter import InsertPoint
 
-from ..dialects.graph import FuncOp, SizeRange
-from ..dialects.home import Home, HomeAttr
+from ..dialects.graph import FuncOp, IfOp, SizeRange
+from ..dialects.home import Home
 from ..dialects.index import Expr, Var, at_most, ceil_div, maximum
-from ..dialects.kernel import MapOp, kernel_of
+from ..dialects.kernel import TensorOp
 from ..dialects.syntax import ExprsAttr
-from ..dialects.tensor import TensorType
-from .kernel_builder import KernelBuilder, Tensor
+from ..dialects.tensor import TensorType, type_of
+from .homes import Timeline, place_outside_the_arena, settle, writers
 
 CACHE_LINE = 64
 TYPICAL_SIZE = 128
@@ -27,9 +26,10 @@ TYPICAL_SIZE = 128
 
 @dataclass(eq=False)
 class _Buffer:
-    kernel: MapOp
+    tensor: SSAValue
     size: Expr
     typical_size: int
+    first_use: int
     last_use: int
     rivals: list["_Buffer"] = field(default_factory=list)
     """The buffers that are alive at some time when this one is."""
@@ -42,14 +42,14 @@ class PlanMemory(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         function = FuncOp.of(op)
-        _place_outputs(function)
+        place_outside_the_arena(function)
         buffers = _intermediates(function)
         for buffer in sorted(buffers, key=lambda buffer: -buffer.typical_size):
             buffer.typical_offset = _lowest_gap(buffer)
         for buffer in sorted(buffers, key=lambda buffer: buffer.typical_offset):
             below = [r for r in buffer.rivals if r.typical_offset < buffer.typical_offset]
             buffer.offset = _end_of(below)
-            buffer.kernel.home = HomeAttr(Home("arena", buffer.offset))
+            settle(buffer.tensor, Home("arena", buffer.offset))
         function.arena = ExprsAttr((_end_of(buffers),))
 
 
@@ -58,42 +58,43 @@ def padded_bytes(type: TensorType) -> Expr:
     return ceil_div(type.elements * type.dtype.numpy.itemsize, CACHE_LINE) * CACHE_LINE
 
 
-def _place_outputs(function: FuncOp) -> None:
-    """Outputs belong to the caller, so an input, a weight or a repeated value is copied."""
-    terminator = function.terminator
-    for position, value in enumerate(list(terminator.values)):
-        if not isinstance(value.owner, MapOp) or value.owner.home is not None:
-            b = KernelBuilder(Builder(InsertPoint.before(terminator)), terminator)
-            original = Tensor(b, value)
-            value = b.map(original.shape, original.broadcast, original.dtype).value
-            terminator.operands[position] = value
-        assert isinstance(value.owner, MapOp)
-        value.owner.home = HomeAttr(Home("output", Expr.of(position)))
-
-
 def _typical(size: SizeRange) -> int:
     return min(max(TYPICAL_SIZE, size.least), size.most or max(TYPICAL_SIZE, size.least))
 
 
 def _intermediates(function: FuncOp) -> list[_Buffer]:
     typical = {Var(size.name, is_size=True): _typical(size) for size in function.sizes.data}
-    time = {op: position for position, op in enumerate(function.block.ops)}
+    timeline = Timeline(function)
     buffers: list[_Buffer] = []
-    alive: list[_Buffer] = []
-    for kernel, now in time.items():
-        if not isinstance(kernel, MapOp) or kernel.home is not None:
+    covered: set[TensorOp] = set()
+    for tensor in _last_holders_first(function.block):
+        kernels = writers(tensor)
+        if not kernels or kernels[0].home is not None or kernels[0] in covered:
             continue
-        size = padded_bytes(kernel.result.type)
-        uses = (time[kernel_of(use.operation) or kernel] for use in kernel.result.uses)
+        covered.update(kernels)
+        size, times = padded_bytes(type_of(tensor)), [timeline.time[k] for k in kernels]
+        last_use = max(*times, timeline.last_read(*(kernel.result for kernel in kernels)))
         # A buffer that is empty at the typical sizes needs its own place all the same.
-        buffer = _Buffer(kernel, size, max(size.evaluate(typical), 1), max(uses, default=now))
-        alive = [other for other in alive if other.last_use >= now]
+        buffers.append(_Buffer(tensor, size, max(size.evaluate(typical), 1), min(times), last_use))
+
+    buffers.sort(key=lambda buffer: buffer.first_use)
+    alive: list[_Buffer] = []
+    for buffer in buffers:
+        alive = [other for other in alive if other.last_use >= buffer.first_use]
         for other in alive:
             other.rivals.append(buffer)
             buffer.rivals.append(other)
         alive.append(buffer)
-        buffers.append(buffer)
     return buffers
+
+
+def _last_holders_first(block: Block) -> Iterator[SSAValue]:
+    """Each tensor comes before the bases and the yielded tensors whose memory it takes over."""
+    for op in reversed(block.ops):
+        yield from op.results
+        if isinstance(op, IfOp):
+            for region in op.regions:
+                yield from _last_holders_first(region.block)
 
 
 def _lowest_gap(buffer: _Buffer) -> int:

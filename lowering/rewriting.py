@@ -11,9 +11,9 @@ from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
-from ..dialects.graph import FuncOp
+from ..dialects.graph import FuncOp, StoredOp, ops_in
 from ..dialects.source import Source
-from .compilation import Compilation, Remark
+from .compilation import Compilation, Remark, Weights
 
 
 class Rewrite(RewritePattern):
@@ -66,6 +66,7 @@ class RewritePass(ModulePass):
             walker.listener.operation_insertion_handler.append(pattern.on_insertion)
             walker.rewrite_module(op)
             erase_dead_ops(op)
+        _forget_unused_weights(op, Compilation.of(ctx).weights)
 
 
 def erase_dead_ops(module: ModuleOp) -> None:
@@ -73,3 +74,9 @@ def erase_dead_ops(module: ModuleOp) -> None:
     for op in list(FuncOp.of(module).walk(reverse=True, region_first=True)):
         if op.results and op.parent is not None and is_trivially_dead(op):
             op.parent.erase_op(op)
+
+
+def _forget_unused_weights(module: ModuleOp, weights: Weights) -> None:
+    used = {op.key.data for op in ops_in(FuncOp.of(module).block) if isinstance(op, StoredOp)}
+    for key in weights.keys() - used:
+        del weights[key]

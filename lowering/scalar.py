@@ -29,7 +29,10 @@ def constant_op(number: float, type: Attribute) -> arith.ConstantOp:
 
 @dataclass(frozen=True)
 class Scalar:
-    """The other operand of an operator is converted to this one's dtype."""
+    """The other operand of an operator is converted to this one's dtype.
+
+    A half is held as a float32. Arithmetic on it gives a float32, which only `to` rounds.
+    """
 
     builder: Builder
     value: SSAValue
@@ -38,19 +41,20 @@ class Scalar:
     @staticmethod
     def constant(builder: Builder, number: float, dtype: DType) -> Scalar:
         op = constant_op(bool(number) if dtype is DType.bool else number, dtype.scalar)
-        return Scalar(builder, builder.insert(op).result, dtype)
+        return Scalar(builder, builder.insert(op).result, dtype.computed).to(dtype)
 
     def like(self, other: Scalar | float) -> Scalar:
         if isinstance(other, Scalar):
-            return other.to(self.dtype)
-        return Scalar.constant(self.builder, other, self.dtype)
+            return other.to(self.dtype.computed)
+        return Scalar.constant(self.builder, other, self.dtype.computed)
 
     def apply(self, op: Callable[..., Operation], *others: Scalar | float) -> Scalar:
         """Any op whose operands and result have one type, such as `math.ExpOp`."""
         return self._emit(op(self.value, *(self.like(other).value for other in others)))
 
     def _emit(self, op: Operation, dtype: DType | None = None) -> Scalar:
-        return Scalar(self.builder, self.builder.insert(op).results[0], dtype or self.dtype)
+        result = self.builder.insert(op).results[0]
+        return Scalar(self.builder, result, dtype or self.dtype.computed)
 
     def to(self, dtype: DType) -> Scalar:
         source = self.dtype
@@ -58,6 +62,9 @@ class Scalar:
             return self
         if dtype is DType.bool:
             return self.compare("ne", 0)
+        if dtype.is_half:
+            half = self.builder.insert(arith.TruncFOp(self.to(DType.f32).value, dtype.stored))
+            return self._emit(arith.ExtFOp(half, f32), dtype)
         if source.scalar == dtype.scalar:
             return Scalar(self.builder, self.value, dtype)
         widens = source is DType.bool or source.numpy.itemsize < dtype.numpy.itemsize
@@ -87,7 +94,7 @@ class Scalar:
 
     def select(self, if_true: Scalar, if_false: Scalar | float) -> Scalar:
         operands = self.to(DType.bool).value, if_true.value, if_true.like(if_false).value
-        return self._emit(arith.SelectOp(*operands), if_true.dtype)
+        return self._emit(arith.SelectOp(*operands), if_true.dtype.computed)
 
     def _by_dtype(
         self,

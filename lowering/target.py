@@ -25,13 +25,17 @@ class Target:
         return "fma" in self.features or self.architecture == "aarch64"
 
     @property
+    def converts_float16(self) -> bool:
+        return "f16c" in self.features or self.architecture == "aarch64"
+
+    @property
     def triple(self) -> str:
         if self.architecture == host_architecture():
             return llvm.get_process_triple()
         return f"{self.architecture}-unknown-linux-gnu"
 
     def lanes(self, dtype: DType = DType.f32) -> int:
-        return self.vector_bytes // dtype.numpy.itemsize
+        return self.vector_bytes // dtype.computed.numpy.itemsize
 
     def missing_on_host(self) -> list[str]:
         """What keeps this machine from running the code."""

@@ -3,7 +3,8 @@
 from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
-from ..dialects.aten_call import AtenOp, map_leaves
+from ..dialects.aten.call import AtenOp, map_leaves
+from ..dialects.tensor import type_of
 from .kernel_builder import KernelBuilder, Tensor
 from .operators import LOWERINGS
 from .rewriting import Rewrite, RewritePass
@@ -20,7 +21,14 @@ class LowerOperator(Rewrite):
         }
         built = LOWERINGS[op.name].build(b, **arguments)
         tensors = [built] if isinstance(built, Tensor) else built
-        rewriter.replace(op, [], [tensor.value for tensor in tensors])
+        rewriter.replace(op, [], list(map(_in_dtype_of, op.results, tensors)))
+
+
+def _in_dtype_of(result: SSAValue, tensor: Tensor) -> SSAValue:
+    """A formula on halves gives float32, which is rounded once, here."""
+    if (dtype := type_of(result).dtype) is not tensor.dtype:
+        tensor = tensor.builder.map(tensor.shape, tensor.broadcast, dtype)
+    return tensor.value
 
 
 class LowerToKernels(RewritePass):

@@ -3,7 +3,7 @@
 The module gets two public functions, whose parameters runtime/function.py supplies:
 
     @measure(%results, sizes...)  writes the arena's bytes, each requirement, each output's extents
-    @main(%threads, %weights, %arena, %fault, inputs..., outputs..., sizes...) -> status
+    @main(%threads, %weights, %state, %arena, %fault, inputs..., outputs..., sizes...) -> status
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,14 +11,16 @@ from collections.abc import Iterable, Sequence
 from xdsl.context import Context
 from xdsl.dialects import func, memref
 from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr, i1, i8, i64
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from ..dialects import graph, native
+from ..dialects.home import Space
 from ..dialects.index import Expr, at_most, ceil_div, maximum
-from ..dialects.kernel import CheckOp, KernelOp, MapOp
+from ..dialects.kernel import CheckOp, KernelOp, TensorOp
 from ..dialects.tensor import shape_of
 from .compilation import Compilation
+from .homes import writers
 from .kernel_functions import KernelFunctions
 from .loop_builder import INDEX, LoopBuilder, buffer_for, buffer_type
 from .plan_memory import padded_bytes
@@ -35,7 +37,7 @@ class LowerToLoops(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         model = graph.FuncOp.of(op)
         sizes = [size.name for size in model.sizes.data]
-        requirements = (r for r in model.block.ops if isinstance(r, graph.RequireOp))
+        requirements = (r for r in graph.ops_in(model.block) if isinstance(r, graph.RequireOp))
         messages = {r.slack.data[0]: r.message for r in requirements}
         kernels = KernelFunctions(sizes, Compilation.of(ctx).target)
         entries = [_measure(model, sizes, messages), _Main(model, sizes, kernels).build()]
@@ -60,41 +62,68 @@ class _Main:
         parameters = [
             ("threads", INDEX),
             ("weights", buffer_type(i8)),
+            ("state", buffer_type(i8)),
             ("arena", buffer_type(i8)),
             ("fault", buffer_type(i64)),
             *((tensor.name_hint, buffer_for(tensor)) for tensor in tensors),
         ]
         self.b = LoopBuilder(parameters, sizes)
-        self.threads, self.weights, self.arena, self.fault, *rest = self.b.entry.args
-        self.buffers: dict[SSAValue, SSAValue] = dict(zip(tensors, rest, strict=False))
+        self.threads, self.weights, self.state, self.arena, self.fault, *rest = self.b.entry.args
+        inputs = len(model.block.args)
+        self.buffers: dict[SSAValue, SSAValue] = dict(zip(model.block.args, rest, strict=False))
+        self.homes: dict[Space, list[SSAValue]] = {
+            "input": list(rest[:inputs]),
+            "output": list(rest[inputs : len(tensors)]),
+            "state": [],
+        }
         self.sizes = rest[len(tensors) :]
-        self.weight_bytes = self.checks = 0
+        self.offsets: dict[str, int] = {}
+        self.filled: dict[SSAValue, int] = {self.weights: 0, self.state: 0}
+        self.checks = 0
 
     def build(self) -> func.FuncOp:
-        for op in self.model.block.ops:
+        for state in self.model.states:
+            self.homes["state"].append(self._place_stored(state, self.state))
+        self._emit(self.model.block)
+        return self.b.function("main", [self.b.constant(0, i64)])
+
+    def _emit(self, block: Block) -> None:
+        for op in block.ops:
             match op:
                 case graph.WeightOp():
-                    self._place_weight(op)
-                case MapOp():
-                    self._place_result(op)
+                    self._place_stored(op, self.weights)
+                case graph.IfOp():
+                    self._branch(op)
+                case TensorOp():
+                    self._place(op.result, op)
                     if op.result.type.elements != 0:
                         self._run(op)
                 case CheckOp():
                     self._check(op)
-        return self.b.function("main", [self.b.constant(0, i64)])
 
-    def _place_weight(self, op: graph.WeightOp) -> None:
-        type = buffer_for(op.result)
-        self._keep(op.result, native.WeightOp(op.key.data, self.weights, self.weight_bytes, type))
-        self.weight_bytes += padded_bytes(op.result.type).evaluate({})
+    def _place_stored(self, op: graph.StoredOp, block: SSAValue) -> SSAValue:
+        if (key := op.key.data) not in self.offsets:
+            self.offsets[key] = self.filled[block]
+            self.filled[block] += padded_bytes(op.result.type).evaluate({})
+        self._keep(op.result, native.WeightOp(key, block, self.offsets[key], buffer_for(op.result)))
+        return self.buffers[op.result]
 
-    def _place_result(self, op: MapOp) -> None:
-        assert op.home is not None
-        if op.home.data.space == "arena":
-            offset, length = map(self.b.index, (op.home.data.position, op.result.type.elements))
-            self._keep(
-                op.result, memref.ViewOp(self.arena, offset, [length], buffer_for(op.result))
-            )
+    def _place(self, tensor: SSAValue, writer: TensorOp) -> None:
+        assert writer.home is not None
+        home = writer.home.data
+        if home.space == "arena":
+            offset, length = map(self.b.index, (home.position, writer.result.type.elements))
+            self._keep(tensor, memref.ViewOp(self.arena, offset, [length], buffer_for(tensor)))
+        else:
+            self.buffers[tensor] = self.homes[home.space][home.position.evaluate({})]
+
+    def _branch(self, op: graph.IfOp) -> None:
+        for result in op.results:
+            self._place(result, writers(result)[0])
+        condition = self.b.load(self.buffers[op.condition], 0)
+        for region, predicate in zip(op.regions, ("ne", "eq"), strict=True):
+            with self.b.when(self.b.compare(predicate, condition, 0)):
+                self._emit(region.block)
 
     def _keep(self, tensor: SSAValue, view: Operation) -> None:
         buffer = self.buffers[tensor] = self.b.emit(view).results[0]
@@ -103,7 +132,7 @@ class _Main:
     def _arguments(self, kernel: KernelOp, output: SSAValue) -> list[SSAValue]:
         return [*(self.buffers[tensor] for tensor in kernel.inputs()), output, *self.sizes]
 
-    def _run(self, kernel: MapOp) -> None:
+    def _run(self, kernel: TensorOp) -> None:
         b, scheduled = self.b, self.kernels.of(kernel)
         name, tasks = scheduled.function.sym_name.data, scheduled.tasks
         assert tasks is not None

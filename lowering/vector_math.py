@@ -1,4 +1,4 @@
-"""expand-math: float32 exp, erf and tanh become branch-free polynomials, which run on vectors.
+"""float32 exp, erf and tanh as branch-free polynomials, which run on vectors.
 
 The coefficients are minimax fits, rounded to float32 one at a time, on the ranges given beside
 them. docs/numerics.md states the errors, and the tests hold them to it.
@@ -7,15 +7,12 @@ them. docs/numerics.md states the errors, and the tests hold them to it.
 import math
 from collections.abc import Callable, Sequence
 
-from xdsl.context import Context
-from xdsl.dialects import arith, func
+from xdsl.dialects import arith
 from xdsl.dialects import math as ops
-from xdsl.dialects.builtin import ModuleOp, f32, i32
+from xdsl.dialects.builtin import f32, i32
 from xdsl.ir import Operation, SSAValue
-from xdsl.passes import ModulePass
-from xdsl.rewriter import Rewriter
 
-from .emitter import Emitter, element_type, lanes_of
+from .emitter import Emitter
 
 # (exp(r) - 1 - r) / r², for |r| <= log(2) / 2
 EXP = (0.49999994, 0.16666521, 0.041668262, 0.00836867, 0.0013820912)
@@ -104,22 +101,3 @@ EXPANSIONS: dict[type[Operation], Callable[[Emitter, SSAValue], SSAValue]] = {
     ops.ErfOp: erf,
     ops.TanhOp: tanh,
 }
-
-
-class ExpandMath(ModulePass):
-    """Each expansion is one function for each vector width, which LLVM inlines."""
-
-    name = "expand-math"
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        defined: set[str] = set()
-        for use in [use for use in op.walk() if type(use) in EXPANSIONS]:
-            (x,), expand = use.operands, EXPANSIONS[type(use)]
-            if element_type(x) != f32:
-                continue
-            name = f"{expand.__name__}_{lanes_of(x) or 1}xf32"
-            if name not in defined:
-                defined.add(name)
-                b = Emitter([("x", x.type)])
-                op.body.block.add_op(b.function(name, [expand(b, b.entry.args[0])], private=True))
-            Rewriter.replace_op(use, func.CallOp(name, [x], [x.type]))

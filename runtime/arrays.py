@@ -8,23 +8,49 @@ import numpy as np
 from ..errors import InputError
 from .signature import Input
 
+# NumPy has no bfloat16, so the bits of one are held in a record.
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)], align=True)
 
-def as_array(value: Any, input: Input) -> np.ndarray:
-    """`value` as a dense, aligned array. It is copied only if it is not one already."""
+
+def as_view(value: Any, input: Input) -> np.ndarray:
+    """The memory of `value`, with the strides that it has."""
     if not isinstance(value, np.ndarray):
         value = np.asarray(value) if isinstance(value, np.generic) else _from_tensor(value, input)
     if value.dtype != input.dtype:
-        raise _wrong_dtype(input, value.dtype)
-    flags = value.flags
-    return value if flags.c_contiguous and flags.aligned else np.array(value, order="C")
+        raise _wrong_dtype(input, _name(value.dtype))
+    return value
+
+
+def as_array(value: Any, input: Input) -> np.ndarray:
+    """`value` as a dense, aligned array. It is copied only if it is not one already."""
+    flags = (view := as_view(value, input)).flags
+    return view if flags.c_contiguous and flags.aligned else np.array(view, order="C")
+
+
+def from_torch(tensor: Any) -> np.ndarray:
+    torch = sys.modules["torch"]
+    if tensor.dtype is torch.bfloat16:
+        return tensor.detach().resolve_neg().view(torch.uint16).numpy().view(BFLOAT16)
+    return tensor.numpy(force=True)
+
+
+def _to_torch(array: np.ndarray) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype.names:
+        return torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _name(dtype: np.dtype) -> str:
+    return "bfloat16" if dtype == BFLOAT16 else str(dtype)
 
 
 def _from_tensor(value: Any, input: Input) -> np.ndarray:
     torch = sys.modules.get("torch")  # whoever holds a tensor has imported it
     if torch is None or not isinstance(value, torch.Tensor):
         raise InputError(
-            f"{input.name} must be a tensor or a NumPy array of {input.dtype}{input.shape_text}, "
-            f"but got a {type(value).__name__}."
+            f"{input.name} must be a tensor or a NumPy array of "
+            f"{_name(input.dtype)}{input.shape_text}, but got a {type(value).__name__}."
         )
     if not value.is_cpu or value.layout is not torch.strided or value.is_nested:
         raise InputError(
@@ -32,21 +58,22 @@ def _from_tensor(value: Any, input: Input) -> np.ndarray:
             f"and its device is {value.device}.\nConvert it with .to_dense() or .cpu()."
         )
     try:
-        return value.numpy(force=True)
+        return from_torch(value)
     except TypeError:  # NumPy has no such dtype
         raise _wrong_dtype(input, str(value.dtype).removeprefix("torch.")) from None
 
 
 def _wrong_dtype(input: Input, came: object) -> InputError:
     return InputError(
-        f"{input.name} has dtype {came}, but was compiled for {input.dtype}.\n"
+        f"{input.name} has dtype {came}, but was compiled for {_name(input.dtype)}.\n"
         "Convert it, or compile with an example of this dtype."
     )
 
 
 def like_inputs(outputs: list[np.ndarray], inputs: list[Any]) -> list[Any]:
-    """Tensors, unless every input came as a NumPy array."""
-    torch = sys.modules.get("torch")
-    if torch is None or (inputs and all(isinstance(x, np.ndarray | np.generic) for x in inputs)):
+    """Tensors, unless every input came as a NumPy array and NumPy has the output's dtype."""
+    if "torch" not in sys.modules:
         return outputs
-    return [torch.from_numpy(output) for output in outputs]
+    if inputs and all(isinstance(x, np.ndarray | np.generic) for x in inputs):
+        return [_to_torch(output) if output.dtype.names else output for output in outputs]
+    return list(map(_to_torch, outputs))

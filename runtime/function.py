@@ -1,7 +1,9 @@
 """A compiled model as a Python callable. One call from Python is one native call."""
 
 import ctypes
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -13,6 +15,7 @@ from . import jit, pool
 from .arrays import as_array, like_inputs
 from .memory import address_of, allocate
 from .signature import Signature
+from .writes import require_writable, write_back
 
 # Calls through ctypes release the GIL.
 _NativeEntry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
@@ -27,6 +30,8 @@ class Program:
     code: bytes
     """An object file with `stepwell_measure` and `stepwell_main`."""
     weights: np.ndarray
+    state: np.ndarray
+    """The first values of the buffers that the model writes."""
     requirements: Sequence[str]
     """The message for each condition on the sizes."""
     checks: Sequence[str]
@@ -51,11 +56,11 @@ class _Workspace:
         self.arena = allocate(arena_bytes)
         self.fault = (ctypes.c_int64 * 3)()
         self.frame = (ctypes.c_int64 * words)()
-        self.frame[2:4] = address_of(self.arena), ctypes.addressof(self.fault)
+        self.frame[3:5] = address_of(self.arena), ctypes.addressof(self.fault)
 
 
 class Function:
-    """Call it like the model. It may be called from several threads at once."""
+    """Call it like the model. Several threads may, at once; with state, they take turns."""
 
     def __init__(self, program: Program, threads: int | None) -> None:
         self._program = program
@@ -63,6 +68,10 @@ class Function:
         self._threads = threads or pool.usable_cores()
         self._layouts: dict[tuple[tuple[int, ...], ...], _Layout] = {}
         self._idle: list[_Workspace] = []
+        self._written = [n for n, input in enumerate(program.signature.inputs) if input.written]
+        self._state = allocate(len(program.state))
+        self._state[:] = program.state
+        self._turn = threading.Lock() if len(program.state) else nullcontext()
         if not program.missing_features:
             entries = ["stepwell_measure", "stepwell_main"]
             self._library = jit.link(
@@ -79,10 +88,16 @@ class Function:
         outputs = [np.empty(shape, dtype) for shape, dtype in layout.outputs]
 
         workspace = self._workspace(layout)
-        workspace.frame[4:] = [*map(address_of, inputs), *map(address_of, outputs), *layout.sizes]
-        if status := self._main(workspace.frame):
+        workspace.frame[5:] = [*map(address_of, inputs), *map(address_of, outputs), *layout.sizes]
+        if self._written:
+            require_writable(self._written, leaves, self._signature.inputs)
+        with self._turn:
+            status = self._main(workspace.frame)
+        if status:
             raise self._bad_index(status, *workspace.fault)
         self._idle.append(workspace)
+        for n in self._written:
+            write_back(inputs[n], leaves[n], self._signature.inputs[n])
         return self._signature.result.build(iter(like_inputs(outputs, leaves)))
 
     def _workspace(self, layout: _Layout) -> _Workspace:
@@ -92,9 +107,9 @@ class Function:
                 return workspace
         except IndexError:
             pass
-        words = 4 + len(self._signature.inputs) + len(layout.outputs) + len(layout.sizes)
+        words = 5 + len(self._signature.inputs) + len(layout.outputs) + len(layout.sizes)
         workspace = _Workspace(words, layout.arena_bytes)
-        workspace.frame[:2] = self._threads, address_of(self._program.weights)
+        workspace.frame[:3] = self._threads, *map(address_of, (self._program.weights, self._state))
         return workspace
 
     def _lay_out(self, shapes: tuple[tuple[int, ...], ...]) -> _Layout:

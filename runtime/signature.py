@@ -38,6 +38,8 @@ class Input:
     name: str
     dtype: np.dtype
     shape: tuple[int | DynamicAxis, ...]
+    written: bool = False
+    """Whether the model changes it in place."""
 
     @property
     def shape_text(self) -> str:

@@ -1,7 +1,11 @@
 """What the tests share: small models, and the comparison with eager PyTorch."""
 
+import copy
+import re
+
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 from xdsl.parser import Parser
 
 import stepwell
@@ -9,6 +13,7 @@ from stepwell.compiler.stages import print_module
 from stepwell.lowering.compilation import Compilation
 
 INF, NAN = float("inf"), float("nan")
+HALVES = torch.float16, torch.bfloat16
 
 
 class Model(nn.Module):
@@ -47,7 +52,7 @@ def assert_matches(compiled, model, *args, **kwargs):
         expected = model(*args, **kwargs)
     actual = compiled(*args, **kwargs)
     assert type(actual) is type(expected)
-    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=2e-5, equal_nan=True)
+    assert_equal_to_rounding(actual, expected)
 
 
 def check(model, *args, **options):
@@ -55,6 +60,45 @@ def check(model, *args, **options):
     compiled = stepwell.compile(model, args, **options)
     assert_matches(compiled, model, *args)
     return compiled
+
+
+def assert_equal_to_rounding(actual, expected):
+    """Half types are rounded after every op, so they get two roundings of the largest value."""
+    leaves, structure = pytree.tree_flatten(expected)
+    assert pytree.tree_structure(actual) == structure
+    for ours, theirs in zip(pytree.tree_leaves(actual), leaves, strict=True):
+        rtol, atol = 1e-5, 2e-5
+        if getattr(theirs, "dtype", None) in HALVES and theirs.numel():
+            largest = float(theirs.nan_to_num(0, 0, 0).abs().max())
+            rtol, atol = 0, 2 * torch.finfo(theirs.dtype).eps * largest
+        torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, equal_nan=True)
+
+
+def check_effects(model, *args, calls=3, **options):
+    """Like `check`, for a model that writes: each call must leave its inputs as eager does."""
+    reference, untouched = copy.deepcopy(model), copy.deepcopy(model)
+    compiled = stepwell.compile(model, args, **options)
+    for _ in range(calls):
+        ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
+        with torch.no_grad():
+            assert_equal_to_rounding((compiled(*ours), ours), (reference(*theirs), theirs))
+    if isinstance(model, nn.Module):
+        torch.testing.assert_close(model.state_dict(), untouched.state_dict(), rtol=0, atol=0)
+    return compiled
+
+
+def check_on_and_off(name, model, *args, **options):
+    """Compare with eager, with and without one pass. Returns the function that has it."""
+    check(model, *args, disable=[name], **options)
+    return check(model, *args, **options)
+
+
+def remarks_of(compiled, stage, applied):
+    return [r.message for r in compiled.remarks if (r.stage, r.applied) == (stage, applied)]
+
+
+def ops_in(compiled, stage):
+    return re.findall(r"= aten\.(\w+)", compiled.stages[stage])
 
 
 def parse(text, compilation=None):

@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from ...errors import CompileError
+from .assignments import Assignments
 from .examples import AxisRequests, prepare_examples
 from .locations import full_stack_traces, user_line_of
 from .training import refuse_training_modules, refuse_training_ops
@@ -59,12 +60,15 @@ def capture(
         args, kwargs, dynamic_shapes, requests = prepare_examples(
             module, args, kwargs, dynamic_shapes
         )
+        assignments = Assignments(module)
         with (
             _explained("torch.export could not capture the model"),
             unchanged(module),
+            assignments.as_writes(),
             full_stack_traces(),
         ):
             program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+        assignments.refuse_lost(program)
         return Captured(_decompose(program), module, pytree.tree_leaves((args, kwargs)), requests)
 
 
@@ -111,7 +115,8 @@ class _Function(torch.nn.Module):
 def _decompose(program: ExportedProgram) -> ExportedProgram:
     refuse_training_ops(program)
     table = torch.export.default_decompositions()
-    table.pop(torch.ops.aten.scaled_dot_product_attention.default)
+    for whole in (torch.ops.aten.scaled_dot_product_attention, torch.ops.aten.silu):
+        table.pop(whole.default)  # their pieces would hide them from the fusions that take them
     with _explained("PyTorch could not decompose the exported graph"):
         decomposed = program.run_decompositions(table)
     # Decomposing lists the guards anew, and so loses those of a program that came from a file.
@@ -122,7 +127,11 @@ def _decompose(program: ExportedProgram) -> ExportedProgram:
 @contextmanager
 def unchanged(model: torch.nn.Module) -> Iterator[None]:
     """Undo what running the model assigns to its own attributes, such as a cached mask."""
-    tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
+    tables: list[dict[str, Any]] = [
+        table
+        for module in model.modules()
+        for table in (vars(module), module._buffers, module._parameters)
+    ]
     saved = [dict(table) for table in tables]
     try:
         yield

@@ -8,10 +8,11 @@ from typing import Any
 
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 from torch.utils import _pytree as pytree
+from xdsl.ir import SSAValue
 
 from ...dialects.graph import FuncOp
 from ...dialects.index import Expr, Var
-from ...dialects.tensor import type_of
+from ...dialects.tensor import shape_of, type_of
 from ...errors import CompileError, InputError
 from ...runtime.signature import DynamicAxis, Input, Output, Signature, Size
 from ...runtime.trees import Branch, Constant, Leaf, Tree
@@ -54,12 +55,13 @@ class Interface:
         named = {
             size.name: Size(size.name, size.least, size.most) for size in sizes.ranges.values()
         }
-        inputs = [
-            Input(
-                input.name, type.dtype.numpy, tuple(_axis(x, named, input.name) for x in type.shape)
-            )
-            for input, type in zip(self.inputs, map(type_of, function.block.args), strict=True)
-        ]
+        written = {write.target for write in function.writes}
+
+        def describe(input: TensorInput, value: SSAValue) -> Input:
+            shape = tuple(_axis(extent, named, input.name) for extent in shape_of(value))
+            return Input(input.name, type_of(value).dtype.numpy, shape, value in written)
+
+        inputs = list(map(describe, self.inputs, function.block.args))
         outputs = [Output(t.dtype.numpy, t.rank) for t in map(type_of, function.terminator.values)]
         result = _tree(self._out_spec, (_leaf(argument, "returns") for argument in self._results))
         return Signature(

@@ -6,11 +6,15 @@ run at size 1, in PyTorch. Each tensor must get the shape that its type promises
 must be the model's. Otherwise the range starts at 2.
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
 from torch.fx import Interpreter, Node
 from torch.utils import _pytree as pytree
 
@@ -21,6 +25,7 @@ from .capture import Captured, unchanged
 from .inputs import TensorInput
 from .locations import source_of
 from .sizes import Sizes
+from .stored import STATE_WRITES
 
 
 class _Differs(Exception):
@@ -66,8 +71,8 @@ def _try_out(
             results = checker.run(*operands, enable_io_processing=False)
             if captured.module is None:
                 return
-            with unchanged(captured.module):
-                expected = pytree.tree_leaves(captured.module(*args, **kwargs))
+            by_name = {input.node.name: leaves[input.leaf] for input in inputs}
+            expected = _run_model(captured.module, program, args, kwargs, by_name)
     except Exception as error:  # whatever goes wrong at size 1 is a reason to leave it out
         why = error.why if isinstance(error, _Differs) else "PyTorch fails at that size"
         raise _Differs(why, checker.source) from error
@@ -75,12 +80,33 @@ def _try_out(
         raise _Differs("the model then differs from its exported graph", checker.source)
 
 
+def _run_model(
+    model: torch.nn.Module, program: ExportedProgram, args: Any, kwargs: Any, inputs: dict[str, Any]
+) -> list[Any]:
+    """What the graph should give: the last value of all that is written, and then the results."""
+    specs = program.graph_signature.output_specs
+    writes = [(s.kind, s.target or "") for s in specs if s.kind is not OutputKind.USER_OUTPUT]
+    with unchanged(model):
+        for path, module in model.named_modules():  # the model writes to copies, which are dropped
+            for key, buffer in module._buffers.items():
+                module._buffers[key] = None if buffer is None else buffer.clone()
+            for key, parameter in module._parameters.items():
+                if (OutputKind.PARAMETER_MUTATION, f"{path}.{key}".lstrip(".")) in writes:
+                    module._parameters[key] = copy.deepcopy(parameter)
+        results = pytree.tree_leaves(model(*args, **kwargs))
+        written = [
+            attrgetter(name)(model) if kind in STATE_WRITES else inputs[name]
+            for kind, name in writes
+        ]
+    return written + results
+
+
 def _stirred(example: torch.Tensor) -> torch.Tensor:
     """Examples are often all zeros or all ones, on which different formulas agree."""
-    copy = example.detach().clone(memory_format=torch.contiguous_format)
-    if copy.is_floating_point():
-        copy += torch.rand(copy.shape, generator=torch.Generator().manual_seed(0))
-    return copy
+    stirred = example.detach().clone(memory_format=torch.contiguous_format)
+    if stirred.is_floating_point():
+        stirred += torch.rand(stirred.shape, generator=torch.Generator().manual_seed(0))
+    return stirred
 
 
 def _example_sizes(
@@ -123,4 +149,5 @@ def _agree(ours: Any, theirs: Any) -> bool:
     if not theirs.is_floating_point() or not theirs.numel():
         return torch.equal(ours, theirs)
     largest = float(theirs.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(ours, theirs, rtol=0, atol=1e-5 * largest, equal_nan=True)
+    rounding = max(1e-5, 4 * torch.finfo(theirs.dtype).eps)
+    return torch.allclose(ours, theirs, rtol=0, atol=rounding * largest, equal_nan=True)

@@ -28,7 +28,10 @@ def refuse_training_modules(model: torch.nn.Module) -> None:
 def refuse_training_ops(program: ExportedProgram) -> None:
     """Functional calls, and programs that come already exported, show it only in the graph."""
     found: list[str] = []
-    for node in program.graph.nodes:
+    graphs = (
+        m.graph for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)
+    )
+    for node in (node for graph in graphs for node in graph.nodes):
         if not isinstance(node.target, torch._ops.OpOverload):
             continue
         name, arguments = str(node.target.overloadpacket), named_arguments(node)

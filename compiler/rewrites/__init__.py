@@ -1,1 +1,1 @@
-"""The rewrites on the `aten` level, one in each file."""
+"""The rewrites on the `aten` level, one in each file. docs/rewrites.md describes them."""

@@ -1,58 +1,227 @@
-"""fold-batch-norm: a BatchNorm's scale and shift move into the weights before it.
+"""fold-batch-norm: a scale and a shift for each channel move into the product beside them.
 
-%p = aten.linear %x, %w, %b
-%y, ... = aten._native_batch_norm_legit_no_training %p, ...
+    %p = aten.linear %x, %w, %b
+    %y, ... = aten._native_batch_norm_legit_no_training %p, ...
                                             ->  %y = aten.linear %x, %w.folded, %b.folded
+
+With s = gamma / sqrt(var + eps), the weight becomes W * s and the bias (b - mean) * s + beta.
+All that folds into one product is gathered first, computed in float64 and rounded once.
 """
 
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
 import numpy as np
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
-from ...dialects.aten import BatchNormOp, LinearOp
-from ...lowering.compilation import weight_name
-from ...lowering.rewriting import Rewrite, RewritePass
+from ...dialects import aten
+from ...dialects.aten import BatchNormOp, ConvolutionOp, LinearOp
+from ...dialects.index import Expr, Shape
+from ...dialects.tensor import DType, TensorType, shape_of
+from ...lowering.rewriting import RewritePass
+from ..analysis.affine import (
+    Affine,
+    ArithmeticOp,
+    NormOp,
+    affine_of,
+    obstacle,
+    scales_or_shifts,
+)
+from ..analysis.rounding import rounded, spacing, widened
+from ..analysis.views import (
+    RearrangingOp,
+    any_index,
+    index_in_input,
+    index_in_result,
+    rearrangements,
+    users,
+)
+from .base import AtenRewrite, in_place_of
+
+Product: TypeAlias = LinearOp | ConvolutionOp
+
+# A Linear that takes in the BatchNorm before it sums inputs that are not centred, and cancels their
+# mean afterwards. A mean of this many deviations costs three bits.
+MOST_DEVIATIONS_OFF_CENTRE = 8
 
 
-class FoldIntoLinear(Rewrite):
-    """batch_norm(linear(x, W, b))  ->  linear(x, W * s, (b - mean) * s + beta)
+@dataclass(frozen=True)
+class _Channel:
+    """A product's input or output features: a variable for one of them, and their number."""
 
-    Here s = gamma / sqrt(var + eps). All of it is computed in float64 and rounded once.
+    product: Product
+    index: Expr
+    count: Expr
+
+
+@dataclass(frozen=True)
+class _Step:
+    op: NormOp | ArithmeticOp
+    operand: int
+    """The position of the tensor that it scales and shifts."""
+    affine: Affine
+
+
+class FoldIntoProduct(AtenRewrite):
+    """norm(linear(norm(x), W, b)) * c + d  ->  linear(x, W', b'), and likewise after a convolution
+
+    Reshapes and permutes may lie between, as long as each channel meets one scale and one shift.
     """
 
     @op_type_rewrite_pattern
-    def match_and_rewrite(self, norm: BatchNormOp, rewriter: PatternRewriter) -> None:
-        linear = norm.input.owner
-        if not isinstance(linear, LinearOp) or any(extra.uses for extra in norm.outputs[1:]):
+    @np.errstate(all="ignore")
+    def match_and_rewrite(self, product: Product, rewriter: PatternRewriter) -> None:
+        before, after = list(self._steps_before(product))[::-1], list(self._steps_after(product))
+        if not before and not after:
             return
-        if linear.result.type.rank != 2:
-            return self.decline(norm, "it scales axis 1, but the Linear writes the last axis")
-        if not linear.result.has_one_use():
-            return self.decline(norm, "the Linear's result is also used unnormalised")
-        if any(self.weights.of(x) is None for x in (*linear.inputs[1:], *norm.inputs[1:])):
-            return self.decline(norm, "a parameter is not constant")
+        dtype, name = product.result.type.dtype, self.layer_name(product.weight)
+        weight, bias = self._folded(product, before, after)
+        new_weight, new_bias = rounded(weight, dtype), rounded(bias, dtype)
+        if loss := _loss(weight, new_weight, new_bias, by_input=bool(before)):
+            for step in before + after:
+                self.decline(step.op, f"the folded weights would {loss} in {dtype.value}")
+            return
 
-        dtype = linear.result.type.dtype.numpy
-        with np.errstate(all="ignore"):
-            scale = self._wide(norm.weight, 1) / np.sqrt(self._wide(norm.running_var) + norm.eps)
-            centred = self._wide(linear.bias) - self._wide(norm.running_mean)
-            weight = (self._wide(linear.weight) * scale[:, None]).astype(dtype)
-            bias = (centred * scale + self._wide(norm.bias)).astype(dtype)
-        if not (np.isfinite(weight).all() and np.isfinite(bias).all()):
-            return self.decline(norm, "the folded weights would not be finite")
+        arguments = product.arguments
+        if any(np.any(step.affine.scale != 1) for step in before + after):
+            new_weight = new_weight.reshape(self.constants.of(product.weight).shape)
+            arguments["weight"] = self.weight(f"{name}.folded_weight", new_weight, rewriter)
+        if product.bias is not None or bias.any():
+            arguments["bias"] = self.weight(f"{name}.folded_bias", new_bias, rewriter)
+        rewriter.replace(
+            product, in_place_of(product, type(product)(product.result.type, **arguments))
+        )
+        for step in before + after:
+            op = step.op
+            self.report(
+                op, f"folded {'BatchNorm' if isinstance(op, NormOp) else op.name} into {name}"
+            )
+            rewriter.replace(op, [], [op.operands[step.operand], *[None] * len(op.results[1:])])
 
-        name = weight_name(linear.weight).removesuffix(".weight")
-        new_weight = rewriter.insert(self.weights.add(f"{name}.folded_weight", weight)).result
-        new_bias = rewriter.insert(self.weights.add(f"{name}.folded_bias", bias)).result
-        folded = LinearOp(linear.result.type, input=linear.input, weight=new_weight, bias=new_bias)
-        folded.location, folded.result.name_hint = linear.location, linear.result.name_hint
-        self.report(norm, f"folded into {weight_name(linear.weight)}")
-        rewriter.replace(norm, folded, [folded.result, None, None])
+    def _steps_after(self, product: Product) -> Iterator[_Step]:
+        value, at = product.result, any_index(product.result)
+        axis = -1 if isinstance(product, LinearOp) else 1
+        channel = _Channel(product, at[axis], shape_of(value)[axis])
+        while value.has_one_use():
+            (op,) = users(value)
+            if isinstance(op, RearrangingOp):
+                value, at = op.result, index_in_result(op, at)
+            elif step := self._step(op, value, at, channel):
+                yield step
+                value = step.op.result
+            else:
+                return
+        for view in rearrangements(value):
+            for op in users(view):
+                if scales_or_shifts(op, view, self.constants):
+                    self.decline(op, "the product has another user")
 
-    def _wide(self, parameter: SSAValue | None, absent: float = 0) -> np.ndarray:
-        return np.asarray(absent if parameter is None else self.weights.of(parameter), np.float64)
+    def _steps_before(self, product: Product) -> Iterator[_Step]:
+        """Nearest first. A convolution has none, since its padding would not be shifted."""
+        if not isinstance(product, LinearOp):
+            return
+        value, at, is_shared = product.input, any_index(product.input), False
+        channel = _Channel(product, at[-1], shape_of(value)[-1])
+        while isinstance(op := value.owner, RearrangingOp | NormOp):
+            is_shared |= not value.has_one_use()
+            value = op.input
+            if isinstance(op, RearrangingOp):
+                at = index_in_input(op, at)
+            elif is_shared:
+                return self.decline(op, "its result has a user besides the Linear")
+            elif (step := self._step(op, value, at, channel)) is None:
+                return
+            elif self._deviations_off_centre(op) > MOST_DEVIATIONS_OFF_CENTRE:
+                return self.decline(op, "its mean is so large that the Linear's sums would cancel")
+            else:
+                yield step
+
+    def _step(self, op: Operation, x: SSAValue, at: Shape, channel: _Channel) -> _Step | None:
+        if not scales_or_shifts(op, x, self.constants):
+            return None
+        if reason := obstacle(op, x, self.constants):
+            return self.decline(op, reason)
+        if not all(parameter in self.constants for parameter in channel.product.inputs[1:]):
+            return self.decline(op, "a parameter of the product is not constant")
+        affine = affine_of(op, x, self.constants)
+        if (affine := affine.per_channel(at, channel.index, channel.count)) is None:
+            varies = "scales axis 1, which" if isinstance(op, NormOp) else "varies along what"
+            return self.decline(op, f"it {varies} is not the product's channel axis")
+        return _Step(op, list(op.operands).index(x), affine)
+
+    def _deviations_off_centre(self, norm: NormOp) -> float:
+        assert isinstance(norm, BatchNormOp)
+        mean, variance = map(self.constants.wide, (norm.running_mean, norm.running_var))
+        return np.sqrt(np.sum(mean * mean / (variance + norm.eps)) / len(mean))
+
+    def _folded(
+        self, product: Product, before: list[_Step], after: list[_Step]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The weight comes as [group, input, output, rest]. Only transposed ones have all four."""
+        weight, bias = self.constants.wide(product.weight), self.constants.wide(product.bias)
+        for step in reversed(before):
+            weight, bias = weight * step.affine.scale, bias + weight @ step.affine.shift
+        grouped = 1, 1, len(weight)
+        if isinstance(product, ConvolutionOp) and product.transposed:
+            grouped = product.groups, len(weight) // product.groups, weight.shape[1]
+        weight = weight.reshape(*grouped, weight.size // max(math.prod(grouped), 1))
+        for step in after:
+            weight = weight * step.affine.scale.reshape(grouped[0], 1, grouped[2], 1)
+            bias = bias * step.affine.scale + step.affine.shift
+        return weight, bias
+
+
+def _loss(exact: np.ndarray, weight: np.ndarray, bias: np.ndarray, by_input: bool) -> str | None:
+    """What goes wrong in rounding. A weight may vanish beside a larger one of its own channel."""
+    error = abs(widened(weight) - exact)
+    if not np.isfinite(error).all() or not np.isfinite(widened(bias)).all():
+        return "not be finite"
+    for others in [(1, 3), (2,)][: 1 + by_input]:
+        largest = abs(exact).max(others, keepdims=True, initial=0)
+        if np.any(error > spacing(DType.of(weight)) * largest):
+            return "underflow"
+    return None
+
+
+class ScaleAndShift(AtenRewrite):
+    """norm(product)  ->  product * s + t, for a BatchNorm along an axis that the weights lack
+
+    fuse-epilogues then applies both to the product's tiles.
+    """
+
+    @op_type_rewrite_pattern
+    @np.errstate(all="ignore")
+    def match_and_rewrite(self, norm: BatchNormOp, rewriter: PatternRewriter) -> None:
+        value = norm.input
+        while value.has_one_use() and isinstance(value.owner, RearrangingOp):
+            value = value.owner.input
+        if not value.has_one_use() or not isinstance(product := value.owner, Product):
+            return
+        if obstacle(norm, norm.input, self.constants):
+            return
+        if not all(parameter in self.constants for parameter in product.inputs[1:]):
+            return
+        type, affine = norm.result.type, affine_of(norm, norm.input, self.constants)
+        wide = TensorType.of(type.dtype.computed, type.shape)
+        scale, shift = rounded(affine.scale, wide.dtype), rounded(affine.shift, wide.dtype)
+        if not np.isfinite([scale, shift]).all():
+            return
+
+        name = self.constants.name(norm.running_var).removesuffix(".running_var")
+        last = norm.input
+        for kind, role, array in ((aten.MulOp, "scale", scale), (aten.AddOp, "shift", shift)):
+            factor = self.weight(f"{name}.{role}", array, rewriter)
+            last = rewriter.insert(kind(wide, input=last, other=factor)).result
+            last.name_hint = role
+        if wide != type:
+            last = rewriter.insert(aten.ToCopyOp(type, input=last)).result
+        self.report(norm, "BatchNorm became a scale and a shift, for the product's epilogue")
+        rewriter.replace(norm, [], [last, None, None])
 
 
 class FoldBatchNorm(RewritePass):
     name = "fold-batch-norm"
-    REWRITES = (FoldIntoLinear,)
+    REWRITES = (FoldIntoProduct, ScaleAndShift)

@@ -6,67 +6,157 @@
 %y = aten.view %p, size = [batch, seq, 1536]      ->  %y = aten.linear %x, %w, %b
 """
 
-from xdsl.ir import BlockArgument, SSAValue
+from dataclasses import dataclass
+
+from xdsl.ir import Block, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
-from ...dialects.aten import AddmmOp, LinearOp, MmOp, PermuteOp, ViewOp
-from ...dialects.graph import WeightOp
-from ...dialects.tensor import shape_of
-from ...lowering.compilation import weight_name
-from ...lowering.rewriting import Rewrite, RewritePass
+from ...dialects import aten
+from ...dialects.aten import AddmmOp, AddOp, BmmOp, LinearOp, MmOp
+from ...dialects.aten.call import Number
+from ...dialects.graph import StoredOp
+from ...dialects.index import flatten
+from ...dialects.tensor import shape_of, type_of
+from ...lowering.rewriting import RewritePass
+from ..analysis.views import any_index, is_per_column, sources
+from .base import AtenRewrite, in_place_of, permuted, reshaped, with_shape
 
 
-class FormFromProduct(Rewrite):
-    """addmm(b, x, permute(W))  ->  linear(x, W, b), and likewise mm and a W stored untransposed"""
+@dataclass(frozen=True)
+class _Matrix:
+    """A tensor that holds a product's right factor once: [depth, features], or its transpose."""
+
+    holder: SSAValue
+    is_transposed: bool
+
+    @staticmethod
+    def behind(factor: SSAValue) -> "_Matrix | None":
+        (*_, depth, features), (*_, k, n) = shape_of(factor), (at := any_index(factor))
+        for holder, index in reversed(list(sources(factor, at))):
+            offset, holds_one = flatten(index, shape_of(holder)), type_of(holder).elements
+            if holds_one == depth * features and offset in (n * depth + k, k * features + n):
+                return _Matrix(holder, is_transposed=offset == n * depth + k)
+        return None
+
+
+class _FormsLinear(AtenRewrite):
+    def bias(
+        self, addend: SSAValue, factor: Number, weight: SSAValue, rewriter: PatternRewriter
+    ) -> SSAValue:
+        """`addend * factor`, with one value for each feature."""
+        bias, features = (
+            reshaped(addend, [type_of(addend).elements], rewriter),
+            shape_of(weight)[:1],
+        )
+        if shape_of(bias) != features:
+            expand = aten.ExpandOp(with_shape(bias, features), input=bias, size=features)
+            bias = rewriter.insert(expand).result
+        if factor != 1:
+            bias = rewriter.insert(aten.MulOp(type_of(bias), input=bias, other=factor)).result
+        return self.stored(bias, "bias", rewriter)
+
+
+class FormFromProduct(_FormsLinear):
+    """addmm(b, x, permute(W))  ->  linear(x, W, b), and likewise mm, bmm and an untransposed W"""
 
     @op_type_rewrite_pattern
-    def match_and_rewrite(self, op: AddmmOp | MmOp, rewriter: PatternRewriter) -> None:
-        weight, stored = _under_transpose(op.mat2), self.weights.of(op.mat2)
-        if weight is None and stored is None:
+    def match_and_rewrite(self, op: AddmmOp | MmOp | BmmOp, rewriter: PatternRewriter) -> None:
+        input, type = op.mat1 if isinstance(op, AddmmOp) else op.input, op.result.type
+        addend, alpha, beta = None, 1, 1
+        if isinstance(op, AddmmOp):  # a beta of 0 drops the addend, NaNs and all
+            addend, alpha, beta = None if op.beta == 0 else op.input, op.alpha, op.beta
+        is_bias = addend is not None and is_per_column(addend, type.shape[-1])
+
+        if not self._is_weight(op.mat2):
+            if self._is_weight(input, or_input=False):
+                self.decline(op, "the weight is the left factor")
             return
-        input, bias = (op.mat1, op.input) if isinstance(op, AddmmOp) else (op.input, None)
-        if isinstance(op, AddmmOp) and (op.alpha != 1 or op.beta != 1):
-            return self.decline(op, "alpha or beta is not 1")
-        if bias is not None and shape_of(bias) != op.result.type.shape[1:]:
-            return self.decline(op, "the addend is not one value for each column")
+        if (matrix := _Matrix.behind(op.mat2)) is None:
+            return self.decline(op, "the right factor differs between batches")
+        if alpha == 0 or not isinstance(alpha, int | float) or not isinstance(beta, int | float):
+            return self.decline(op, "alpha is 0, or a factor is a dynamic size")
+        if type.dtype.is_half and (
+            alpha != 1 or (addend is not None and not (is_bias and beta == 1))
+        ):
+            return self.decline(op, f"its parts would each be rounded to {type.dtype.value}")
 
-        if weight is None:
-            assert stored is not None
-            weight = rewriter.insert(self.weights.add(f"{weight_name(op.mat2)}.T", stored.T)).result
+        weight, bias = self._weight(matrix, op.mat2, rewriter), None
+        if addend is not None and is_bias and alpha == 1:
+            bias, addend = self.bias(addend, beta, weight, rewriter), None
+        last = rewriter.insert(
+            in_place_of(op, LinearOp(type, input=input, weight=weight, bias=bias))
+        )
+        if alpha != 1:
+            last = rewriter.insert(aten.MulOp(type, input=last.result, other=alpha))
+        if addend is not None:
+            last = rewriter.insert(AddOp(type, input=last.result, other=addend, alpha=beta))
         self.report(op, f"{op.name} became aten.linear")
-        rewriter.replace(op, LinearOp(op.result.type, input=input, weight=weight, bias=bias))
+        rewriter.replace(op, [], [last.result])
+
+    def _is_weight(self, value: SSAValue, or_input: bool = True) -> bool:
+        while isinstance(value.owner, aten.AliasingOp | aten.CloneOp):
+            value = value.owner.input
+        if isinstance(value.owner, Block):
+            return or_input
+        return isinstance(value.owner, StoredOp) or value in self.constants
+
+    def _weight(self, matrix: _Matrix, factor: SSAValue, rewriter: PatternRewriter) -> SSAValue:
+        depth, features = shape_of(factor)[-2:]
+        if matrix.is_transposed:
+            return self.stored(
+                reshaped(matrix.holder, [features, depth], rewriter), "part", rewriter
+            )
+        untransposed = reshaped(matrix.holder, [depth, features], rewriter)
+        return self.stored(permuted(untransposed, [1, 0], rewriter), "T", rewriter)
 
 
-def _under_transpose(value: SSAValue) -> SSAValue | None:
-    """W, if `value` is the transpose of a weight or of an input."""
-    if isinstance(permute := value.owner, PermuteOp) and permute.order == (1, 0):
-        if isinstance(permute.input, BlockArgument) or isinstance(permute.input.owner, WeightOp):
-            return permute.input
-    return None
-
-
-class AbsorbViews(Rewrite):
-    """view(linear(view(x)))  ->  linear(x), where the views only merge and split leading axes"""
+class AbsorbReshapes(AtenRewrite):
+    """view(linear(view(x)))  ->  linear(x), where the outer view only regroups the rows"""
 
     @op_type_rewrite_pattern
-    def match_and_rewrite(self, split: ViewOp, rewriter: PatternRewriter) -> None:
-        linear = split.input.owner
+    def match_and_rewrite(self, reshape: aten.ReshapeOp, rewriter: PatternRewriter) -> None:
+        linear, type = reshape.input.owner, reshape.result.type
         if not isinstance(linear, LinearOp) or not linear.result.has_one_use():
             return
-        merge = linear.input.owner
-        if not isinstance(merge, ViewOp):
-            return
         features, depth = shape_of(linear.weight)
-        rows = split.result.type.shape[:-1]
-        if shape_of(merge.input) != (*rows, depth) or split.result.type.shape != (*rows, features):
+        if type.shape[-1:] != (features,) or linear.parent is not reshape.parent:
             return
-        whole = LinearOp(
-            split.result.type, input=merge.input, weight=linear.weight, bias=linear.bias
-        )
-        whole.location, whole.result.name_hint = linear.location, linear.result.name_hint
-        rewriter.replace(split, whole)
+        input = reshaped(linear.input, [*type.shape[:-1], depth], rewriter)
+        whole = LinearOp(type, input=input, weight=linear.weight, bias=linear.bias)
+        rewriter.replace(reshape, in_place_of(linear, whole))
+        rewriter.erase(linear)
+
+
+class AbsorbBias(_FormsLinear):
+    """linear(x, W) + b  ->  linear(x, W, b), in either order of the operands"""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, add: AddOp, rewriter: PatternRewriter) -> None:
+        orders = [(add.input, add.other), (add.other, add.input)][: 2 if add.alpha == 1 else 1]
+        for product, addend in orders:
+            if isinstance(product, SSAValue) and isinstance(addend, SSAValue):
+                if isinstance(linear := product.owner, LinearOp) and linear.bias is None:
+                    if self._absorb(add, linear, addend, rewriter):
+                        return
+
+    def _absorb(
+        self, add: AddOp, linear: LinearOp, addend: SSAValue, rewriter: PatternRewriter
+    ) -> bool | None:
+        type = linear.result.type
+        if not is_per_column(addend, type.shape[-1]):
+            return self.decline(add, "the addend varies by row, so it is no bias")
+        if add.result.type != type or type_of(addend).dtype is not type.dtype:
+            return self.decline(add, "the addend changes the rank or the dtype, so it is no bias")
+        if not linear.result.has_one_use() or linear.parent is not add.parent:
+            return self.decline(add, "the product is also used without the addend")
+        bias = self.bias(addend, add.alpha, linear.weight, rewriter)
+        biased = LinearOp(type, input=linear.input, weight=linear.weight, bias=bias)
+        self.report(add, "aten.add became the bias of aten.linear")
+        rewriter.replace(add, in_place_of(linear, biased))
+        rewriter.erase(linear)
+        return True
 
 
 class FormLinear(RewritePass):
     name = "form-linear"
-    REWRITES = (FormFromProduct, AbsorbViews)
+    REWRITES = (FormFromProduct, AbsorbReshapes, AbsorbBias)

@@ -8,7 +8,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.transforms.common_subexpression_elimination import cse
 
-from ...dialects.graph import FuncOp
+from ...dialects.graph import FuncOp, ops_in
 from ...dialects.index import Expr, Shape, at_most
 from ...dialects.kernel import (
     IndexingOp,
@@ -32,7 +32,7 @@ MOST_OPS_IN_A_KERNEL = 160
 class FusionPass(RewritePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         super().apply(ctx, op)
-        for kernel in FuncOp.of(op).block.ops:
+        for kernel in ops_in(FuncOp.of(op).block):
             if isinstance(kernel, KernelOp):
                 cse(kernel)
 

@@ -1,14 +1,26 @@
 """The operators that Stepwell compiles, each as a formula over `kernel` ops."""
 
-from . import creation, elementwise, gathers, norms, products, reductions, views
+from . import (
+    convolution,
+    creation,
+    elementwise,
+    gathers,
+    norms,
+    placements,
+    products,
+    reductions,
+    views,
+)
 from .table import LOWERINGS
 
 __all__ = [
     "LOWERINGS",
+    "convolution",
     "creation",
     "elementwise",
     "gathers",
     "norms",
+    "placements",
     "products",
     "reductions",
     "views",

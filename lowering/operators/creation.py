@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...dialects.aten_call import Number
+from ...dialects.aten.call import Number
 from ...dialects.index import Index
 from ...dialects.tensor import DType
 from ..kernel_builder import KernelBuilder, Tensor
@@ -22,6 +22,11 @@ def full(b: KernelBuilder, size: Sequence[Index], fill_value: Number) -> Tensor:
 @lowers("full_like")
 def full_like(b: KernelBuilder, input: Tensor, fill_value: Number) -> Tensor:
     return constant(b, fill_value)
+
+
+@lowers("empty")
+def empty(b: KernelBuilder, size: Sequence[Index]) -> Tensor:
+    return constant(b, 0)
 
 
 @lowers("arange")

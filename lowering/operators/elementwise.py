@@ -3,11 +3,12 @@
 import math
 import operator
 from collections.abc import Callable
+from typing import Any
 
 from xdsl.dialects import math as ops
 from xdsl.ir import Operation
 
-from ...dialects.aten_call import AtenOp, Number
+from ...dialects.aten.call import AtenOp, Number
 from ...dialects.index import Expr
 from ..kernel_builder import KernelBuilder, Tensor
 from ..scalar import Scalar
@@ -20,8 +21,8 @@ def _unary(name: str, formula: Callable[[Scalar], Scalar], promotes: bool = Fals
         return formula(input)
 
 
-def _binary(name: str, formula: Callable[[Scalar, Scalar], Scalar], promotes: bool = False) -> None:
-    @pointwise(name, promotes)
+def _binary(name: str, formula: Callable[[Scalar, Scalar], Scalar], **options: Any) -> None:
+    @pointwise(name, **options)
     def element(input: Scalar, other: Scalar) -> Scalar:
         return formula(input, other)
 
@@ -45,13 +46,14 @@ _unary("floor", _on_floats(ops.FloorOp))
 _unary("ceil", _on_floats(ops.CeilOp))
 _unary("abs", lambda x: x.apply(ops.AbsFOp) if x.dtype.is_float else (x < 0).select(-x, x))
 _unary("sigmoid", lambda x: 1 / (1 + (-x).apply(ops.ExpOp)))
+_unary("silu", lambda x: x / (1 + (-x).apply(ops.ExpOp)))
 _unary("relu", lambda x: (x < 0).select(x.like(0), x))
 _unary("isnan", lambda x: x.compare("ne", x), promotes=True)
 _unary("bitwise_not", operator.invert)
 _unary("logical_not", operator.invert)
 
-_binary("mul", operator.mul)
-_binary("div", operator.truediv)
+_binary("mul", operator.mul, unrounded="other")
+_binary("div", operator.truediv, unrounded="other")
 _binary("maximum", Scalar.maximum)
 _binary("minimum", Scalar.minimum)
 for family in ("bitwise", "logical"):
@@ -87,7 +89,7 @@ def hardtanh(input: Scalar, min_val: Scalar, max_val: Scalar) -> Scalar:
     return clamp(input, min_val, max_val)
 
 
-@pointwise("leaky_relu")
+@pointwise("leaky_relu", unrounded="negative_slope")
 def leaky_relu(input: Scalar, negative_slope: Scalar) -> Scalar:
     return (input > 0).select(input, input * negative_slope)
 

@@ -1,22 +1,25 @@
 """Matrix products and attention."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from xdsl.dialects import math as ops
 
-from ...dialects.aten_call import Number
-from ...dialects.index import Expr, Shape
+from ...dialects.aten import GemmPermuteOp
+from ...dialects.aten.call import Number
+from ...dialects.index import Expr, Index, Shape, flatten, unflatten
 from ...dialects.tensor import DType
 from ..kernel_builder import Factors, Formula, KernelBuilder, Tensor
 from ..scalar import Scalar
 from .reductions import Rows, softmax
-from .table import lowers
+from .table import LOWERINGS, lowers
 
 # The attention schedule keeps a block of queries and of results on the stack.
 LARGEST_FUSED_HEAD = 512
 
 
-def _dot(b: KernelBuilder, depth: Expr, factors: Factors) -> Scalar:
+def dot(b: KernelBuilder, depth: Expr, factors: Factors) -> Scalar:
     if b.result.dtype.is_float and depth != 0:
         return b.contract(depth, factors)
     return b.sum((depth,), lambda k: Scalar.__mul__(*factors(k)), b.result.dtype)
@@ -24,7 +27,7 @@ def _dot(b: KernelBuilder, depth: Expr, factors: Factors) -> Scalar:
 
 def _matmul(b: KernelBuilder, lhs: Tensor, rhs: Tensor, *i: Expr) -> Scalar:
     *batch, row, column = i
-    return _dot(b, lhs.shape[-1], lambda k: (lhs[*batch, row, k], rhs[*batch, k, column]))
+    return dot(b, lhs.shape[-1], lambda k: (lhs[*batch, row, k], rhs[*batch, k, column]))
 
 
 @lowers("mm", "bmm")
@@ -37,7 +40,7 @@ def addmm(
     b: KernelBuilder, input: Tensor, mat1: Tensor, mat2: Tensor, beta: Number = 1, alpha: Number = 1
 ) -> Tensor:
     def scaled(x: Scalar, factor: Number) -> Scalar:
-        return x if factor == 1 else x * b.scalar(factor, x.dtype)
+        return x if factor == 1 else x * b.scalar(factor, x.dtype.computed)
 
     def element(*i: Expr) -> Scalar:
         # As in BLAS, a factor of 0 drops its term, NaNs and all.
@@ -52,8 +55,49 @@ def addmm(
 def linear(b: KernelBuilder, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     def element(*i: Expr) -> Scalar:
         *row, feature = i
-        product = _dot(b, weight.shape[1], lambda k: (input[*row, k], weight[feature, k]))
+        product = dot(b, weight.shape[1], lambda k: (input[*row, k], weight[feature, k]))
         return product if bias is None else product + bias[feature]
+
+    return b.define(element)
+
+
+@lowers("gemm_permute")
+def gemm_permute(
+    b: KernelBuilder,
+    input: Tensor,
+    other: Tensor,
+    bias: Tensor | None,
+    transposed: bool,
+    activation: Sequence[Any],
+    size: Sequence[Index],
+    dims: Sequence[int],
+) -> Tensor:
+    assert isinstance(b.origin, GemmPermuteOp)
+    shape, split, batched = b.origin.product_shape, b.origin.split, other.rank - 2
+    assert split is not None
+
+    def element(*i: Expr) -> Scalar:
+        unpermuted = [i[dims.index(axis)] for axis in range(len(dims))]
+
+        def merged(first: int, last: int | None, extents: Shape) -> Shape:
+            return unflatten(flatten(unpermuted[first:last], size[first:last]), extents)
+
+        batch = merged(0, split.rows, shape[:batched])
+        row = merged(split.rows, split.columns, shape[batched:-1])
+        (column,) = merged(split.columns, None, shape[-1:])
+
+        def factors(k: Expr) -> tuple[Scalar, Scalar]:
+            return input[*batch, *row, k], other[
+                *batch, *((column, k) if transposed else (k, column))
+            ]
+
+        value = dot(b, input.shape[-1], factors)
+        if bias is not None:
+            value += bias.broadcast(*batch, *row, column)
+        if activation:
+            name, *arguments = activation
+            return LOWERINGS[f"aten.{name}"].apply(b, value.to(b.result.dtype), arguments)
+        return value
 
     return b.define(element)
 
@@ -84,7 +128,7 @@ def attention(
         def factors(k: Expr) -> tuple[Scalar, Scalar]:
             return query.broadcast(*batch, row, k), read(key, *batch, column, k)
 
-        score = _dot(b, depth, factors)
+        score = dot(b, depth, factors)
         if scale is None:
             score *= 1 / b.scalar(depth, DType.f64).maximum(1).apply(ops.SqrtOp)
         else:
@@ -104,7 +148,7 @@ def attention(
     if all(0 < (head.constant or 0) <= LARGEST_FUSED_HEAD for head in (depth, value.shape[-1])):
         return b.define(lambda *i: b.attend(keys, with_value(score, i)))
     weights = _softmax_or_zeros(b, b.map([*b.result.shape[:-1], keys], score))
-    return b.define(lambda *i: _dot(b, keys, with_value(weights.broadcast, i)))
+    return b.define(lambda *i: dot(b, keys, with_value(weights.broadcast, i)))
 
 
 def _softmax_or_zeros(b: KernelBuilder, scores: Tensor) -> Tensor:

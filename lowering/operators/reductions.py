@@ -7,7 +7,7 @@ from typing import TypeAlias
 from xdsl.dialects import math as ops
 
 from ...dialects.aten import reduced_axes, reduced_shape
-from ...dialects.aten_call import AtenOp
+from ...dialects.aten.call import AtenOp
 from ...dialects.index import Expr, Shape, product
 from ...dialects.kernel import Combiner
 from ...dialects.tensor import DType
@@ -51,7 +51,7 @@ class Rows:
 
     def mean(self, formula: Formula, dtype: DType, correction: float = 0) -> Tensor:
         def reduce(element: Formula) -> Scalar:
-            count = self.b.scalar(product(self.extents), dtype)
+            count = self.b.scalar(product(self.extents), dtype.computed)
             divisor = (count - correction).maximum(0) if correction else count
             return self.b.sum(self.extents, element, dtype) / divisor
 
@@ -130,6 +130,19 @@ def amin(b: KernelBuilder, input: Tensor, dim: Dims = None, keepdim: bool = Fals
 def any_(b: KernelBuilder, input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     rows = Rows(b, input.shape, ()) if dim == () else Rows.of(input, dim)  # here, none means none
     return reshape(b, rows.sum(lambda *i: input[i].to(DType.bool), DType.bool))
+
+
+@lowers("cumsum")
+def cumsum(b: KernelBuilder, input: Tensor, dim: int) -> Tensor:
+    if input.rank == 0 or product(input.shape) == 0:
+        return reshape(b, input)
+    dtype, axis = b.result.dtype, dim % input.rank
+    total = DType.f64 if dtype.is_float else DType.i64
+    sums = b.scan(
+        (*input.shape[:axis], *input.shape[axis + 1 :], input.shape[axis]),
+        lambda *i: input[[*i[:axis], i[-1], *i[axis:-1]]].to(dtype).to(total),
+    )
+    return b.define(lambda *i: sums[[*i[:axis], *i[axis + 1 :], i[axis]]])
 
 
 def _softmax_parts(input: Tensor, dim: int) -> tuple[Formula, Tensor]:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, get_args, get_origin
 
 from ...dialects import aten
-from ...dialects.aten_call import REQUIRED, AtenOp, Kind, Number, Parameter
-from ...dialects.index import Expr
+from ...dialects.aten.call import REQUIRED, AtenOp, Kind, Number, Parameter
+from ...dialects.index import Shape
 from ...dialects.tensor import DType
 from ..kernel_builder import KernelBuilder, Tensor
 from ..scalar import Scalar
@@ -26,6 +26,14 @@ class Lowering:
     build: Callable[..., Tensor | Sequence[Tensor]]
     refusal: Refusal | None
     """Given an op, says what about it is not supported, if anything."""
+    element: Callable[..., Scalar] | None = None
+    """For an element-wise operator, `element(b, index, **arguments)`."""
+
+    def apply(self, b: KernelBuilder, input: Scalar, arguments: Sequence[Any]) -> Scalar:
+        """An element-wise operator on one element, with numbers for its further parameters."""
+        assert self.element is not None, f"{self.op_type.name} is not element-wise"
+        named = zip(self.op_type.parameters(), [input, *arguments], strict=True)
+        return self.element(b, (), **dict(named))
 
 
 LOWERINGS: dict[str, Lowering] = {}
@@ -43,31 +51,35 @@ def lowers(*names: str, refusal: Refusal | None = None) -> Callable[[Function], 
 
 
 def pointwise(
-    name: str, promotes: bool = False, refusal: Refusal | None = None
+    name: str, promotes: bool = False, refusal: Refusal | None = None, unrounded: str = ""
 ) -> Callable[[Function], Function]:
     """Registers a formula for one element. Parameters of type `Scalar` are broadcast.
 
     They arrive in the result's dtype, or with `promotes`, in the dtype that they have in common.
+    As in PyTorch, a number given for the parameter `unrounded` is not rounded to a half type first.
     """
 
     def register(formula: Function) -> Function:
         parameters = _parameters(formula, skip=0)
 
-        def build(b: KernelBuilder, **arguments: Any) -> Tensor:
+        def element(b: KernelBuilder, at: Shape, /, **arguments: Any) -> Scalar:
             operands = {
                 name: value
                 for name, value in arguments.items()
                 if parameters[name].kind is Kind.OPERAND and value is not None
             }
             dtype = common_dtype(list(operands.values())) if promotes else b.result.dtype
+            for name, value in operands.items():
+                if not isinstance(value, Scalar):
+                    is_number = not isinstance(value, Tensor) or value.rank == 0
+                    exact = name == unrounded and is_number
+                    arguments[name] = b.operand(value, at, dtype.computed if exact else dtype)
+            return formula(**arguments)
 
-            def element(*index: Expr) -> Scalar:
-                scalars = {name: b.operand(x, index, dtype) for name, x in operands.items()}
-                return formula(**arguments | scalars)
+        def build(b: KernelBuilder, **arguments: Any) -> Tensor:
+            return b.define(lambda *i: element(b, i, **arguments))
 
-            return b.define(element)
-
-        _register(name, parameters, aten.PointwiseOp, build, refusal)
+        _register(name, parameters, aten.PointwiseOp, build, refusal, element)
         return formula
 
     return register
@@ -81,6 +93,8 @@ def common_dtype(operands: Sequence[Tensor | Number]) -> DType:
 
     def widest(dtypes: list[DType]) -> DType:
         widest = max(dtypes, key=list(DType).index)
+        if widest is DType.bf16 and DType.f16 in dtypes:
+            return DType.f32
         return DType.i16 if widest is DType.i8 and DType.u8 in dtypes else widest
 
     of_number = {bool: DType.bool, float: DType.f32}
@@ -99,10 +113,11 @@ def _register(
     base: type[AtenOp],
     build: Callable[..., Any],
     refusal: Refusal | None,
+    element: Callable[..., Scalar] | None = None,
 ) -> None:
     op_type = aten.OPERATORS.get(f"aten.{name}") or aten.declare(name, parameters, base)
     assert op_type.parameters().keys() == parameters.keys(), f"{name} differs from its op class"
-    LOWERINGS[op_type.name] = Lowering(op_type, build, refusal)
+    LOWERINGS[op_type.name] = Lowering(op_type, build, refusal, element)
 
 
 def _parameters(function: Callable[..., Any], skip: int) -> dict[str, Parameter[Any]]:

@@ -25,7 +25,7 @@ def replaced(index: Sequence[Index], axis: int, *positions: Index) -> list[Index
     return [*index[:axis], *positions, *index[axis + 1 :]]
 
 
-def _from_start(position: Index, extent: Expr) -> Expr:
+def from_start(position: Index, extent: Expr) -> Expr:
     """Resolve a position that counts from the end if it is negative."""
     if at_most(0, position):
         return Expr.of(position)
@@ -64,7 +64,7 @@ def permute(b: KernelBuilder, input: Tensor, dims: Sequence[int]) -> Tensor:
 def select(b: KernelBuilder, input: Tensor, dim: int, index: Index) -> Tensor:
     axis, extent = dim % input.rank, input.shape[dim]
     b.require(minimum(extent - index - 1, extent + index), f"index {index} to lie within {extent}")
-    return b.define(lambda *i: input[[*i[:axis], _from_start(index, extent), *i[axis:]]])
+    return b.define(lambda *i: input[[*i[:axis], from_start(index, extent), *i[axis:]]])
 
 
 @lowers("slice")
@@ -76,7 +76,7 @@ def slice_(
     end: Index | None = None,
     step: Index = 1,
 ) -> Tensor:
-    first = _from_start(0 if start is None else start, input.shape[dim])
+    first = from_start(0 if start is None else start, input.shape[dim])
     return b.define(lambda *i: input[replaced(i, dim, first + i[dim] * step)])
 
 
@@ -88,6 +88,27 @@ def split(
         return b.map(shape, lambda *i: input[replaced(i, dim, first + i[dim])], input.dtype)
 
     return list(map(part, map(shape_of, b.origin.results), accumulate(split_sizes, initial=0)))
+
+
+@lowers("diagonal")
+def diagonal(
+    b: KernelBuilder, input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Tensor:
+    def element(*i: Expr) -> Scalar:
+        along = {dim1 % input.rank: max(-offset, 0), dim2 % input.rank: max(offset, 0)}
+        others = iter(i)
+        return input[[i[-1] + along[n] if n in along else next(others) for n in range(input.rank)]]
+
+    return b.define(element)
+
+
+@lowers("repeat")
+def repeat(b: KernelBuilder, input: Tensor, repeats: Sequence[Index]) -> Tensor:
+    def element(*i: Expr) -> Scalar:
+        own = zip(i[len(i) - input.rank :], input.shape, strict=True)
+        return input[[position % extent for position, extent in own]]
+
+    return b.define(element)
 
 
 @lowers("cat")

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.dialects import arith, vector
-from xdsl.dialects.builtin import AnyFloat, FloatAttr, IntegerAttr, IntegerType, i1, i8, i64
+from xdsl.dialects.builtin import AnyFloat, FloatAttr, IntegerAttr, IntegerType, i1, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from ...dialects.index import Expr, at_most, ceil_div, flatten, product
@@ -22,7 +22,7 @@ from ...dialects.kernel import (
     ReduceOp,
 )
 from .. import axes
-from ..emitter import element_type, with_lanes
+from ..emitter import with_lanes
 from ..loop_builder import INDEX, Lanes, LoopBuilder
 from ..target import Target
 from ..vector_math import EXPANSIONS
@@ -87,8 +87,6 @@ class Body:
     def store_result(self) -> None:
         b, kernel = self.function.b, self.function.kernel
         value = self[kernel.yielded[0]]
-        if element_type(value) == i1:
-            value = b.apply(arith.ExtUIOp, value, result=i8)
         offset = flatten([self.point[axis] for axis in kernel.axes], kernel.extents)
         b.store(value, self.function.output, offset, self.lanes)
 

@@ -29,9 +29,9 @@ from xdsl.printer import Printer
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
-from .index import Expr
-from .syntax import parse_expr, parse_optional_value, parse_text
-from .tensor import TensorType, parse_tensor_type
+from ..index import Expr
+from ..syntax import parse_expr, parse_optional_value, parse_text
+from ..tensor import TensorType, parse_tensor_type
 
 T = TypeVar("T")
 Number: TypeAlias = bool | int | float | Expr

@@ -1,0 +1,32 @@
+"""Compile-time arithmetic is done in float64, and rounded once to the dtype that is stored."""
+
+import numpy as np
+
+from ...dialects.tensor import BFLOAT16, DType
+
+_MANTISSA_BITS = {DType.bf16: 7, DType.f16: 10, DType.f32: 23, DType.f64: 52}
+
+
+def spacing(dtype: DType) -> float:
+    """The distance from 1 to the next number."""
+    return 2.0 ** -_MANTISSA_BITS[dtype]
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    """The same numbers in float64."""
+    if array.dtype == BFLOAT16:
+        array = np.asarray(array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    with np.errstate(invalid="ignore"):
+        return array.astype(np.float64)
+
+
+def rounded(wide: np.ndarray, dtype: DType) -> np.ndarray:
+    """The nearest numbers of a float dtype. Ties go to even, and overflow to infinity."""
+    with np.errstate(all="ignore"):
+        if dtype is not DType.bf16:
+            return np.asarray(wide).astype(dtype.numpy)
+        # Going through float32 would round twice. bfloat16 has its exponents, so count in steps.
+        exponent = np.maximum(np.frexp(wide)[1] - 1, np.finfo(np.float32).minexp)
+        step = np.ldexp(spacing(dtype), exponent)
+        exact = np.asarray(np.rint(wide / step) * step, np.float32)
+        return np.asarray(exact.view(np.uint32) >> 16, np.uint16).view(BFLOAT16)

@@ -1,0 +1,76 @@
+"""Follows one element through chains of reshapes, permutes and expands, as a symbolic index."""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from xdsl.ir import Operation, SSAValue
+
+from ...dialects import index
+from ...dialects.aten import ExpandOp, PermuteOp, ReshapeOp
+from ...dialects.index import Expr, Shape, flatten, unflatten
+from ...dialects.tensor import shape_of
+
+# These keep every element exactly once.
+RearrangingOp: TypeAlias = ReshapeOp | PermuteOp
+
+
+def any_index(value: SSAValue) -> Shape:
+    """An index into `value` with a variable for each axis."""
+    return tuple(index.axis(f"i{n}", extent) for n, extent in enumerate(shape_of(value)))
+
+
+def index_in_input(op: RearrangingOp | ExpandOp, at: Shape) -> Shape:
+    if isinstance(op, PermuteOp):
+        return tuple(at[op.order.index(axis)] for axis in range(len(at)))
+    if isinstance(op, ExpandOp):
+        return broadcast_index(shape_of(op.input), at)
+    return unflatten(flatten(at, op.result.type.shape), shape_of(op.input))
+
+
+def index_in_result(op: RearrangingOp, at: Shape) -> Shape:
+    if isinstance(op, PermuteOp):
+        return tuple(at[axis] for axis in op.order)
+    return unflatten(flatten(at, shape_of(op.input)), op.result.type.shape)
+
+
+def broadcast_index(shape: Shape, at: Sequence[Expr]) -> Shape:
+    own = zip(at[len(at) - len(shape) :], shape, strict=True)
+    return tuple(Expr() if extent == 1 else position for position, extent in own)
+
+
+def sources(value: SSAValue, at: Shape) -> Iterator[tuple[SSAValue, Shape]]:
+    """`value` and each tensor that it is a view of, with the index of the element `at` there."""
+    yield value, at
+    while isinstance(op := value.owner, RearrangingOp | ExpandOp):
+        value, at = op.input, index_in_input(op, at)
+        yield value, at
+
+
+def reshaped_from(value: SSAValue) -> list[SSAValue]:
+    """`value`, and each tensor that it is a reshape of."""
+    chain = [value]
+    while isinstance(op := chain[-1].owner, ReshapeOp):
+        chain.append(op.input)
+    return chain
+
+
+def rearrangements(value: SSAValue) -> list[SSAValue]:
+    """`value`, and all that reshapes and permutes make of it."""
+    found = [value]
+    for form in found:
+        found += [op.result for op in users(form) if isinstance(op, RearrangingOp)]
+    return found
+
+
+def users(value: SSAValue) -> list[Operation]:
+    return list(dict.fromkeys(use.operation for use in value.uses))
+
+
+def depends_only_on(at: Sequence[Expr], axis: Expr) -> bool:
+    return all(variable in axis.variables for position in at for variable in position.variables)
+
+
+def is_per_column(addend: SSAValue, columns: Expr) -> bool:
+    """Whether `addend`, when broadcast, is the same in every row of that many columns."""
+    shape = shape_of(addend)
+    return all(extent == 1 for extent in shape[:-1]) and shape[-1:] in ((), (1,), (columns,))

@@ -1,0 +1,123 @@
+"""Turns `self.total = self.total + x` into a write to the buffer, while the model is traced.
+
+Export follows such assignments only on the outermost module, and loses the buffer's old value if
+that is returned. It drops assignments to other tensor attributes without a trace.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.nn.modules.module import _global_buffer_registration_hooks as _registration_hooks
+from torch.utils import _pytree as pytree
+
+from ...errors import CompileError
+from .stored import share_storage
+
+_CONVERSIONS = {"aten.to", "aten._to_copy", "aten.type_as", "aten.detach", "aten.alias"}
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """A place in the model that holds a tensor, and the tensor that it held before the call."""
+
+    path: str
+    table: dict[str, Any]
+    key: str
+    old: torch.Tensor
+    is_registered: bool
+
+    @property
+    def new(self) -> Any:
+        return self.table.get(self.key)
+
+    @property
+    def can_be_written(self) -> bool:
+        if not self.is_registered or not isinstance(new := self.new, torch.Tensor):
+            return False
+        is_static = all(isinstance(extent, int) for extent in new.shape)
+        return is_static and (new.shape, new.dtype) == (self.old.shape, self.old.dtype)
+
+
+class Assignments:
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._slots: list[_Slot] = []
+        self._depth = 0
+        self._lost: list[_Slot] = []
+
+    @contextmanager
+    def as_writes(self) -> Iterator[None]:
+        self._users_hooks = set(_registration_hooks)
+        with ExitStack() as hooks:
+            hooks.enter_context(self._model.register_forward_pre_hook(self._before, prepend=True))
+            hooks.enter_context(self._model.register_forward_hook(self._after))
+            yield
+
+    def refuse_lost(self, program: ExportedProgram) -> None:
+        """An assignment that is no write matters if the next call would read what it assigned."""
+        read = {node.name for node in program.graph.find_nodes(op="placeholder") if node.users}
+        targets = {s.target for s in program.graph_signature.input_specs if s.arg.name in read}
+        constants = [tensor for name, tensor in program.constants.items() if name in targets]
+        for slot in self._lost:
+            if slot.path in targets or any(slot.old is tensor for tensor in constants):
+                raise CompileError(
+                    f"The model reads {slot.path} and assigns to it, which would not carry over to "
+                    "the next call.\nMake it a buffer, with register_buffer, and keep its shape "
+                    "and its dtype."
+                )
+
+    def _before(self, *_: Any) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self._slots = list(_slots(self._model))
+            for exports_own in set(_registration_hooks) - self._users_hooks:
+                del _registration_hooks[exports_own]
+
+    def _after(self, model: torch.nn.Module, args: Any, result: Any) -> Any:
+        self._depth -= 1
+        if self._depth:
+            return None
+        changed = [slot for slot in self._slots if not _is_converted(slot.new, slot.old)]
+        written = [slot for slot in changed if slot.can_be_written]
+        self._lost += [slot for slot in changed if not slot.can_be_written]
+        if not written:
+            return None
+
+        def kept(tensor: torch.Tensor) -> torch.Tensor:
+            in_danger = any(share_storage(tensor, slot.old) for slot in written)
+            return tensor.clone() if in_danger else tensor
+
+        result, values = pytree.tree_map_only(
+            torch.Tensor, kept, (result, [s.new for s in written])
+        )
+        for slot, value in zip(written, values, strict=True):
+            slot.table[slot.key] = slot.old.copy_(value)
+        return result
+
+
+def _slots(model: torch.nn.Module) -> Iterator[_Slot]:
+    for prefix, module in model.named_modules():
+        for table in (module._buffers, module._parameters, vars(module)):
+            for key, value in table.items():
+                path, is_registered = f"{prefix}.{key}".lstrip("."), table is not vars(module)
+                if isinstance(value, torch.Tensor):
+                    yield _Slot(path, table, key, value, is_registered)
+
+
+def _is_converted(new: Any, old: torch.Tensor) -> bool:
+    """Whether `new` is `old`, or as in `self.mask = self.mask.to(x)`, the same again next time."""
+    mode = get_proxy_mode()
+    if new is old or mode is None or not isinstance(new, torch.Tensor):
+        return new is old
+    traced: list[Any] = [get_proxy_slot(tensor, mode.tracer, None) for tensor in (new, old)]
+    node, origin = (slot and slot.proxy.node for slot in traced)
+    while node and str(getattr(node.target, "overloadpacket", "")) in _CONVERSIONS:
+        node = node.args[0]
+    if node and node.op == "get_attr":
+        return getattr(mode.tracer.root, node.target, None) is old
+    return node is not None and node is origin

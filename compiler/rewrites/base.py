@@ -1,0 +1,63 @@
+"""What the rewrites on the `aten` level build new ops with."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from xdsl.ir import SSAValue
+from xdsl.pattern_rewriter import PatternRewriter
+
+from ...dialects import aten
+from ...dialects.aten.call import AtenOp
+from ...dialects.graph import WeightOp
+from ...dialects.index import Expr, Index
+from ...dialects.tensor import TensorType, shape_of, type_of
+from ...lowering.compilation import Compilation
+from ...lowering.rewriting import Rewrite
+from ..analysis.constants import Constants
+from ..analysis.views import reshaped_from
+
+
+class AtenRewrite(Rewrite):
+    def __init__(self, compilation: Compilation, stage: str) -> None:
+        super().__init__(compilation, stage)
+        self.constants = Constants(compilation.weights)
+
+    def weight(self, name: str, array: np.ndarray, rewriter: PatternRewriter) -> SSAValue:
+        return rewriter.insert(self.weights.add(name, array)).result
+
+    def stored(self, value: SSAValue, suffix: str, rewriter: PatternRewriter) -> SSAValue:
+        """`value` as a weight of its own if it is constant, so that it is packed ahead of time."""
+        if isinstance(value.owner, WeightOp) or value not in self.constants:
+            return value
+        name = f"{self.constants.name(value)}.{suffix}"
+        return self.weight(name, self.constants.of(value), rewriter)
+
+    def layer_name(self, weight: SSAValue) -> str:
+        return self.constants.name(weight).removesuffix(".T").removesuffix(".weight")
+
+
+def in_place_of(old: AtenOp, new: AtenOp) -> AtenOp:
+    """A product that takes its neighbours in keeps its own name and source line."""
+    new.location, new.result.name_hint = old.location, old.result.name_hint
+    return new
+
+
+def with_shape(value: SSAValue, shape: Sequence[Index]) -> TensorType:
+    return TensorType.of(type_of(value).dtype, shape)
+
+
+def reshaped(value: SSAValue, shape: Sequence[Index], rewriter: PatternRewriter) -> SSAValue:
+    """`value` in another shape. An earlier form of it that has this shape is used again."""
+    chain, wanted = reshaped_from(value)[::-1], tuple(map(Expr.of, shape))
+    if earlier := next((form for form in chain if shape_of(form) == wanted), None):
+        return earlier
+    return rewriter.insert(
+        aten.ViewOp(with_shape(value, shape), input=chain[0], size=wanted)
+    ).result
+
+
+def permuted(value: SSAValue, dims: Sequence[int], rewriter: PatternRewriter) -> SSAValue:
+    if list(dims) == sorted(dims):
+        return value
+    type = with_shape(value, [shape_of(value)[axis] for axis in dims])
+    return rewriter.insert(aten.PermuteOp(type, input=value, dims=dims)).result

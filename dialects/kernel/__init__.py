@@ -1,0 +1,49 @@
+"""Level 2: each tensor is a formula for one of its elements.
+
+    %y = kernel.map (%i < batch, %j < 10) -> f32 {
+      %dot = kernel.contract (%k < 64) {
+        %a = kernel.load %x[%i, %k]
+        %w = kernel.load %weight[%j, %k]
+        kernel.yield %a, %w
+      }
+      %b = kernel.load %bias[%j]
+      %sum = arith.addf %dot, %b : f32
+      kernel.yield %sum
+    }
+
+A view is a map that only loads. Fusion, of every kind, replaces a load by the formula behind it.
+"""
+
+from xdsl.ir import Dialect
+
+from ..home import HomeAttr
+from .indexing import IndexingOp, IndexOp, LoadOp, PositionOp
+from .kernels import CheckOp, KernelOp, MapOp, ScanOp, ScatterOp, TensorOp, kernel_of
+from .loops import LoopOp, YieldOp
+from .reductions import AttendOp, Combiner, ContractOp, ProductOp, ReduceOp
+
+__all__ = [
+    "AttendOp",
+    "CheckOp",
+    "Combiner",
+    "ContractOp",
+    "IndexOp",
+    "IndexingOp",
+    "Kernel",
+    "KernelOp",
+    "LoadOp",
+    "LoopOp",
+    "MapOp",
+    "PositionOp",
+    "ProductOp",
+    "ReduceOp",
+    "ScanOp",
+    "ScatterOp",
+    "TensorOp",
+    "YieldOp",
+    "kernel_of",
+]
+
+_KERNELS = MapOp, ScanOp, ScatterOp, CheckOp
+_IN_A_BODY = ReduceOp, ContractOp, AttendOp, LoadOp, IndexOp, PositionOp, YieldOp
+Kernel = Dialect("kernel", [*_KERNELS, *_IN_A_BODY], [HomeAttr])

@@ -1,0 +1,137 @@
+"""The ops that loop inside a body, and give one number."""
+
+from __future__ import annotations
+
+from typing import ClassVar, Literal, Self, TypeAlias, get_args
+
+from xdsl.dialects.builtin import AnyFloat, IntegerType, StringAttr, UnitAttr
+from xdsl.ir import SSAValue
+from xdsl.irdl import (
+    irdl_op_definition,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    traits_def,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import Pure
+from xdsl.utils.exceptions import VerifyException
+
+from .indexing import LoadOp
+from .loops import LoopOp, first_yielded, parse_axes, parse_body
+
+Combiner: TypeAlias = Literal["sum", "prod", "max", "min"]
+
+
+@irdl_op_definition
+class ReduceOp(LoopOp):
+    """The sum, product, maximum or minimum of what the body yields. Integers count as signed."""
+
+    name = "kernel.reduce"
+
+    combiner = prop_def(StringAttr)
+    result = result_def(IntegerType | AnyFloat)
+    traits = traits_def(Pure())
+
+    def verify_body(self) -> None:
+        if self.combiner.data not in get_args(Combiner):
+            raise VerifyException(f"unknown reduction {self.combiner.data}")
+        if self.result.type != self.yielded[0].type:
+            raise VerifyException("a reduction has the type of what it yields")
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self.combiner.data}")
+        self.print_axes(printer)
+        self.print_body(printer)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        combiner = StringAttr(parser.parse_identifier())
+        axes, extents = parse_axes(parser)
+        block = parse_body(parser, axes)
+        return cls.over(extents, block, [first_yielded(block).type], combiner=combiner)
+
+
+class ProductOp(LoopOp):
+    """A sum over one axis that is computed in register tiles, from two yielded factors."""
+
+    YIELDS: ClassVar[int] = 2
+
+    result = result_def(AnyFloat)
+    traits = traits_def(Pure())
+
+    def verify_body(self) -> None:
+        if len(self.axes) != 1 or any(value.type != self.result.type for value in self.yielded):
+            raise VerifyException(f"{self.name} has one axis, and yields values of its own type")
+        if not isinstance(self.yielded[1].owner, LoadOp):
+            raise VerifyException(f"the second value of {self.name} must be a plain load")
+
+    @property
+    def rhs(self) -> LoadOp:
+        return _load_of(self.yielded[1])
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" packed" if "packed" in self.properties else "")
+        self.print_axes(printer)
+        self.print_body(printer)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        packed = {"packed": UnitAttr()} if parser.parse_optional_keyword("packed") else {}
+        axes, extents = parse_axes(parser)
+        block = parse_body(parser, axes)
+        return cls.over(extents, block, [first_yielded(block).type], **packed)
+
+
+@irdl_op_definition
+class ContractOp(ProductOp):
+    """The sum of `lhs * rhs`, two loads.
+
+    When `packed`, the rhs tensor has the shape [batch, panel, depth, width]: its columns are cut
+    into panels of equal width, and the last panel is padded.
+    """
+
+    name = "kernel.contract"
+
+    packed = opt_prop_def(UnitAttr)
+    traits = traits_def(Pure())
+
+    @property
+    def lhs(self) -> LoadOp:
+        return _load_of(self.yielded[0])
+
+    def verify_body(self) -> None:
+        super().verify_body()
+        if not isinstance(self.yielded[0].owner, LoadOp):
+            raise VerifyException("the first value of kernel.contract must be a plain load")
+        if (parent := self.parent_op()) is None or parent.name not in ("kernel.map", AttendOp.name):
+            raise VerifyException("kernel.contract belongs in kernel.map or kernel.attend")
+        if self.packed and self.rhs.source_type.rank != 4:
+            raise VerifyException("a packed operand has rank 4")
+
+
+@irdl_op_definition
+class AttendOp(ProductOp):
+    """The sum of `softmax(score) * value`, or 0 where every score is -inf.
+
+    The score is any formula around one `kernel.contract`, of a query and a key.
+    """
+
+    name = "kernel.attend"
+
+    @property
+    def similarity(self) -> ContractOp:
+        return next(op for op in self.block.ops if isinstance(op, ContractOp))
+
+    def verify_body(self) -> None:
+        super().verify_body()
+        if (parent := self.parent_op()) is None or parent.name != "kernel.map":
+            raise VerifyException("kernel.attend belongs in kernel.map")
+        if [type(op) for op in self.block.ops if op.regions] != [ContractOp]:
+            raise VerifyException("a score holds one kernel.contract and no other reduction")
+
+
+def _load_of(factor: SSAValue) -> LoadOp:
+    assert isinstance(factor.owner, LoadOp)
+    return factor.owner

@@ -1,0 +1,43 @@
+"""The schedules for scans and scatters, whose elements have to be taken in order."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from xdsl.dialects import arith
+from xdsl.ir import SSAValue
+
+from ...dialects.index import Expr, flatten
+from ...dialects.kernel import ScanOp, ScatterOp
+from ...dialects.tensor import DType
+from ..axes import count_points, unflatten
+from ..loop_builder import INDEX
+from .body import KernelFunction
+from .tiles import FMA_LATENCY
+
+
+def schedule_scan(f: KernelFunction, scan: ScanOp) -> None:
+    """Each row is a task."""
+    b, (*rows, along), length = f.b, scan.axes, scan.extents[-1]
+    with b.tasks(count_points(rows), cycles=length * FMA_LATENCY) as (row,):
+
+        def step(k: Expr, so_far: Sequence[SSAValue]) -> list[SSAValue]:
+            total = b.add(so_far[0], f.at(unflatten(row, rows) | {along: k})[scan.yielded[0]])
+            b.store(total, f.output, flatten([row, k], [count_points(rows), length]))
+            return [total]
+
+        b.fold(length, [b.constant(0, scan.yielded[0].type)], step)
+
+
+def schedule_scatter(f: KernelFunction, scatter: ScatterOp) -> None:
+    """One task, so that of two updates to an element the later wins. The output holds the base."""
+    b, type = f.b, scatter.result.type
+    with b.tasks(1, cycles=count_points(scatter.axes)), ExitStack() as loops:
+        point = [loops.enter_context(b.loop(extent)) for extent in scatter.extents]
+        body = f.at(dict(zip(scatter.axes, point, strict=True)))
+        position, value = (body[yielded] for yielded in scatter.yielded)
+        offset = b.bind(b.apply(arith.IndexCastOp, position, result=INDEX), type.elements)
+        if scatter.accumulate and type.dtype is DType.bool:
+            value = b.apply(arith.OrIOp, value, b.compare("ne", b.load(f.output, offset), 0))
+        elif scatter.accumulate:
+            value = b.add(b.load(f.output, offset), value)
+        b.store(value, f.output, offset)

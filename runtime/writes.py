@@ -1,0 +1,65 @@
+"""Inputs that the model changes in place."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from .arrays import as_view
+from .memory import address_of
+from .signature import Input
+
+# Whether two strided arrays overlap is NP-hard in general. Slices of one array take a few steps.
+_MOST_OVERLAP_WORK = 100_000
+
+
+def require_writable(
+    written: Sequence[int], values: Sequence[Any], inputs: Sequence[Input]
+) -> None:
+    """The graph was made for separate inputs, so a write must not show through another."""
+    views = list(map(as_view, values, inputs))
+    for n in written:
+        if fault := _fault(values[n], views[n]):
+            raise InputError(f"The model writes to {inputs[n].name}, but {fault}.\nPass a copy.")
+        for other, (value, view) in enumerate(zip(values, views, strict=True)):
+            memory = as_view(value._neg_view(), inputs[other]) if _is_negated(value) else view
+            if other != n and _overlap(views[n], memory):
+                raise InputError(
+                    f"The model writes to {inputs[n].name}, which shares memory with "
+                    f"{inputs[other].name}.\nPass a copy of one of them."
+                )
+
+
+def write_back(dense: np.ndarray, value: Any, input: Input) -> None:
+    """The code has written `dense`, which is the caller's own memory unless that has gaps."""
+    view = as_view(value, input)
+    if address_of(view) != address_of(dense):
+        view[...] = dense
+    if not isinstance(value, np.ndarray):  # so that autograd notices, as after any in-place op
+        sys.modules["torch"].autograd.graph.increment_version(value)
+
+
+def _fault(value: Any, view: np.ndarray) -> str | None:
+    if isinstance(value, np.generic) or not view.flags.writeable:
+        return "it is read-only"
+    if _is_negated(value):
+        return "it is a negated view"
+    if view.size and any(
+        n > 1 and not step for n, step in zip(view.shape, view.strides, strict=True)
+    ):
+        return "it is expanded, so that its elements share memory"
+    return None
+
+
+def _is_negated(value: Any) -> bool:
+    """PyTorch can negate a tensor lazily. NumPy then gets a copy."""
+    return hasattr(value, "is_neg") and value.is_neg()
+
+
+def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
+    try:
+        return np.shares_memory(a, b, max_work=_MOST_OVERLAP_WORK)  # pyright: ignore[reportArgumentType]
+    except np.exceptions.TooHardError:
+        return True
