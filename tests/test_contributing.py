@@ -15,7 +15,7 @@ from stepwell.lowering.operators import LOWERINGS, elementwise, views
 
 def test_the_examples(monkeypatch):
     page = (Path(__file__).parents[1] / "CONTRIBUTING.md").read_text()
-    names = vars(elementwise) | vars(views) | vars(aten) | vars(remove_aliases)
+    names = vars(aten) | vars(remove_aliases) | vars(elementwise) | vars(views)
     for table in (LOWERINGS, aten.OPERATORS):
         for name in ("aten.atanh", "aten.flip"):
             monkeypatch.setitem(table, name, None)  # so that the examples' entries are undone

@@ -1,14 +1,14 @@
 """Follows one element through chains of reshapes, permutes and expands, as a symbolic index."""
 
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import index
 from ...dialects.aten import ExpandOp, PermuteOp, ReshapeOp
 from ...dialects.index import Expr, Shape, flatten, unflatten
-from ...dialects.tensor import shape_of
+from ...dialects.tensor import shape_of, type_of
 
 # These keep every element exactly once.
 RearrangingOp: TypeAlias = ReshapeOp | PermuteOp
@@ -46,12 +46,27 @@ def sources(value: SSAValue, at: Shape) -> Iterator[tuple[SSAValue, Shape]]:
         yield value, at
 
 
+def keeps_order(op: object) -> TypeGuard[RearrangingOp | ExpandOp]:
+    """Whether `op` is a reshape, or a permute or an expand that amounts to one."""
+    if isinstance(op, PermuteOp):
+        moved = [axis for axis in op.order if shape_of(op.input)[axis] != 1]
+        return moved == sorted(moved)
+    if isinstance(op, ExpandOp):
+        return op.result.type.elements == type_of(op.input).elements
+    return isinstance(op, ReshapeOp)
+
+
 def reshaped_from(value: SSAValue) -> list[SSAValue]:
     """`value`, and each tensor that it is a reshape of."""
     chain = [value]
-    while isinstance(op := chain[-1].owner, ReshapeOp):
+    while keeps_order(op := chain[-1].owner):
         chain.append(op.input)
     return chain
+
+
+def earlier_form(value: SSAValue, shape: Shape) -> SSAValue | None:
+    """The first tensor of this shape among those that `value` is a reshape of."""
+    return next((form for form in reshaped_from(value)[::-1] if shape_of(form) == shape), None)
 
 
 def rearrangements(value: SSAValue) -> list[SSAValue]:

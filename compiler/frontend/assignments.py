@@ -16,7 +16,6 @@ from torch.nn.modules.module import _global_buffer_registration_hooks as _regist
 from torch.utils import _pytree as pytree
 
 from ...errors import CompileError
-from .stored import share_storage
 
 _CONVERSIONS = {"aten.to", "aten._to_copy", "aten.type_as", "aten.detach", "aten.alias"}
 
@@ -29,6 +28,7 @@ class _Slot:
     table: dict[str, Any]
     key: str
     old: torch.Tensor
+    storage: torch.UntypedStorage
     is_registered: bool
 
     @property
@@ -67,8 +67,8 @@ class Assignments:
             if slot.path in targets or any(slot.old is tensor for tensor in constants):
                 raise CompileError(
                     f"The model reads {slot.path} and assigns to it, which would not carry over to "
-                    "the next call.\nMake it a buffer, with register_buffer, and keep its shape "
-                    "and its dtype."
+                    "the next call.\nMake it a buffer with register_buffer, keep its shape and its "
+                    "dtype, and assign to the buffer itself and not to its .data."
                 )
 
     def _before(self, *_: Any) -> None:
@@ -82,6 +82,7 @@ class Assignments:
         self._depth -= 1
         if self._depth:
             return None
+        self._lost += [s for s in self._slots if s.old.untyped_storage() is not s.storage]
         changed = [slot for slot in self._slots if not _is_converted(slot.new, slot.old)]
         written = [slot for slot in changed if slot.can_be_written]
         self._lost += [slot for slot in changed if not slot.can_be_written]
@@ -89,7 +90,7 @@ class Assignments:
             return None
 
         def kept(tensor: torch.Tensor) -> torch.Tensor:
-            in_danger = any(share_storage(tensor, slot.old) for slot in written)
+            in_danger = any(tensor.untyped_storage() is slot.storage for slot in written)
             return tensor.clone() if in_danger else tensor
 
         result, values = pytree.tree_map_only(
@@ -105,8 +106,8 @@ def _slots(model: torch.nn.Module) -> Iterator[_Slot]:
         for table in (module._buffers, module._parameters, vars(module)):
             for key, value in table.items():
                 path, is_registered = f"{prefix}.{key}".lstrip("."), table is not vars(module)
-                if isinstance(value, torch.Tensor):
-                    yield _Slot(path, table, key, value, is_registered)
+                if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+                    yield _Slot(path, table, key, value, value.untyped_storage(), is_registered)
 
 
 def _is_converted(new: Any, old: torch.Tensor) -> bool:
@@ -114,10 +115,13 @@ def _is_converted(new: Any, old: torch.Tensor) -> bool:
     mode = get_proxy_mode()
     if new is old or mode is None or not isinstance(new, torch.Tensor):
         return new is old
-    traced: list[Any] = [get_proxy_slot(tensor, mode.tracer, None) for tensor in (new, old)]
-    node, origin = (slot and slot.proxy.node for slot in traced)
-    while node and str(getattr(node.target, "overloadpacket", "")) in _CONVERSIONS:
-        node = node.args[0]
-    if node and node.op == "get_attr":
-        return getattr(mode.tracer.root, node.target, None) is old
-    return node is not None and node is origin
+
+    def origin(tensor: torch.Tensor) -> object:
+        traced: Any = get_proxy_slot(tensor, mode.tracer, None)
+        node = traced and traced.proxy.node
+        while node and str(getattr(node.target, "overloadpacket", "")) in _CONVERSIONS:
+            node = node.args[0]
+        is_constant = node and node.op == "get_attr"
+        return getattr(mode.tracer.root, node.target, node) if is_constant else node or tensor
+
+    return origin(new) is origin(old)

@@ -20,7 +20,7 @@ from ...errors import CompileError
 from .assignments import Assignments
 from .examples import AxisRequests, prepare_examples
 from .locations import full_stack_traces, user_line_of
-from .training import refuse_training_modules, refuse_training_ops
+from .training import dropout_as_alias, refuse_training_modules, refuse_training_ops
 
 # torch.export works by swapping global state.
 _exporting = threading.RLock()
@@ -44,6 +44,7 @@ def capture(
         warnings.filterwarnings(
             "ignore", ".*LeafSpec", FutureWarning
         )  # torch's, about its own code
+        warnings.filterwarnings("ignore", "The tensor attribute")  # assignments.py judges those
         if isinstance(model, str | os.PathLike):
             model = _load(Path(model))
         if isinstance(model, ExportedProgram):
@@ -117,7 +118,7 @@ def _decompose(program: ExportedProgram) -> ExportedProgram:
     table = torch.export.default_decompositions()
     for whole in (torch.ops.aten.scaled_dot_product_attention, torch.ops.aten.silu):
         table.pop(whole.default)  # their pieces would hide them from the fusions that take them
-    with _explained("PyTorch could not decompose the exported graph"):
+    with _explained("PyTorch could not decompose the exported graph"), dropout_as_alias(program):
         decomposed = program.run_decompositions(table)
     # Decomposing lists the guards anew, and so loses those of a program that came from a file.
     decomposed._guards_code = list(dict.fromkeys(program._guards_code + decomposed._guards_code))
@@ -148,6 +149,11 @@ def _explained(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         where = user_line_of(error)
+        if "expected compiled_fn to be GraphModule" in str(error):  # all that PyTorch says of this
+            raise CompileError(
+                "The model writes to a tensor that shares memory with another of its own.\n"
+                "Give each its own memory, with .clone()."
+            ) from error
         cause = "\n".join(f"  {line[:300]}" for line in str(error).strip().splitlines()[:4] if line)
         raise CompileError(
             f"{what}{f', at {where}' if where else ''}. {type(error).__name__}:\n{cause}\n"

@@ -22,7 +22,7 @@ from ...lowering.compilation import Weights
 from ...lowering.operators import LOWERINGS
 from .calls import DTYPES, Unsupported, defaults, named_arguments
 from .inputs import TensorInput
-from .locations import list_places, module_of, source_of
+from .locations import lend_sources, list_places, module_of, source_of
 from .sizes import Sizes
 from .stored import STATE_WRITES, StoredTensors
 
@@ -57,6 +57,7 @@ def import_graph(
     importer = _Importer(program, sizes, weights)
     for input in inputs:
         importer.add_input(input)
+    lend_sources(program.graph.nodes)
     importer.add_calls(program.graph)
     importer.add_outputs()
     importer.refuse_problems()
@@ -195,6 +196,7 @@ class _Importer:
             for self.block, attribute in zip(branches, (if_true, if_false), strict=True):
                 nodes = attribute.graph.owning_module.get_submodule(attribute.target).graph
                 self.values.update(zip(nodes.find_nodes(op="placeholder"), values, strict=True))
+                lend_sources(nodes.nodes, outer=node)
                 self.add_calls(nodes)
                 self.block.add_op(graph.YieldOp(self._argument(_outputs_of(nodes))))
         finally:

@@ -22,7 +22,7 @@ _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 def _is_users(file: str) -> bool:
     standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-    return not standard and not file.startswith((_TORCH, _FRONTEND, "<frozen"))
+    return not standard and not file.startswith((_TORCH, _FRONTEND, "<frozen", "<eval_with_key>"))
 
 
 def _inside_the_model(frames: Iterable[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
@@ -62,6 +62,20 @@ def source_of(node: Node) -> Source:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     file, line = ([("", 0)] + frames + [frame for frame in frames if _is_users(frame[0])])[-1]
     return Source(file, int(line), module_of(node)[0])
+
+
+def lend_sources(nodes: Iterable[Node], outer: Node | None = None) -> None:
+    """Give a line to the nodes that come from generated code.
+
+    In a branch that is the line of `outer`, its `torch.cond`. Elsewhere it is the last line run.
+    """
+    last = outer
+    for node in nodes:
+        source = source_of(node)
+        if source.line and (outer is None or _is_users(source.file)):
+            last = node
+        elif last is not None:
+            node.meta |= {key: last.meta.get(key) for key in ("stack_trace", "nn_module_stack")}
 
 
 def module_of(node: Node) -> tuple[str, str]:

@@ -1,6 +1,5 @@
 """The model's own tensors: weights, which are constant, and states, which it writes."""
 
-import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
@@ -9,13 +8,8 @@ from ...dialects import graph
 from ...dialects.syntax import identifier
 from ...lowering.compilation import Weights
 from ...runtime.arrays import from_torch
-from .calls import Unsupported
 
 STATE_WRITES = OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION
-
-
-def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.untyped_storage() is b.untyped_storage()
 
 
 class StoredTensors:
@@ -34,7 +28,6 @@ class StoredTensors:
         name, tensor = self._names[node], self.tensors[node]
         memory = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         if name in self._written:
-            self._refuse_overlap(name, tensor)
             weight = self._weights.add(name, from_torch(tensor))
             state = graph.StateOp(weight.key.data, weight.result.type)
             state.result.name_hint = identifier(name)
@@ -42,9 +35,3 @@ class StoredTensors:
         if memory not in self._tied:
             self._tied[memory] = self._weights.add(name, from_torch(tensor))
         return self._tied[memory]
-
-    def _refuse_overlap(self, name: str, written: torch.Tensor) -> None:
-        for other, node in self.nodes.items():
-            is_used = other != name and (node.users or other in self._written)
-            if is_used and written.numel() and share_storage(written, self.tensors[node]):
-                raise Unsupported(f"a write to {name}, which shares memory with {other}")

@@ -14,7 +14,7 @@ from ...dialects.tensor import TensorType, shape_of, type_of
 from ...lowering.compilation import Compilation
 from ...lowering.rewriting import Rewrite
 from ..analysis.constants import Constants
-from ..analysis.views import reshaped_from
+from ..analysis.views import earlier_form, reshaped_from
 
 
 class AtenRewrite(Rewrite):
@@ -48,12 +48,11 @@ def with_shape(value: SSAValue, shape: Sequence[Index]) -> TensorType:
 
 def reshaped(value: SSAValue, shape: Sequence[Index], rewriter: PatternRewriter) -> SSAValue:
     """`value` in another shape. An earlier form of it that has this shape is used again."""
-    chain, wanted = reshaped_from(value)[::-1], tuple(map(Expr.of, shape))
-    if earlier := next((form for form in chain if shape_of(form) == wanted), None):
+    size = tuple(map(Expr.of, shape))
+    if earlier := earlier_form(value, size):
         return earlier
-    return rewriter.insert(
-        aten.ViewOp(with_shape(value, shape), input=chain[0], size=wanted)
-    ).result
+    view = aten.ViewOp(with_shape(value, size), input=reshaped_from(value)[-1], size=size)
+    return rewriter.insert(view).result
 
 
 def permuted(value: SSAValue, dims: Sequence[int], rewriter: PatternRewriter) -> SSAValue:

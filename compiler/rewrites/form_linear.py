@@ -18,7 +18,7 @@ from ...dialects.graph import StoredOp
 from ...dialects.index import flatten
 from ...dialects.tensor import shape_of, type_of
 from ...lowering.rewriting import RewritePass
-from ..analysis.views import any_index, is_per_column, sources
+from ..analysis.views import any_index, earlier_form, is_per_column, reshaped_from, sources
 from .base import AtenRewrite, in_place_of, permuted, reshaped, with_shape
 
 
@@ -110,21 +110,29 @@ class FormFromProduct(_FormsLinear):
         return self.stored(permuted(untransposed, [1, 0], rewriter), "T", rewriter)
 
 
+def _linear_behind(value: SSAValue) -> tuple[LinearOp, list[SSAValue]] | None:
+    """The Linear whose rows `value` regroups, and the tensors from `value` back to its result."""
+    forms = reshaped_from(value)
+    linear = forms[-1].owner
+    if isinstance(linear, LinearOp) and shape_of(value)[-1:] == shape_of(linear.weight)[:1]:
+        return linear, forms
+    return None
+
+
 class AbsorbReshapes(AtenRewrite):
-    """view(linear(view(x)))  ->  linear(x), where the outer view only regroups the rows"""
+    """view(linear(view(x)))  ->  linear(x), where the views only merge and split leading axes"""
 
     @op_type_rewrite_pattern
-    def match_and_rewrite(self, reshape: aten.ReshapeOp, rewriter: PatternRewriter) -> None:
-        linear, type = reshape.input.owner, reshape.result.type
-        if not isinstance(linear, LinearOp) or not linear.result.has_one_use():
+    def match_and_rewrite(
+        self, op: aten.ReshapeOp | aten.PermuteOp, rewriter: PatternRewriter
+    ) -> None:
+        if not (found := _linear_behind(op.result)):
             return
-        features, depth = shape_of(linear.weight)
-        if type.shape[-1:] != (features,) or linear.parent is not reshape.parent:
-            return
-        input = reshaped(linear.input, [*type.shape[:-1], depth], rewriter)
-        whole = LinearOp(type, input=input, weight=linear.weight, bias=linear.bias)
-        rewriter.replace(reshape, in_place_of(linear, whole))
-        rewriter.erase(linear)
+        (linear, (_, *forms)), type = found, op.result.type
+        input = earlier_form(linear.input, (*type.shape[:-1], shape_of(linear.weight)[1]))
+        if input is not None and all(form.has_one_use() for form in forms):
+            whole = LinearOp(type, input=input, weight=linear.weight, bias=linear.bias)
+            rewriter.replace(op, in_place_of(linear, whole))
 
 
 class AbsorbBias(_FormsLinear):
@@ -132,29 +140,24 @@ class AbsorbBias(_FormsLinear):
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, add: AddOp, rewriter: PatternRewriter) -> None:
-        orders = [(add.input, add.other), (add.other, add.input)][: 2 if add.alpha == 1 else 1]
-        for product, addend in orders:
-            if isinstance(product, SSAValue) and isinstance(addend, SSAValue):
-                if isinstance(linear := product.owner, LinearOp) and linear.bias is None:
-                    if self._absorb(add, linear, addend, rewriter):
-                        return
-
-    def _absorb(
-        self, add: AddOp, linear: LinearOp, addend: SSAValue, rewriter: PatternRewriter
-    ) -> bool | None:
-        type = linear.result.type
-        if not is_per_column(addend, type.shape[-1]):
-            return self.decline(add, "the addend varies by row, so it is no bias")
-        if add.result.type != type or type_of(addend).dtype is not type.dtype:
-            return self.decline(add, "the addend changes the rank or the dtype, so it is no bias")
-        if not linear.result.has_one_use() or linear.parent is not add.parent:
-            return self.decline(add, "the product is also used without the addend")
-        bias = self.bias(addend, add.alpha, linear.weight, rewriter)
-        biased = LinearOp(type, input=linear.input, weight=linear.weight, bias=bias)
-        self.report(add, "aten.add became the bias of aten.linear")
-        rewriter.replace(add, in_place_of(linear, biased))
-        rewriter.erase(linear)
-        return True
+        if len(add.inputs) != 2:
+            return
+        for sums, addend in [add.inputs, add.inputs[::-1]][: 2 if add.alpha == 1 else 1]:
+            if not (found := _linear_behind(sums)) or found[0].bias is not None:
+                continue
+            (linear, forms), type = found, type_of(sums)
+            if not is_per_column(addend, type.shape[-1]):
+                self.decline(add, "the addend varies by row, so it is no bias")
+            elif add.result.type != type or type_of(addend).dtype is not type.dtype:
+                self.decline(add, "the addend changes the rank or the dtype, so it is no bias")
+            elif not all(form.has_one_use() for form in forms):
+                self.decline(add, "the product is also used without the addend")
+            else:
+                bias = self.bias(addend, add.alpha, linear.weight, rewriter)
+                biased = LinearOp(linear.result.type, **linear.arguments | {"bias": bias})
+                result = rewriter.insert(in_place_of(linear, biased)).results[0]
+                self.report(add, "aten.add became the bias of aten.linear")
+                return rewriter.replace(add, [], [reshaped(result, type.shape, rewriter)])
 
 
 class FormLinear(RewritePass):

@@ -7,27 +7,44 @@ A view shares its input's memory already. A copy does not, so the alias analysis
 sharing would be seen by no write and by no caller.
 """
 
+from itertools import islice
+
 from xdsl.ir import Block, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
 from ...dialects import aliases, aten
 from ...dialects.graph import StoredOp
 from ...lowering.rewriting import Rewrite, RewritePass
-from ..analysis.views import any_index, index_in_input
+from ..analysis.views import RearrangingOp, any_index, sources
+
+# Views that undo each other come in twos and threes. The limit keeps the index arithmetic small.
+LONGEST_ROUND_TRIP = 4
 
 
 class ForwardView(Rewrite):
-    """alias(x), and a view, expand, permute, slice or split that leaves x as it is  ->  x"""
+    """alias(x), a view, slice or split that leaves x as it is, and views that cancel  ->  x"""
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: aten.AliasingOp, rewriter: PatternRewriter) -> None:
-        if op.result_types != (op.input.type,):
-            return
-        if isinstance(op, aten.PermuteOp):  # a square's transpose has the same type
-            if index_in_input(op, any_index(op.result)) != any_index(op.input):
-                return
-        self.report(op, f"removed {op.name}")
-        rewriter.replace(op, [], [op.input])
+        if isinstance(op, RearrangingOp | aten.ExpandOp):
+            original = _start_of_round_trip(op.result)
+        else:
+            original = op.input if op.result_types == (op.input.type,) else None
+        if original is not None:
+            self.report(op, f"removed {op.name}")
+            rewriter.replace(op, [], [original])
+
+
+def _start_of_round_trip(view: SSAValue) -> SSAValue | None:
+    at = any_index(view)
+    for steps, (value, index) in enumerate(islice(sources(view, at), 1, LONGEST_ROUND_TRIP + 1)):
+        if steps and isinstance(value.owner, aten.MmOp | aten.AddmmOp | aten.BmmOp):
+            return None  # the views between two Linears are form-linear's
+        if value.type == view.type and index == at:  # a square's transpose has its type too
+            return value
+        if not isinstance(value.owner, aten.AliasingOp):
+            return None
+    return None
 
 
 class ForwardCopy(Rewrite):

@@ -29,6 +29,13 @@ def empty(b: KernelBuilder, size: Sequence[Index]) -> Tensor:
     return constant(b, 0)
 
 
+@lowers("empty_permuted")
+def empty_permuted(
+    b: KernelBuilder, size: Sequence[Index], physical_layout: Sequence[int]
+) -> Tensor:
+    return constant(b, 0)
+
+
 @lowers("arange")
 def arange(b: KernelBuilder, start: Number, end: Number, step: Number = 1) -> Tensor:
     if not isinstance(start, float) and not isinstance(step, float):

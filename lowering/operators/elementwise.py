@@ -10,6 +10,7 @@ from xdsl.ir import Operation
 
 from ...dialects.aten.call import AtenOp, Number
 from ...dialects.index import Expr
+from ...dialects.tensor import DType
 from ..kernel_builder import KernelBuilder, Tensor
 from ..scalar import Scalar
 from .table import lowers, pointwise
@@ -132,7 +133,12 @@ def _integer_power(op: AtenOp) -> str | None:
 def power(b: KernelBuilder, input: Tensor | Number, exponent: Tensor | Number) -> Tensor:
     def element(*i: Expr) -> Scalar:
         base = b.operand(input, i, b.result.dtype)
-        if isinstance(exponent, int | float) and exponent in _POWERS:
+        takes_roots = b.result.dtype is not DType.f16  # where PyTorch gives inf for (-inf) ** 0.5
+        if (
+            isinstance(exponent, int | float)
+            and exponent in _POWERS
+            and (takes_roots or exponent % 1 == 0)
+        ):
             return _POWERS[exponent](base)
         return base.apply(ops.PowFOp, b.operand(exponent, i, b.result.dtype))
 

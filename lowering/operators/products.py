@@ -43,9 +43,9 @@ def addmm(
         return x if factor == 1 else x * b.scalar(factor, x.dtype.computed)
 
     def element(*i: Expr) -> Scalar:
-        # As in BLAS, a factor of 0 drops its term, NaNs and all.
-        zero = b.scalar(0, b.result.dtype)
-        product = zero if alpha == 0 else scaled(_matmul(b, mat1, mat2, *i), alpha)
+        # As in BLAS, a factor of 0 drops its term, NaNs and all. Halves do not go to BLAS.
+        zero, is_dropped = b.scalar(0, b.result.dtype), alpha == 0 and not b.result.dtype.is_half
+        product = zero if is_dropped else scaled(_matmul(b, mat1, mat2, *i), alpha)
         return product if beta == 0 else product + scaled(input.broadcast(*i), beta)
 
     return b.define(element)

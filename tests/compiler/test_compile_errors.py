@@ -4,7 +4,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Model, check
+from support import check
 from torch import nn
 
 import stepwell
@@ -60,16 +60,11 @@ def test_a_model_of_stock_layers_is_located_by_layer():
         (lambda x: x[x > 0].exp(), "aten.index"),
         (lambda x: x * x.sum().item(), "aten._local_scalar_dense"),
         (lambda x: x.nonzero().sum(0), "aten.nonzero"),
-        (lambda x: x.add_(1), "a write to x"),
-        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cond, at"),
+        (lambda x: x.index_put([x > 0], x[:2]), "a value for each element that it selects"),
     ],
 )
 def test_unsupported_forms(function, expected):
     assert expected in refusal(function, r(4))
-
-
-def test_a_write_to_a_buffer_is_refused():
-    assert "a write to total" in refusal(Model(lambda m, x: m.total.add_(x) * 2, total=r(4)), r(4))
 
 
 @pytest.mark.parametrize(

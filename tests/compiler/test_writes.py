@@ -65,7 +65,7 @@ def write_what_is_also_returned(x, y):
 
 
 def write_a_broadcast_of_another_dtype(x, y):
-    x.copy_(y[0].double().round().long())
+    x.copy_(y[0].double().long())
     y.fill_(1)
 
 
@@ -94,6 +94,26 @@ def test_writes_to_inputs(function, disable):
 @pytest.mark.parametrize("dtype", [*HALVES, torch.int32])
 def test_writes_in_other_dtypes(dtype):
     check_effects(write_through_views, *((r(4, 4) * 9).to(dtype) for _ in "xy"))
+
+
+RETURN_THEIR_INPUT = {
+    "dropout": lambda x: F.dropout(x, training=False),
+    "dropout-of-nothing": lambda x: F.dropout(x, 0.0),
+    "dropout-of-channels": lambda x: F.dropout1d(x, training=False),
+    "alpha-dropout": lambda x: F.feature_alpha_dropout(F.alpha_dropout(x)),
+    "casts": lambda x: torch.as_tensor(x.float().to("cpu").type_as(x).to(x).cpu()),
+    "layouts": lambda x: x.contiguous().reshape(-1).flatten().ravel().view_as(x),
+    "others": lambda x: torch.atleast_2d(+x.real.conj().resolve_conj()).broadcast_to(4, 4).mT,
+}
+
+
+@pytest.mark.parametrize("name", RETURN_THEIR_INPUT)
+def test_a_write_through_an_operator_that_returns_its_input(name):
+    def model(x, y):
+        z = y.exp()
+        return RETURN_THEIR_INPUT[name](x).relu_() + RETURN_THEIR_INPUT[name](z).neg_(), z
+
+    check_effects(model, r(4, 4), r(4, 4), calls=1)
 
 
 def add_in_place(m, x):
@@ -139,11 +159,6 @@ def update_a_parameter(m, x):
     return before, m.norm(m.fc(x[None]))
 
 
-def assign_the_data(m, x):
-    m.total.data = m.total + x
-    return m.total * 1
-
-
 def stateful(body):
     inner, layers = (
         Model(None, count=torch.tensor(0)),
@@ -163,7 +178,6 @@ def stateful(body):
         shift_a_window,
         write_at_a_counter,
         update_a_parameter,
-        assign_the_data,
     ],
 )
 def test_state_carries_over(body):
@@ -283,8 +297,17 @@ def test_an_assignment_that_no_later_call_can_tell_is_dropped(name, value):
     assert "graph.write" not in check_effects(assigning(name, value), r(4)).stages["import"]
 
 
+def test_an_assignment_to_data_is_refused():
+    def body(m, x):
+        m.total.data = m.total + x
+        return m.total * 1
+
+    with pytest.raises(CompileError, match="reads total and assigns to it"):
+        stepwell.compile(Model(body, total=r(4)), r(4))
+
+
 def test_a_written_buffer_may_not_be_read_under_another_name():
     model = Model(lambda m, x: m.total.add_(x).sum() + m.window, total=r(4))
     model.window = model.total[:2]
-    with pytest.raises(CompileError, match="write to total, which shares memory with window"):
+    with pytest.raises(CompileError, match="shares memory with another"):
         stepwell.compile(model, r(4))

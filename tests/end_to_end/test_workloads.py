@@ -22,7 +22,7 @@ def test_a_workload_matches_eager(name):
     compiled = stepwell.compile(model, inputs)
     assert_close(compiled(*inputs), model(*inputs))
 
-    rewritten = compiled.stages["cse"]
+    rewritten = compiled.stages["decompose-softmax"]
     assert "aten.linear" in rewritten
     assert not any(op in rewritten for op in ("aten.addmm", "batch_norm", "softmax %"))
     if name == "bert-base-s128":

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import INF, NAN, Model, assert_stages_parse_back, check, randomised
+from support import HALVES, INF, NAN, Model, assert_stages_parse_back, check, randomised
 from torch import nn
 
 from stepwell.lowering.operators import LOWERINGS
@@ -14,7 +14,7 @@ from stepwell.lowering.operators import LOWERINGS
 r = torch.randn
 aten = torch.ops.aten
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-DTYPES = (torch.bool, *INTEGERS, torch.float32, torch.float64)
+DTYPES = (torch.bool, *INTEGERS, *HALVES, torch.float32, torch.float64)
 
 
 def special(dtype=torch.float32):
@@ -97,6 +97,41 @@ def views(x):
     )
 
 
+def placements(x, y):
+    return (
+        x.slice_scatter(y[:, :2], 1, 1, None, 3),
+        x.slice_scatter(y[:0], 0, 2, 2),
+        x.select_scatter(y[0], 0, -1),
+        x.diagonal_scatter(y[0, :4], 1),
+        x.diagonal_scatter(y[0, :2], 2, 1, 0),
+        x.diagonal(-1),
+        x.view(2, 2, 5).diagonal(1, -1, 0),
+        F.pad(x, (2, -1, 0, 3), value=-INF),
+        F.pad(x[None], (1, 2), "circular"),
+        x.repeat(2, 1, 3),
+        torch.empty_like(x).copy_(y[0].long()),
+    )
+
+
+def scatters(x, i, j):
+    values = x[:3, :, 0] * 3
+    return (
+        x.index_put([i], x[0]),
+        x.index_put([i[:, None], j], x[0, 0], accumulate=True),
+        aten.index_put(x, [i, None, j], values),
+        aten.index_put(x, [None, i * 0, j], x[:, :1, 0], accumulate=True),
+        x.index_put([i[:0]], x[0]),
+        x.index_put([x[..., 0] > 0], x[0, 0], accumulate=True),
+        x.scatter(1, i.view(1, 3, 1), x),
+        x.scatter(-1, i.view(1, 1, 3), 1),
+        x.scatter_add(0, (i * 0).view(3, 1, 1).expand(3, 2, 2), x),
+    )
+
+
+def running_sums(x):
+    return x.cumsum(0), x.cumsum(-1), x[:0].cumsum(1), x[0, 0].cumsum(0), (x > 0).cumsum(1)
+
+
 def creation(x):
     return (
         torch.arange(3, 40, 3),
@@ -106,7 +141,7 @@ def creation(x):
         torch.full((2, 3), 0.0),
         torch.full_like(x, -INF),
         torch.ones(3, dtype=torch.bool),
-        x.masked_fill(x > 0, 1e30),
+        x.masked_fill(x > 0, torch.finfo(x.dtype).max),
     )
 
 
@@ -213,6 +248,24 @@ CASES = {
         r(3, 9),
         r(3, 2),
     ),
+    "placements": lambda: (placements, r(4, 5), r(4, 5)),
+    **{
+        f"scatters-{dtype}": lambda dtype=dtype: (
+            scatters,
+            sample(dtype, 4, 5, 6),
+            torch.tensor([3, 0, 1]),
+            torch.tensor([-1, 4, 2]),
+        )
+        for dtype in (torch.float32, torch.bfloat16, torch.int8)
+    },
+    "scatter-bool": lambda: (
+        lambda x, i: x.index_put([i], x[:3], accumulate=True),
+        torch.tensor([True, True, False, False]),
+        torch.tensor([0, 0, 2]),
+    ),
+    "running-sums": lambda: (running_sums, r(3, 700)),
+    "convolution": lambda: (nn.Conv2d(3, 5, 3, padding=1), r(2, 3, 6, 7)),
+    "layouts": lambda: (lambda x: (x @ x.exp()).t(), r(5, 5)),
     "creation": lambda: (creation, r(5)),
     "embedding": lambda: (nn.Embedding(50, 21), torch.randint(0, 50, (3, 7), dtype=torch.int32)),
     "indexing": lambda: (indexing, r(4, 5, 6), torch.tensor([3, 0, 1]), torch.tensor([-1, 4, 2])),
@@ -269,6 +322,21 @@ def run_case(name, seen):
 @pytest.mark.parametrize("name", CASES)
 def test_matches_eager_and_parses_back(name, seen):
     assert_stages_parse_back(run_case(name, seen))
+
+
+IN_HALF = (
+    "unary activations binary arithmetic clamp comparisons powers reductions reductions-with-nan "
+    "mean-and-var norms scalars empty softmax layer-norm rms-norm batch-norm batch-statistics "
+    "views cat placements running-sums creation embedding gather products addmm attention"
+)
+
+
+@pytest.mark.parametrize("name", IN_HALF.split())
+@pytest.mark.parametrize("dtype", HALVES)
+def test_half_types(name, dtype):
+    model, *inputs = CASES[name]()
+    model = model.to(dtype) if isinstance(model, nn.Module) else model
+    check(model, *(x.to(dtype) if x.is_floating_point() else x for x in inputs))
 
 
 def test_every_operator_has_a_case(seen):

@@ -35,18 +35,22 @@ BIASES = {
     "with-ones": lambda m, x: x @ m.w + m.b[None, None],
     "one-number": lambda m, x: x @ m.w + m.b[:1],
     "scaled": lambda m, x: torch.add(x @ m.w, m.b, alpha=-2),
-    "einsum": lambda m, x: torch.einsum("abk,kn->abn", x, m.w.t().contiguous().t()).reshape(-1),
 }
 
 
-@pytest.mark.parametrize("name", [name for name in BIASES if name != "einsum"])
+@pytest.mark.parametrize("name", BIASES)
 def test_an_untransposed_weight_and_a_bias_added_afterwards(name):
     assert formed(Model(BIASES[name], w=r(5, 6), b=r(6)), r(6, 6, 5)) == ["linear"]
 
 
 def test_einsum():
-    ops = formed(Model(BIASES["einsum"], w=r(5, 6)), r(2, 3, 5))
-    assert "linear" in ops and "bmm" not in ops
+    model = Model(lambda m, x: torch.einsum("abk,kn->abn", x, m.w), w=r(5, 6))
+    assert formed(model, r(2, 3, 5)) == ["linear"]
+
+
+def test_a_bias_behind_a_view():
+    model = Model(lambda m, x: (x @ m.w).view(2, 3, 6) + m.b, w=r(5, 6), b=r(6))
+    assert formed(model, r(6, 5)) == ["linear", "view"]
 
 
 @pytest.mark.parametrize(("alpha", "beta"), [(1, 0.5), (-1.5, 1), (2, 3), (2, 0), (1, 0)])
@@ -102,7 +106,7 @@ def test_intermediates_with_other_users():
 
     compiled = check_on_and_off(PASS, Model(body, w=r(7, 5), b=r(7)), r(2, 3, 5))
     assert ops_in(compiled, PASS).count("linear") == 1
-    assert remarks_of(compiled, PASS, False) == ["the product is also used without the addend"]
+    assert remarks_of(compiled, PASS, False) == ["the product is also used without the addend"] * 2
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_queries_keys_and_values_keep_their_layouts(shared_heads, dynamic):
 
     narrow = {name: nn.Linear(6, 5 * shared_heads) for name in "kv"}
     model, shapes = Model(body, q=nn.Linear(6, 20), **narrow), [({0: "batch", 1: "seq"},)]
-    compiled = check(model, r(2, 1, 6), dynamic_shapes=shapes if dynamic else None)
+    compiled = check(model, r(2, 3, 6), dynamic_shapes=shapes if dynamic else None)
     assert ops_in(compiled, PASS) == ["gemm_permute", "split_with_sizes", "permute"]
     if dynamic:
         assert_matches(compiled, model, r(3, 7, 6))

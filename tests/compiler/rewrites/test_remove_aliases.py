@@ -10,7 +10,7 @@ PASS = "remove-aliases"
 
 
 def identities(x):
-    y = torch.ops.aten.alias(x).detach().clone().view(x.shape).expand_as(x)[:, :99].permute(0, 1)
+    y = torch.ops.aten.alias(x).detach().clone().view(x.shape).expand_as(x)[:, :99].t().t()
     return torch.empty_like(y).copy_(y.to(y.dtype, copy=True).squeeze(0).chunk(1)[0])
 
 

@@ -1,0 +1,54 @@
+"""Eager, a rewrite on and that rewrite off all agree, on random graphs around its pattern."""
+
+import copy
+
+import pytest
+import torch
+from random_patterns import Pattern
+from support import assert_stages_parse_back, remarks_of
+from torch.utils import _pytree as pytree
+
+import stepwell
+
+REWRITES = [
+    "remove-aliases",
+    "form-linear",
+    "merge-linears",
+    "fold-batch-norm",
+    "fuse-gemm-permute",
+    "decompose-softmax",
+]
+QUICK, LONG = range(12), range(12, 200)
+
+
+def compare(rewrite, seed):
+    torch.manual_seed(seed)
+    pattern = Pattern(rewrite, seed)
+    off, on = (stepwell.compile(pattern, (pattern.examples,), disable=d) for d in ([rewrite], []))
+    for _ in range(2):
+        inputs = [torch.randn_like(x) for x in pattern.examples]
+        expected, *actual = (
+            pytree.tree_leaves((function(given := copy.deepcopy(inputs)), given))
+            for function in (pattern, off, on)
+        )
+        for leaves in actual:
+            for ours, theirs in zip(leaves, expected, strict=True):
+                atol = 1e-5 * max(1, float(theirs.nan_to_num(0, 0, 0).abs().max()))
+                torch.testing.assert_close(ours, theirs, rtol=0, atol=atol, equal_nan=True)
+    return on
+
+
+@pytest.mark.parametrize("rewrite", REWRITES)
+def test_on_and_off_match_eager(rewrite):
+    compiled = [compare(rewrite, seed) for seed in QUICK]
+    assert (
+        sum(bool(remarks_of(function, rewrite, True)) for function in compiled) >= len(QUICK) // 3
+    )
+    assert_stages_parse_back(compiled[0])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("rewrite", REWRITES)
+@pytest.mark.parametrize("seed", LONG)
+def test_many_graphs(rewrite, seed):
+    compare(rewrite, seed)
