@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint sweep bench
+.PHONY: demo test lint sweep bench bench-rewrites
 
 demo: .venv/demo
 	$(BIN)/python examples/semantic_search.py
@@ -21,6 +21,9 @@ sweep: .venv/dev
 # For example: make bench ARGS="minilm-s128 --threads 1"
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-rewrites: .venv/demo
+	$(BIN)/python benchmarks/rewrites.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -3,14 +3,19 @@
 import copy
 import re
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 from xdsl.parser import Parser
 
 import stepwell
+from stepwell.compiler.analysis.rounding import rounded
+from stepwell.compiler.pipeline import PIPELINE
 from stepwell.compiler.stages import print_module
+from stepwell.dialects.graph import StoredOp
 from stepwell.lowering.compilation import Compilation
+from stepwell.lowering.target import named
 
 INF, NAN = float("inf"), float("nan")
 HALVES = torch.float16, torch.bfloat16
@@ -105,6 +110,20 @@ def parse(text, compilation=None):
     module = Parser(compilation or Compilation(), text).parse_module()
     module.verify()
     return module
+
+
+def run_passes(names, text):
+    """The IR after those passes, for x86-64-v3 and with seeded weights, and their remarks."""
+    compilation, rng = Compilation(target=named("x86-64-v3")), np.random.default_rng(0)
+    module = parse(text, compilation)
+    for op in module.walk():
+        if isinstance(op, StoredOp):
+            numbers = rng.uniform(0.5, 2, [extent.constant for extent in op.result.type.shape])
+            compilation.weights[op.key.data] = rounded(numbers, op.result.type.dtype)
+    for name in names:
+        next(step.run for step in PIPELINE if step.run.name == name).apply(compilation, module)
+        module.verify()
+    return print_module(module), compilation.remarks
 
 
 def assert_stages_parse_back(compiled):

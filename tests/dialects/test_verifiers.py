@@ -27,6 +27,27 @@ def function(line):
         ("%y = aten.exp 1.0 : f32[3, 4]", "must be a tensor"),
         ("%y = aten.exp %x, %x : f32[3, 4]", "no further operand"),
         ("%y = aten._softmax %x : f32[3, 4]", "dim of aten._softmax"),
+        ("%y = aten.exp %x : f32[3, 4]\ngraph.write %y to %x", "read after it was written"),
+        ("%y = aten.exp %x : f32[3, 4]\ngraph.write %x to %y", "only an input or a state"),
+        ("%y = aten.alias %w : f32[6, 5]\ngraph.write %y to %w", "read after it was written"),
+        ("graph.write %x to %w", "cannot change a shape"),
+        (
+            "%y = aten.exp %w : f32[6, 5]\ngraph.write %y to %w\n%z = aten.exp %y : f32[6, 5]",
+            "just before",
+        ),
+        (
+            "%y = aten.exp %w : f32[6, 5]\ngraph.write %y to %w\ngraph.write %y to %w",
+            "at most once",
+        ),
+        ("%y = graph.if %x : f32[3, 4] { graph.yield %x } else { graph.yield %x }", "single bool"),
+        (
+            "%c = aten.any %x : bool[]\n%y = graph.if %c : f32[3, 4] { graph.yield %x } else { graph.yield %w }",
+            "yielding the types",
+        ),
+        (
+            "%y = aten.gemm_permute %x, %x, transposed = true, size = [9], dims = [0] : f32[9]",
+            "mixes",
+        ),
         ("%y = aten.exp %x : f32[n, 4]", "undeclared size n"),
         (
             "%y = kernel.map (%i < 3) -> f32 { %a = kernel.load %x[%i] kernel.yield %a }",

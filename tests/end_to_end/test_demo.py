@@ -1,5 +1,6 @@
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -29,3 +30,10 @@ def test_the_readme_example_runs():
     names = {}
     exec(code, names)
     assert names["y"].shape == (32, 10)
+
+
+def test_the_example_shows_all_five_rewrites(capsys):
+    runpy.run_path(ROOT / "examples/five_rewrites.py", run_name="__main__")
+    output = capsys.readouterr().out
+    assert len(set(re.findall(r"five_rewrites.py:\d+: (\S+) applied", output))) == 5
+    assert float(output.split()[-1]) < 1e-5

@@ -19,3 +19,13 @@ graph.func @main(%x: f32[3, 5]) {
   %y = aten._log_softmax %x, dim = 0 : f32[3, 5]
   graph.return %y
 }
+
+// -----
+// Halves are rounded once, at the end.
+// CHECK: %wide = aten._to_copy %x : f32[5]
+// CHECK: aten.mul %exp, %scale : f32[5]
+// CHECK: %y = aten._to_copy %{{.*}} : bf16[5]
+graph.func @main(%x: bf16[5]) {
+  %y = aten._softmax %x, dim = 0 : bf16[5]
+  graph.return %y
+}

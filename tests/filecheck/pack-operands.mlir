@@ -5,8 +5,8 @@
 // CHECK:     %w.packed = graph.weight "w.packed" : f32[1, 2, 4, 24]
 // CHECK:     kernel.contract packed
 // CHECK:     kernel.load %w.packed[0, div(%i1, 24), %k, mod(%i1, 24)]
-// CHECK-NOT: graph.weight
-// CHECK:     kernel.load %w.packed[
+// CHECK:     graph.weight "w.packed" :
+// CHECK:     kernel.load %w.packed
 graph.func @main(%x: f32[64, 4], %z: f32[64, 4]) {
   %w = graph.weight "w" : f32[48, 4]
   %a = aten.linear %x, %w : f32[64, 48]

@@ -25,3 +25,48 @@ graph.func @main(%x: f32[4]) {
   %y = aten.exp %x : f32[4]
   graph.return %x, %y, %y
 }
+
+// -----
+// A value goes straight to its target, unless that is read later.
+// CHECK:      %a = kernel.map {{.*}} in arena[0]
+// CHECK:      %b = kernel.map {{.*}} in state[0]
+// CHECK:      in input[0]
+// CHECK-NEXT: kernel.load %a
+graph.func @main(%x: f32[4]) {
+  %total = graph.state "total" : f32[4]
+  %a = aten.exp %total : f32[4]
+  %b = aten.exp %x : f32[4]
+  graph.write %a to %x
+  graph.write %b to %total
+  graph.return
+}
+
+// -----
+// A scatter works in its base if that is not read again, and otherwise in a copy.
+// CHECK:      %a = kernel.map {{.*}} in output[1]
+// CHECK:      %[[COPY:.*]] = kernel.map {{.*}} in output[0]
+// CHECK-NEXT: kernel.load %a
+// CHECK:      kernel.scatter {{.*}} over %[[COPY]] in output[0]
+// CHECK:      kernel.scatter {{.*}} over %a in output[1]
+graph.func @main(%x: f32[4], %i: i64[2]) {
+  %a = aten.exp %x : f32[4]
+  %b = aten.scatter %a, %i, dim = 0, value = 1 : f32[4]
+  %c = aten.scatter %a, %i, dim = 0, value = 2 : f32[4]
+  graph.return %b, %c
+}
+
+// -----
+// Both branches compute into the result's home.
+// CHECK:      %exp = kernel.map {{.*}} in output[0]
+// CHECK:      } else {
+// CHECK-NEXT: kernel.map {{.*}} in output[0]
+// CHECK-NEXT: kernel.load %x
+graph.func @main(%x: f32[4], %flag: bool[]) {
+  %y = graph.if %flag : f32[4] {
+    %exp = aten.exp %x : f32[4]
+    graph.yield %exp
+  } else {
+    graph.yield %x
+  }
+  graph.return %y
+}
