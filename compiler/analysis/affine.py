@@ -10,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects.aten import AddOp, BatchNormOp, BatchStatisticsNormOp, DivOp, MulOp, SubOp
 from ...dialects.index import Expr, Shape
-from ...dialects.tensor import shape_of
+from ...dialects.tensor import shape_of, type_of
 from .constants import Constants
 from .views import broadcast_index, depends_only_on
 
@@ -55,6 +55,8 @@ def obstacle(op: NormOp | ArithmeticOp, x: SSAValue, constants: Constants) -> st
         return "it has no running statistics, and takes those of each batch"
     if isinstance(op, BatchNormOp) and not all(value in constants for value in op.inputs[1:]):
         return "a parameter is not constant"
+    if not type_of(x).dtype.is_float:
+        return "the product is of integers, which float64 cannot hold"
     if op.result.type != x.type or any(extra.uses for extra in op.outputs[1:]):
         return "it changes the shape or the dtype"
     return None

@@ -27,6 +27,9 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "aten.sqrt": lambda input: np.sqrt(input),
     "aten.rsqrt": lambda input: 1 / np.sqrt(input),
     "aten.reciprocal": lambda input: 1 / input,
+    "aten.linalg_vector_norm": lambda input, ord, dim, keepdim: np.linalg.vector_norm(
+        input, ord=ord, axis=aten.reduced_axes(input.ndim, dim), keepdims=keepdim
+    ),
     "aten.scalar_tensor": lambda s: s,
     "aten.full": lambda size, fill_value: fill_value,
 }

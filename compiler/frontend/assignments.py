@@ -10,9 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.nn.modules.module import _global_buffer_registration_hooks as _registration_hooks
+from torch.nn.modules.module import register_module_buffer_registration_hook
+from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from ...errors import CompileError
@@ -36,6 +39,10 @@ class _Slot:
         return self.table.get(self.key)
 
     @property
+    def has_new_data(self) -> bool:
+        return self.old.untyped_storage() is not self.storage
+
+    @property
     def can_be_written(self) -> bool:
         if not self.is_registered or not isinstance(new := self.new, torch.Tensor):
             return False
@@ -47,15 +54,20 @@ class Assignments:
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
         self._slots: list[_Slot] = []
+        self._inputs: list[_Slot] = []
         self._depth = 0
         self._lost: list[_Slot] = []
 
     @contextmanager
     def as_writes(self) -> Iterator[None]:
-        self._users_hooks = set(_registration_hooks)
-        with ExitStack() as hooks:
-            hooks.enter_context(self._model.register_forward_pre_hook(self._before, prepend=True))
-            hooks.enter_context(self._model.register_forward_hook(self._after))
+        with ExitStack() as self._cleanup:
+            for hook in (
+                register_module_buffer_registration_hook(self._on_assignment),
+                self._model.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True),
+                self._model.register_forward_hook(self._after),
+            ):
+                self._cleanup.enter_context(hook)
+            self._hooks_before_export = set(_registration_hooks)
             yield
 
     def refuse_lost(self, program: ExportedProgram) -> None:
@@ -67,22 +79,33 @@ class Assignments:
             if slot.path in targets or any(slot.old is tensor for tensor in constants):
                 raise CompileError(
                     f"The model reads {slot.path} and assigns to it, which would not carry over to "
-                    "the next call.\nMake it a buffer with register_buffer, keep its shape and its "
-                    "dtype, and assign to the buffer itself and not to its .data."
+                    "the next call.\nMake it a buffer of the model or of a submodule, keep its "
+                    "shape and its dtype, and assign to the buffer itself and not to its .data."
                 )
 
-    def _before(self, *_: Any) -> None:
+    def _before(self, model: torch.nn.Module, args: Any, kwargs: Any) -> None:
         self._depth += 1
         if self._depth == 1:
+            inputs = {str(n): leaf for n, leaf in enumerate(pytree.tree_leaves((args, kwargs)))}
             self._slots = list(_slots(self._model))
-            for exports_own in set(_registration_hooks) - self._users_hooks:
+            self._inputs = list(_slots_in(inputs, "", is_registered=False))
+            for exports_own in set(_registration_hooks) - self._hooks_before_export:
                 del _registration_hooks[exports_own]
+
+    def _on_assignment(self, module: torch.nn.Module, key: str, new: Any) -> None:
+        """Export neither follows nor restores the buffers of a module outside the model."""
+        if is_fake(new) and key in module._buffers and module not in self._model.modules():
+            self._cleanup.callback(module._buffers.update, {key: module._buffers[key]})
+            slots = _slots_in(module._buffers, type(module).__name__, is_registered=False)
+            self._lost += [slot for slot in slots if slot.key == key]
 
     def _after(self, model: torch.nn.Module, args: Any, result: Any) -> Any:
         self._depth -= 1
         if self._depth:
             return None
-        self._lost += [s for s in self._slots if s.old.untyped_storage() is not s.storage]
+        if any(slot.has_new_data for slot in self._inputs):
+            raise ValueError("an assignment to the .data of an input cannot be followed; use copy_")
+        self._lost += [slot for slot in self._slots if slot.has_new_data]
         changed = [slot for slot in self._slots if not _is_converted(slot.new, slot.old)]
         written = [slot for slot in changed if slot.can_be_written]
         self._lost += [slot for slot in changed if not slot.can_be_written]
@@ -104,10 +127,14 @@ class Assignments:
 def _slots(model: torch.nn.Module) -> Iterator[_Slot]:
     for prefix, module in model.named_modules():
         for table in (module._buffers, module._parameters, vars(module)):
-            for key, value in table.items():
-                path, is_registered = f"{prefix}.{key}".lstrip("."), table is not vars(module)
-                if isinstance(value, torch.Tensor) and value.layout is torch.strided:
-                    yield _Slot(path, table, key, value, value.untyped_storage(), is_registered)
+            yield from _slots_in(table, prefix, is_registered=table is not vars(module))
+
+
+def _slots_in(table: dict[str, Any], prefix: str, is_registered: bool) -> Iterator[_Slot]:
+    for key, value in table.items():
+        if isinstance(value, torch.Tensor) and value.layout is torch.strided and not is_lazy(value):
+            path = f"{prefix}.{key}".lstrip(".")
+            yield _Slot(path, table, key, value, value.untyped_storage(), is_registered)
 
 
 def _is_converted(new: Any, old: torch.Tensor) -> bool:

@@ -1,12 +1,11 @@
 """Gets a graph of core ATen operators from torch.export, for each kind of model."""
 
-import functools
 import inspect
 import os
 import threading
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +18,7 @@ from torch.utils import _pytree as pytree
 from ...errors import CompileError
 from .assignments import Assignments
 from .examples import AxisRequests, prepare_examples
+from .functions import FunctionModule
 from .locations import full_stack_traces, user_line_of
 from .training import dropout_as_alias, refuse_training_modules, refuse_training_ops
 
@@ -57,7 +57,8 @@ def capture(
             return Captured(_decompose(model), None, examples, None)
 
         module = _as_module(model)
-        refuse_training_modules(module)
+        if not inspect.isfunction(model):  # a function may use only a part of what it names
+            refuse_training_modules(module)
         args, kwargs, dynamic_shapes, requests = prepare_examples(
             module, args, kwargs, dynamic_shapes
         )
@@ -92,25 +93,7 @@ def _as_module(model: Any) -> torch.nn.Module:
             f"Cannot compile a {type(model).__name__}. Pass an nn.Module, a function, "
             "an fx.GraphModule, an ExportedProgram or the path of a .pt2 file."
         )
-    return _Function(model)
-
-
-class _Function(torch.nn.Module):
-    """A function as a module, with the function's own parameter names."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        if isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
-            self.model = owner
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            return function(*args, **kwargs)
-
-        try:
-            inspect.signature(function)
-            self.forward = functools.wraps(function)(forward)
-        except ValueError:  # a built-in, such as torch.relu
-            self.forward = forward
+    return FunctionModule(model)
 
 
 def _decompose(program: ExportedProgram) -> ExportedProgram:

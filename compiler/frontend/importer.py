@@ -98,6 +98,10 @@ class _Importer:
                 self.values[node] = results[position]
             elif node.target is torch.ops.higher_order.cond:
                 self._branching(node)
+            elif name == "prims.copy_strided":  # strides are no part of a value
+                value = self._argument(node.args[0])
+                clone = aten.CloneOp(type_of(value), input=value)
+                self.values[node] = self._append(clone, node).results[0]
             elif name == "aten._assert_scalar":
                 self._assertion(node)
             elif name not in _ASSERTIONS and not _is_size_arithmetic(node):

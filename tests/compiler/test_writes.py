@@ -306,6 +306,28 @@ def test_an_assignment_to_data_is_refused():
         stepwell.compile(Model(body, total=r(4)), r(4))
 
 
+def test_an_assignment_to_the_data_of_an_input_is_refused():
+    with pytest.raises(CompileError, match="data of an input"):
+        stepwell.compile(lambda x: (setattr(x, "data", x + 1), x * 1)[1], r(4))
+
+
+@pytest.mark.parametrize("body", [add_in_place, assign_and_return_the_old_value])
+def test_a_function_keeps_the_state_of_a_module_that_it_names(body):
+    model, x = stateful(body), r(4)
+    compiled = stepwell.compile(lambda x: model(x), x)
+    torch.testing.assert_close(
+        [compiled(x) for _ in range(3)], [copy.deepcopy(model(x)) for _ in range(3)]
+    )
+
+
+def test_state_outside_the_model_is_refused_and_left_alone():
+    hidden = [stateful(assign_and_return_the_old_value)]
+    total = hidden[0].total
+    with pytest.raises(CompileError, match=r"reads Model\.total and assigns to it"):
+        stepwell.compile(lambda x: hidden[0](x), r(4))
+    assert hidden[0].total is total
+
+
 def test_a_written_buffer_may_not_be_read_under_another_name():
     model = Model(lambda m, x: m.total.add_(x).sum() + m.window, total=r(4))
     model.window = model.total[:2]

@@ -41,7 +41,8 @@ def function(line):
         ),
         ("%y = graph.if %x : f32[3, 4] { graph.yield %x } else { graph.yield %x }", "single bool"),
         (
-            "%c = aten.any %x : bool[]\n%y = graph.if %c : f32[3, 4] { graph.yield %x } else { graph.yield %w }",
+            "%c = aten.any %x : bool[]\n%y = graph.if %c : f32[3, 4] "
+            "{ graph.yield %x } else { graph.yield %w }",
             "yielding the types",
         ),
         (

@@ -188,3 +188,13 @@ graph.func @main(%x: f32[3, 6]) {
   %p = aten.linear %y, %w : f32[3, 4]
   graph.return %p
 }
+
+// -----
+// CHECK: aten.mul %p, 3
+// CHECK: declined: the product is of integers
+graph.func @main(%x: i64[3, 4]) {
+  %w = graph.weight "w" : i64[6, 4]
+  %p = aten.linear %x, %w : i64[3, 6]
+  %y = aten.mul %p, 3 : i64[3, 6]
+  graph.return %y
+}

@@ -60,6 +60,29 @@ def test_constants_fold_until_nothing_changes():
     assert len(remarks_of(compiled, PASS, True)) == 9
 
 
+def test_weights_that_are_computed_from_weights():
+    norm = randomised(nn.BatchNorm1d(5))
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 5, 2)), norm).eval()
+    nn.init.normal_(model[0].parametrizations.weight.original0)
+    assert ops_in(check(model, r(2, 4, 3)), PASS) == ["convolution"]
+
+
+def test_a_frozen_norm_that_is_spelled_out():
+    def body(m, x):
+        scale = m.gamma.reshape(1, -1, 1) * (m.variance.reshape(1, -1, 1) + 1e-5).rsqrt()
+        return m.conv(x) * scale + (m.beta[:, None] - m.mean[:, None] * scale)
+
+    statistics = {"gamma": r(5), "beta": r(5), "mean": r(5), "variance": torch.rand(5) + 0.3}
+    model = Model(body, conv=nn.Conv1d(4, 5, 2), **statistics)
+    assert ops_in(check(model, r(2, 4, 3)), PASS) == ["convolution"]
+
+
+def test_integer_products_are_left_exact():
+    model = Model(lambda m, x: (x @ m.w + 2**60) * 3 + 1, w=torch.randint(-9, 9, (3, 4)))
+    x = torch.randint(-9, 9, (2, 3))
+    assert torch.equal(stepwell.compile(model, x)(x), model(x))
+
+
 def test_what_is_not_a_scale_for_each_channel_stays():
     def body(m, x, y):
         return m.conv(x) * m.c, m.c[:, None, None] / m.conv(y), m.conv(x + y) * m.c[:1].double()
