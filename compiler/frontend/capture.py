@@ -41,9 +41,7 @@ def capture(
     model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> Captured:
     with _exporting, warnings.catch_warnings(), torch.no_grad():
-        warnings.filterwarnings(
-            "ignore", ".*LeafSpec", FutureWarning
-        )  # torch's, about its own code
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # about torch's own code
         warnings.filterwarnings("ignore", "The tensor attribute")  # assignments.py judges those
         if isinstance(model, str | os.PathLike):
             model = _load(Path(model))

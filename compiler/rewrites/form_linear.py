@@ -15,7 +15,7 @@ from ...dialects import aten
 from ...dialects.aten import AddmmOp, AddOp, BmmOp, LinearOp, MmOp
 from ...dialects.aten.call import Number
 from ...dialects.graph import StoredOp
-from ...dialects.index import flatten
+from ...dialects.index import Expr, Shape, flatten
 from ...dialects.tensor import shape_of, type_of
 from ...lowering.rewriting import RewritePass
 from ..analysis.views import any_index, earlier_form, is_per_column, reshaped_from, sources
@@ -24,18 +24,23 @@ from .base import AtenRewrite, in_place_of, permuted, reshaped, with_shape
 
 @dataclass(frozen=True)
 class _Matrix:
-    """A tensor that holds a product's right factor once: [depth, features], or its transpose."""
+    """A tensor whose elements, in order, are a product's right factor or its transpose."""
 
     holder: SSAValue
+    shape: Shape
     is_transposed: bool
 
     @staticmethod
     def behind(factor: SSAValue) -> "_Matrix | None":
-        (*_, depth, features), (*_, k, n) = shape_of(factor), (at := any_index(factor))
+        (depth, features), at = shape_of(factor)[-2:], any_index(factor)
+        k, n = at[-2:]
         for holder, index in reversed(list(sources(factor, at))):
-            offset, holds_one = flatten(index, shape_of(holder)), type_of(holder).elements
-            if holds_one == depth * features and offset in (n * depth + k, k * features + n):
-                return _Matrix(holder, is_transposed=offset == n * depth + k)
+            if type_of(holder).elements == depth * features:
+                offset = flatten(index, shape_of(holder))
+                if offset == n * depth + k:
+                    return _Matrix(holder, (features, depth), is_transposed=True)
+                if offset == k * features + n:
+                    return _Matrix(holder, (depth, features), is_transposed=False)
         return None
 
 
@@ -44,10 +49,8 @@ class _FormsLinear(AtenRewrite):
         self, addend: SSAValue, factor: Number, weight: SSAValue, rewriter: PatternRewriter
     ) -> SSAValue:
         """`addend * factor`, with one value for each feature."""
-        bias, features = (
-            reshaped(addend, [type_of(addend).elements], rewriter),
-            shape_of(weight)[:1],
-        )
+        bias = reshaped(addend, [type_of(addend).elements], rewriter)
+        features = shape_of(weight)[:1]
         if shape_of(bias) != features:
             expand = aten.ExpandOp(with_shape(bias, features), input=bias, size=features)
             bias = rewriter.insert(expand).result
@@ -62,30 +65,28 @@ class FormFromProduct(_FormsLinear):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: AddmmOp | MmOp | BmmOp, rewriter: PatternRewriter) -> None:
         input, type = op.mat1 if isinstance(op, AddmmOp) else op.input, op.result.type
-        addend, alpha, beta = None, 1, 1
-        if isinstance(op, AddmmOp):  # a beta of 0 drops the addend, NaNs and all
-            addend, alpha, beta = None if op.beta == 0 else op.input, op.alpha, op.beta
-        is_bias = addend is not None and is_per_column(addend, type.shape[-1])
-
-        if not self._is_weight(op.mat2):
-            if self._is_weight(input, or_input=False):
-                self.decline(op, "the weight is the left factor")
+        if self._is_stored(input) and not self._is_stored(op.mat2):
+            return self.decline(op, "the weight is the left factor")
+        if not self._is_stored(op.mat2) and not isinstance(_viewed_by(op.mat2).owner, Block):
             return
         if (matrix := _Matrix.behind(op.mat2)) is None:
             return self.decline(op, "the right factor differs between batches")
-        if alpha == 0 or not isinstance(alpha, int | float) or not isinstance(beta, int | float):
+
+        addend, alpha, beta = None, 1, 1
+        if isinstance(op, AddmmOp):  # a beta of 0 drops the addend, NaNs and all
+            addend, alpha, beta = None if op.beta == 0 else op.input, op.alpha, op.beta
+        if alpha == 0 or isinstance(alpha, Expr) or isinstance(beta, Expr):
             return self.decline(op, "alpha is 0, or a factor is a dynamic size")
-        if type.dtype.is_half and (
-            alpha != 1 or (addend is not None and not (is_bias and beta == 1))
-        ):
+        is_bias = addend is not None and alpha == 1 and is_per_column(addend, type.shape[-1])
+        is_one_op = alpha == 1 if addend is None else is_bias and beta == 1
+        if type.dtype.is_half and not is_one_op:
             return self.decline(op, f"its parts would each be rounded to {type.dtype.value}")
 
-        weight, bias = self._weight(matrix, op.mat2, rewriter), None
-        if addend is not None and is_bias and alpha == 1:
+        weight, bias = self._weight(matrix, rewriter), None
+        if addend is not None and is_bias:
             bias, addend = self.bias(addend, beta, weight, rewriter), None
-        last = rewriter.insert(
-            in_place_of(op, LinearOp(type, input=input, weight=weight, bias=bias))
-        )
+        linear = LinearOp(type, input=input, weight=weight, bias=bias)
+        last = rewriter.insert(in_place_of(op, linear))
         if alpha != 1:
             last = rewriter.insert(aten.MulOp(type, input=last.result, other=alpha))
         if addend is not None:
@@ -93,21 +94,21 @@ class FormFromProduct(_FormsLinear):
         self.report(op, f"{op.name} became aten.linear")
         rewriter.replace(op, [], [last.result])
 
-    def _is_weight(self, value: SSAValue, or_input: bool = True) -> bool:
-        while isinstance(value.owner, aten.AliasingOp | aten.CloneOp):
-            value = value.owner.input
-        if isinstance(value.owner, Block):
-            return or_input
-        return isinstance(value.owner, StoredOp) or value in self.constants
+    def _is_stored(self, value: SSAValue) -> bool:
+        whole = _viewed_by(value)
+        return isinstance(whole.owner, StoredOp) or whole in self.constants
 
-    def _weight(self, matrix: _Matrix, factor: SSAValue, rewriter: PatternRewriter) -> SSAValue:
-        depth, features = shape_of(factor)[-2:]
+    def _weight(self, matrix: _Matrix, rewriter: PatternRewriter) -> SSAValue:
+        weight = reshaped(matrix.holder, matrix.shape, rewriter)
         if matrix.is_transposed:
-            return self.stored(
-                reshaped(matrix.holder, [features, depth], rewriter), "part", rewriter
-            )
-        untransposed = reshaped(matrix.holder, [depth, features], rewriter)
-        return self.stored(permuted(untransposed, [1, 0], rewriter), "T", rewriter)
+            return self.stored(weight, "part", rewriter)
+        return self.stored(permuted(weight, [1, 0], rewriter), "T", rewriter)
+
+
+def _viewed_by(value: SSAValue) -> SSAValue:
+    while isinstance(value.owner, aten.AliasingOp | aten.CloneOp):
+        value = value.owner.input
+    return value
 
 
 def _linear_behind(value: SSAValue) -> tuple[LinearOp, list[SSAValue]] | None:

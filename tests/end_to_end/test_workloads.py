@@ -13,11 +13,21 @@ def assert_close(actual, expected):
 
 
 @pytest.mark.parametrize(
-    "name", ["mlp-b1", "mlp-b256", "minilm-s16", "minilm-s128", "bert-base-s128"]
+    "name",
+    [
+        "mlp-b1",
+        "mlp-b256",
+        "minilm-s16",
+        "minilm-s128",
+        "bert-base-s128",
+        "distilgpt2-s64",
+        "vit-base",
+        "mobilenet-v2",
+    ],
 )
 def test_a_workload_matches_eager(name):
     model, inputs = workloads.build(name)
-    if not name.startswith("mlp"):
+    if not name.startswith(("mlp", "mobilenet")):
         randomised(model)  # a fresh BERT's biases are all zero
     compiled = stepwell.compile(model, inputs)
     assert_close(compiled(*inputs), model(*inputs))
@@ -28,8 +38,8 @@ def test_a_workload_matches_eager(name):
     if name == "bert-base-s128":
         assert max(len(text.encode()) for text in compiled.stages.values()) < 1_000_000
         assert_stages_parse_back(compiled)
-        # Six products, attention and two norms in each layer, and all layers share their code.
-        assert count_kernels(compiled) <= 12 * 9 + 4
+        # Four products, attention and two norms in each layer, and all layers share their code.
+        assert count_kernels(compiled) <= 12 * 7 + 4
         assert compiled.stages["lower-to-loops"].count("func.func private @matmul") == 4
 
 
