@@ -6,6 +6,7 @@ import pytest
 import torch
 from random_patterns import Pattern
 from support import assert_stages_parse_back, remarks_of
+from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 import stepwell
@@ -24,7 +25,13 @@ QUICK, LONG = range(12), range(12, 200)
 def compare(rewrite, seed):
     torch.manual_seed(seed)
     pattern = Pattern(rewrite, seed)
-    off, on = (stepwell.compile(pattern, (pattern.examples,), disable=d) for d in ([rewrite], []))
+    first, *others = pattern.examples
+    axes = [Dim.AUTO if extent > 1 else None for extent in first.shape]
+    shapes = [[axes, *[None] * len(others)]] if seed % 3 == 0 else None
+    off, on = (
+        stepwell.compile(pattern, (pattern.examples,), dynamic_shapes=shapes, disable=disable)
+        for disable in ([rewrite], [])
+    )
     for _ in range(2):
         inputs = [torch.randn_like(x) for x in pattern.examples]
         expected, *actual = (
