@@ -116,9 +116,8 @@ class Assignments:
             in_danger = any(tensor.untyped_storage() is slot.storage for slot in written)
             return tensor.clone() if in_danger else tensor
 
-        result, values = pytree.tree_map_only(
-            torch.Tensor, kept, (result, [s.new for s in written])
-        )
+        values = [kept(slot.new) for slot in written]
+        result = pytree.tree_map_only(torch.Tensor, kept, result)
         for slot, value in zip(written, values, strict=True):
             slot.table[slot.key] = slot.old.copy_(value)
         return result

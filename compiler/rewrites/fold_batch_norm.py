@@ -91,14 +91,11 @@ class FoldIntoProduct(AtenRewrite):
             arguments["weight"] = self.weight(f"{name}.folded_weight", new_weight, rewriter)
         if product.bias is not None or bias.any():
             arguments["bias"] = self.weight(f"{name}.folded_bias", new_bias, rewriter)
-        rewriter.replace(
-            product, in_place_of(product, type(product)(product.result.type, **arguments))
-        )
+        folded = type(product)(product.result.type, **arguments)
+        rewriter.replace(product, in_place_of(product, folded))
         for step in before + after:
-            op = step.op
-            self.report(
-                op, f"folded {'BatchNorm' if isinstance(op, NormOp) else op.name} into {name}"
-            )
+            op, what = step.op, "BatchNorm" if isinstance(step.op, NormOp) else step.op.name
+            self.report(op, f"folded {what} into {name}")
             rewriter.replace(op, [], [op.operands[step.operand], *[None] * len(op.results[1:])])
 
     def _steps_after(self, product: Product) -> Iterator[_Step]:

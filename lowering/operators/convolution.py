@@ -27,7 +27,9 @@ def convolution(
     batch, channels, *extents = b.result.shape
     window, axes = weight.shape[2:], range(len(extents))
     inputs, outputs = input.shape[1] // groups, channels // groups
-    stride, padding, dilation = (list(x) * len(axes) for x in (stride, padding, dilation))
+    stride, padding, dilation = (  # a single number stands for all axes
+        list(x) * (len(axes) // len(x)) for x in (stride, padding, dilation)
+    )
     reach = [(window[n] - 1) * dilation[n] for n in axes]
 
     # A transposed convolution is a plain one with a mirrored window, over an input spread apart.
@@ -35,7 +37,7 @@ def convolution(
     starts = [reach[n] - padding[n] if transposed else padding[n] for n in axes]
     if transposed or any(starts):
         shape = [*input.shape[:2], *((extents[n] - 1) * stride[n] + reach[n] + 1 for n in axes)]
-        steps = [1, 1, *spacing[: len(axes)]]
+        steps = [1, 1, *spacing]
         padded = placed(input, [0, 0, *starts], steps, lambda *_: b.scalar(0, b.result.dtype))
         input = b.map(shape, padded, input.dtype)
 
