@@ -7,7 +7,7 @@ demo: .venv/demo
 	$(BIN)/python examples/semantic_search.py
 
 test: .venv/dev
-	$(BIN)/pytest tests
+	$(BIN)/pytest tests --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/dev
 	$(BIN)/ruff check .
