@@ -66,7 +66,7 @@ def measure(workload: str, engines: list[str], threads: int, rounds: int) -> Mea
             names = list(runs)
             for name in names[turn % len(names) :] + names[: turn % len(names)]:
                 time.sleep(PAUSE_SECONDS)
-                results[name].rounds.append(_burst(runs[name]))
+                results[name].rounds.append(burst(runs[name]))
             time.sleep(PAUSE_SECONDS)
             peaks.append(peak.flops())
         return Measurement(results, _count_flops(job), statistics.median(peaks))
@@ -109,11 +109,11 @@ def _set_up(job: Job, engines: list[str]) -> tuple[dict[str, Result], dict[str, 
     return results, runs
 
 
-def _burst(run: Run) -> float:
+def burst(run: Run, duration: float = BURST_SECONDS) -> float:
     """The median latency of calls made back to back, after one that wakes the workers."""
     run()
     seconds: list[float] = []
-    deadline = time.perf_counter() + BURST_SECONDS
+    deadline = time.perf_counter() + duration
     while len(seconds) < 3 or time.perf_counter() < deadline:
         start = time.perf_counter()
         run()

@@ -2,11 +2,10 @@
 
 import argparse
 import statistics
-import time
-from collections.abc import Callable
 
 import torch
 import workloads
+from measure import burst
 from torch import nn
 
 import stepwell
@@ -39,16 +38,6 @@ def build(name: str) -> workloads.Workload:
     return workloads.build(name)
 
 
-def latency(run: Callable[[], object]) -> float:
-    run()
-    seconds: list[float] = []
-    while len(seconds) < 2 or sum(seconds) < BURST_SECONDS:
-        start = time.perf_counter()
-        run()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
-
-
 def compare(workload: str, threads: int, rounds: int) -> None:
     model, inputs = build(workload)
     arrays = [tensor.numpy() for tensor in inputs]
@@ -64,7 +53,8 @@ def compare(workload: str, threads: int, rounds: int) -> None:
         off = stepwell.compile(model, inputs, threads=threads, disable=disabled)
         ratios = []
         for turn in range(rounds):
-            times = {f: latency(lambda: f(*arrays)) for f in ((on, off), (off, on))[turn % 2]}
+            order = (off, on) if turn % 2 else (on, off)
+            times = {f: burst(lambda: f(*arrays), BURST_SECONDS) for f in order}
             ratios.append(times[off] / times[on])
         low, middle, high = statistics.quantiles(ratios)
         name = f"without {disabled[0] if disabled else 'nothing'}"

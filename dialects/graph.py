@@ -35,7 +35,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from .index import Expr
 from .syntax import ExprsAttr, parse_expr, parse_text, parse_value, parse_values
-from .tensor import DType, TensorType, parse_tensor_type, type_of
+from .tensor import DType, TensorType, parse_tensor_type, parse_tensor_types, type_of
 
 
 @dataclass(frozen=True)
@@ -216,12 +216,11 @@ class WriteOp(IRDLOperation):
             raise VerifyException("a write cannot change a shape or a dtype")
         if not isinstance(self.next_op, WriteOp | ReturnOp):
             raise VerifyException("writes come just before graph.return")
-        writers = (use.operation for use in self.target.uses if use.index == 1)
-        if sum(isinstance(op, WriteOp) for op in writers) > 1:
-            raise VerifyException("a tensor is written at most once")
-        from .aliases import is_read_from  # which is written in terms of this file's ops
+        from . import aliases  # which is written in terms of this file's ops
 
-        if is_read_from(self, self.target):
+        if len(aliases.overwrites(self.target)) > 1:
+            raise VerifyException("a tensor is written at most once")
+        if aliases.is_read_from(self, self.target):
             raise VerifyException("memory is read after it was written; read a clone of it")
 
     def print(self, printer: Printer) -> None:
@@ -275,9 +274,7 @@ class IfOp(IRDLOperation):
     def parse(cls, parser: Parser) -> Self:
         condition = parse_value(parser)
         parser.parse_punctuation(":")
-        types = parser.parse_comma_separated_list(
-            parser.Delimiter.NONE, lambda: parse_tensor_type(parser)
-        )
+        types = parse_tensor_types(parser)
         if_true = parser.parse_region().detach_block(0)
         parser.parse_keyword("else")
         return cls(condition, [if_true, parser.parse_region().detach_block(0)], types)

@@ -250,6 +250,17 @@ def unflatten(offset: Index, shape: Sequence[Index]) -> Shape:
     return tuple(reversed(index))
 
 
+def unbroadcast(index: Sequence[Index], shape: Sequence[Index]) -> Shape:
+    """The index in `shape` of the element that broadcasting puts at `index`."""
+    own = zip(index[len(index) - len(shape) :], shape, strict=True)
+    return tuple(Expr.of(0 if extent == 1 else position) for position, extent in own)
+
+
+def unpermute(index: Sequence[Expr], order: Sequence[int]) -> Shape:
+    """The index of the element that permuting the axes by `order` puts at `index`."""
+    return tuple(index[order.index(axis)] for axis in range(len(order)))
+
+
 def at_most(a: Index, b: Index) -> bool:
     """Whether `a <= b` is proved for every value of the variables. False means not proved."""
     least = _least(Expr.of(b - a))

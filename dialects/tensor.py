@@ -128,6 +128,12 @@ def parse_tensor_type(parser: AttrParser) -> TensorType:
     return TensorType.of(parse_dtype(parser), parse_shape(parser))
 
 
+def parse_tensor_types(parser: AttrParser) -> list[TensorType]:
+    return parser.parse_comma_separated_list(
+        parser.Delimiter.NONE, lambda: parse_tensor_type(parser)
+    )
+
+
 def type_of(value: SSAValue) -> TensorType:
     assert isinstance(value.type, TensorType), f"{value} is not a tensor"
     return value.type

@@ -122,6 +122,5 @@ def _is_homeless(value: SSAValue) -> bool:
 def _copy(user: Operation, position: int, before: Operation | None = None) -> SSAValue:
     """Give `user` a copy of one of its operands."""
     b = KernelBuilder(Builder(InsertPoint.before(before or user)), user)
-    original = Tensor(b, user.operands[position])
-    copy = user.operands[position] = b.map(original.shape, original.broadcast, original.dtype).value
+    copy = user.operands[position] = Tensor(b, user.operands[position]).copy().value
     return copy

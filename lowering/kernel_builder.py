@@ -16,7 +16,7 @@ from xdsl.rewriter import InsertPoint
 
 from ..dialects import graph, kernel
 from ..dialects.aten.call import Number
-from ..dialects.index import Expr, Index, Shape, at_most, flatten, product
+from ..dialects.index import Expr, Index, Shape, at_most, flatten, product, unbroadcast
 from ..dialects.source import Source
 from ..dialects.syntax import ExprsAttr
 from ..dialects.tensor import DType, TensorType, type_of
@@ -53,8 +53,10 @@ class Tensor:
 
     def broadcast(self, *index: Index) -> Scalar:
         """The element at an index into a shape that this tensor broadcasts to."""
-        own = zip(index[len(index) - self.rank :], self.shape, strict=True)
-        return self[[0 if extent == 1 else position for position, extent in own]]
+        return self[unbroadcast(index, self.shape)]
+
+    def copy(self, dtype: DType | None = None) -> Tensor:
+        return self.builder.map(self.shape, self.broadcast, dtype or self.dtype)
 
 
 class KernelBuilder:
@@ -101,7 +103,7 @@ class KernelBuilder:
             return [self.scalar(flatten(index, base.shape), DType.i64), value.to(base.dtype)]
 
         if product(extents) == 0:
-            return self.map(base.shape, base.broadcast, base.dtype)
+            return base.copy()
         block, _ = self._block(extents, position_and_value, "i")
         op = kernel.ScatterOp.into(base.value, extents, block, accumulate)
         return Tensor(self, self._outer.insert(op).result)

@@ -26,9 +26,8 @@ class LowerOperator(Rewrite):
 
 def _in_dtype_of(result: SSAValue, tensor: Tensor) -> SSAValue:
     """A formula on halves gives float32, which is rounded once, here."""
-    if (dtype := type_of(result).dtype) is not tensor.dtype:
-        tensor = tensor.builder.map(tensor.shape, tensor.broadcast, dtype)
-    return tensor.value
+    dtype = type_of(result).dtype
+    return (tensor if tensor.dtype is dtype else tensor.copy(dtype)).value
 
 
 class LowerToKernels(RewritePass):

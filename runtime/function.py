@@ -85,12 +85,12 @@ class Function:
         inputs = list(map(as_array, leaves, self._signature.inputs))
         shapes = tuple([array.shape for array in inputs])
         layout = self._layouts.get(shapes) or self._lay_out(shapes)
+        if self._written:
+            require_writable(self._written, leaves, self._signature.inputs)
         outputs = [np.empty(shape, dtype) for shape, dtype in layout.outputs]
 
         workspace = self._workspace(layout)
         workspace.frame[5:] = [*map(address_of, inputs), *map(address_of, outputs), *layout.sizes]
-        if self._written:
-            require_writable(self._written, leaves, self._signature.inputs)
         with self._turn:
             status = self._main(workspace.frame)
         if status:

@@ -19,13 +19,13 @@ def require_writable(
     written: Sequence[int], values: Sequence[Any], inputs: Sequence[Input]
 ) -> None:
     """The graph was made for separate inputs, so a write must not show through another."""
-    views = list(map(as_view, values, inputs))
+    plain = [value._neg_view() if _is_negated(value) else value for value in values]
+    views = list(map(as_view, plain, inputs))
     for n in written:
         if fault := _fault(values[n], views[n]):
             raise InputError(f"The model writes to {inputs[n].name}, but {fault}.\nPass a copy.")
-        for other, (value, view) in enumerate(zip(values, views, strict=True)):
-            memory = as_view(value._neg_view(), inputs[other]) if _is_negated(value) else view
-            if other != n and _overlap(views[n], memory):
+        for other, view in enumerate(views):
+            if other != n and _overlap(views[n], view):
                 raise InputError(
                     f"The model writes to {inputs[n].name}, which shares memory with "
                     f"{inputs[other].name}.\nPass a copy of one of them."

@@ -9,10 +9,10 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects.aten import AddOp, BatchNormOp, BatchStatisticsNormOp, DivOp, MulOp, SubOp
-from ...dialects.index import Expr, Shape
+from ...dialects.index import Expr, Shape, unbroadcast
 from ...dialects.tensor import shape_of, type_of
 from .constants import Constants
-from .views import broadcast_index, depends_only_on
+from .views import depends_only_on
 
 NormOp: TypeAlias = BatchNormOp | BatchStatisticsNormOp
 ArithmeticOp: TypeAlias = AddOp | SubOp | MulOp | DivOp
@@ -28,7 +28,7 @@ class Affine:
     def per_channel(self, at: Shape, channel: Expr, count: Expr) -> Affine | None:
         """The scale and shift for each value of `channel`, unless the element `at` needs more."""
         scale, shift = np.broadcast_arrays(self.scale, self.shift)
-        index = broadcast_index(tuple(map(Expr.of, scale.shape)), at)
+        index = unbroadcast(at, scale.shape)
         if not depends_only_on(index, channel):
             return None
         channels = np.arange(count.evaluate({}))

@@ -7,7 +7,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects import index
 from ...dialects.aten import ExpandOp, PermuteOp, ReshapeOp
-from ...dialects.index import Expr, Shape, flatten, unflatten
+from ...dialects.index import Expr, Shape, flatten, unbroadcast, unflatten, unpermute
 from ...dialects.tensor import shape_of, type_of
 
 # These keep every element exactly once.
@@ -21,9 +21,9 @@ def any_index(value: SSAValue) -> Shape:
 
 def index_in_input(op: RearrangingOp | ExpandOp, at: Shape) -> Shape:
     if isinstance(op, PermuteOp):
-        return tuple(at[op.order.index(axis)] for axis in range(len(at)))
+        return unpermute(at, op.order)
     if isinstance(op, ExpandOp):
-        return broadcast_index(shape_of(op.input), at)
+        return unbroadcast(at, shape_of(op.input))
     return unflatten(flatten(at, op.result.type.shape), shape_of(op.input))
 
 
@@ -31,11 +31,6 @@ def index_in_result(op: RearrangingOp, at: Shape) -> Shape:
     if isinstance(op, PermuteOp):
         return tuple(at[axis] for axis in op.order)
     return unflatten(flatten(at, shape_of(op.input)), op.result.type.shape)
-
-
-def broadcast_index(shape: Shape, at: Sequence[Expr]) -> Shape:
-    own = zip(at[len(at) - len(shape) :], shape, strict=True)
-    return tuple(Expr() if extent == 1 else position for position, extent in own)
 
 
 def sources(value: SSAValue, at: Shape) -> Iterator[tuple[SSAValue, Shape]]:

@@ -87,7 +87,7 @@ class FoldIntoProduct(AtenRewrite):
 
         arguments = product.arguments
         if any(np.any(step.affine.scale != 1) for step in before + after):
-            new_weight = new_weight.reshape(self.constants.of(product.weight).shape)
+            new_weight = new_weight.reshape([n.evaluate({}) for n in shape_of(product.weight)])
             arguments["weight"] = self.weight(f"{name}.folded_weight", new_weight, rewriter)
         if product.bias is not None or bias.any():
             arguments["bias"] = self.weight(f"{name}.folded_bias", new_bias, rewriter)
@@ -102,8 +102,7 @@ class FoldIntoProduct(AtenRewrite):
         value, at = product.result, any_index(product.result)
         axis = -1 if isinstance(product, LinearOp) else 1
         channel = _Channel(product, at[axis], shape_of(value)[axis])
-        while value.has_one_use():
-            (op,) = users(value)
+        while (op := value.get_user_of_unique_use()) is not None:
             if isinstance(op, RearrangingOp):
                 value, at = op.result, index_in_result(op, at)
             elif step := self._step(op, value, at, channel):

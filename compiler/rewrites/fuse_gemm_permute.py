@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
 from ...dialects import aten
@@ -18,7 +18,7 @@ from ...dialects.aten import AddmmOp, BmmOp, GemmPermuteOp, LinearOp, MmOp, Perm
 from ...dialects.aten.call import AtenOp
 from ...dialects.tensor import shape_of, type_of
 from ...lowering.rewriting import RewritePass
-from ..analysis.views import is_per_column, reshaped_from, users
+from ..analysis.views import is_per_column, reshaped_from
 from .base import AtenRewrite, in_place_of, reshaped, with_shape
 
 _PRODUCTS = LinearOp | MmOp | BmmOp | AddmmOp
@@ -101,13 +101,9 @@ class CutPackedProduct(AtenRewrite):
 
 
 def _leads_to_a_permute(value: SSAValue) -> bool:
-    while isinstance(op := _sole_user(value), ReshapeOp):
+    while isinstance(op := value.get_user_of_unique_use(), ReshapeOp):
         value = op.result
     return isinstance(op, PermuteOp)
-
-
-def _sole_user(value: SSAValue) -> Operation | None:
-    return users(value)[0] if value.has_one_use() else None
 
 
 class FusePermute(AtenRewrite):
@@ -126,7 +122,7 @@ class FusePermute(AtenRewrite):
             return self.decline(permute, "the reshape mixes the product's rows with another axis")
 
         dims, permutes = permute.order, [permute]
-        while isinstance(following := _sole_user(permutes[-1].result), PermuteOp):
+        while isinstance(following := permutes[-1].result.get_user_of_unique_use(), PermuteOp):
             dims = tuple(dims[axis] for axis in following.order)
             permutes.append(following)
         input, other, *bias = product.inputs

@@ -31,7 +31,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from ..index import Expr
 from ..syntax import parse_expr, parse_optional_value, parse_text
-from ..tensor import TensorType, parse_tensor_type
+from ..tensor import TensorType, parse_tensor_types
 
 T = TypeVar("T")
 Number: TypeAlias = bool | int | float | Expr
@@ -204,9 +204,7 @@ class AtenOp(IRDLOperation):
                     parser.raise_error(f"{cls.name} takes no further operand")
                 name = positional.pop(0)
             arguments[name] = _parse_value(parser, lambda: parse_optional_value(parser))
-        types = parser.parse_comma_separated_list(
-            parser.Delimiter.NONE, lambda: parse_tensor_type(parser)
-        )
+        types = parse_tensor_types(parser)
         return cls(types, **arguments)
 
 

@@ -8,7 +8,7 @@ from xdsl.dialects import math as ops
 
 from ...dialects.aten import GemmPermuteOp
 from ...dialects.aten.call import Number
-from ...dialects.index import Expr, Index, Shape, flatten, unflatten
+from ...dialects.index import Expr, Index, Shape, flatten, unflatten, unpermute
 from ...dialects.tensor import DType
 from ..kernel_builder import Factors, Formula, KernelBuilder, Tensor
 from ..scalar import Scalar
@@ -77,7 +77,7 @@ def gemm_permute(
     assert split is not None
 
     def element(*i: Expr) -> Scalar:
-        unpermuted = [i[dims.index(axis)] for axis in range(len(dims))]
+        unpermuted = unpermute(i, dims)
 
         def merged(first: int, last: int | None, extents: Shape) -> Shape:
             return unflatten(flatten(unpermuted[first:last], size[first:last]), extents)
@@ -87,9 +87,8 @@ def gemm_permute(
         (column,) = merged(split.columns, None, shape[-1:])
 
         def factors(k: Expr) -> tuple[Scalar, Scalar]:
-            return input[*batch, *row, k], other[
-                *batch, *((column, k) if transposed else (k, column))
-            ]
+            in_matrix = (column, k) if transposed else (k, column)
+            return input[*batch, *row, k], other[*batch, *in_matrix]
 
         value = dot(b, input.shape[-1], factors)
         if bias is not None:

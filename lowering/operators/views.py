@@ -13,6 +13,7 @@ from ...dialects.index import (
     minimum,
     product,
     unflatten,
+    unpermute,
 )
 from ...dialects.tensor import DType, shape_of
 from ..kernel_builder import KernelBuilder, Tensor
@@ -57,7 +58,7 @@ def expand(b: KernelBuilder, input: Tensor, size: Sequence[Index]) -> Tensor:
 @lowers("permute")
 def permute(b: KernelBuilder, input: Tensor, dims: Sequence[int]) -> Tensor:
     order = [axis % input.rank for axis in dims]
-    return b.define(lambda *i: input[[i[order.index(axis)] for axis in range(input.rank)]])
+    return b.define(lambda *i: input[unpermute(i, order)])
 
 
 @lowers("select")
