@@ -149,3 +149,13 @@ def _reset_peak_memory() -> int | None:
 
 def _memory(counter: str) -> int:
     return 1024 * int(Path("/proc/self/status").read_text().split(f"{counter}:")[1].split()[0])
+
+
+def ratio_quartiles(above: Run, below: Run, rounds: int) -> str:
+    """One latency over another, from short bursts that take turns to go first."""
+    ratios = []
+    for turn in range(rounds):
+        times = {call: burst(call, 0.05) for call in (above, below)[:: 1 if turn % 2 else -1]}
+        ratios.append(times[above] / times[below])
+    low, middle, high = statistics.quantiles(ratios)
+    return f"{middle:.2f} ({low:.2f} to {high:.2f})"

@@ -1,11 +1,10 @@
 """Measures what each graph rewrite buys: the latency without it, over the latency with it."""
 
 import argparse
-import statistics
 
 import torch
 import workloads
-from measure import burst
+from measure import ratio_quartiles
 from torch import nn
 
 import stepwell
@@ -29,7 +28,6 @@ WORKLOADS = (
     "mobilenet-v2",
     "softmax",
 )
-BURST_SECONDS = 0.05
 
 
 def build(name: str) -> workloads.Workload:
@@ -51,17 +49,9 @@ def compare(workload: str, threads: int, rounds: int) -> None:
     # The first row compiles the same thing again, and so shows the noise.
     for disabled in ([], *([name] for name in REWRITES if name in fired)):
         off = stepwell.compile(model, inputs, threads=threads, disable=disabled)
-        ratios = []
-        for turn in range(rounds):
-            order = (off, on) if turn % 2 else (on, off)
-            times = {f: burst(lambda: f(*arrays), BURST_SECONDS) for f in order}
-            ratios.append(times[off] / times[on])
-        low, middle, high = statistics.quantiles(ratios)
+        ratio = ratio_quartiles(lambda: off(*arrays), lambda: on(*arrays), rounds)
         name = f"without {disabled[0] if disabled else 'nothing'}"
-        print(
-            f"  {name:<28}{middle:.2f} ({low:.2f} to {high:.2f}) {kernels(off):>5} kernels",
-            flush=True,
-        )
+        print(f"  {name:<28}{ratio} {kernels(off):>5} kernels", flush=True)
 
 
 def main() -> None:

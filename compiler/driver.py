@@ -14,7 +14,8 @@ from ..errors import CompileError
 from ..lowering import machine_code, to_llvm
 from ..lowering import target as targets
 from ..lowering.compilation import Compilation, Remark, Weights
-from ..lowering.to_loops import REQUIREMENTS
+from ..lowering.to_loops import FOUND_SIZES, REQUIREMENTS
+from ..runtime.faults import Fault
 from ..runtime.function import Function, Program
 from ..runtime.memory import allocate
 from ..runtime.signature import Signature
@@ -120,15 +121,20 @@ def _enabled_steps(disable: Iterable[str]) -> list[Step]:
 def _assemble(
     module: ModuleOp, llvm_ir: str, signature: Signature, compilation: Compilation
 ) -> Program:
-    requirements = module.attributes[REQUIREMENTS]
-    assert isinstance(requirements, ArrayAttr)
+    def texts(name: str) -> list[str]:
+        array = module.attributes[name]
+        assert isinstance(array, ArrayAttr)
+        return [text.data for text in array]
+
+    failures = (op for op in module.walk() if isinstance(op, native.FailIfOp))
     return Program(
         signature,
         machine_code.object_file(llvm_ir, compilation.target),
         weights=_block(module, "weights", compilation.weights),
         state=_block(module, "state", compilation.weights),
-        requirements=[message.data for message in requirements],
-        checks=[op.message.data for op in module.walk() if isinstance(op, native.FailIfOp)],
+        requirements=texts(REQUIREMENTS),
+        faults=[Fault(op.cause.data, op.message.data) for op in failures],
+        found_sizes=texts(FOUND_SIZES),
         missing_features=compilation.target.missing_on_host(),
     )
 

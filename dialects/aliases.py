@@ -59,8 +59,9 @@ def _direct_views(value: SSAValue) -> Iterator[SSAValue]:
     for use in value.uses:
         if isinstance(use.operation, AliasingOp):
             yield from use.operation.results
-        elif isinstance(use.operation, YieldOp) and (branching := use.operation.parent_op()):
-            yield branching.results[use.index]
+        elif isinstance(use.operation, YieldOp):
+            if isinstance(branching := use.operation.parent_op(), IfOp):
+                yield branching.results[use.index]
 
 
 def _reachable(

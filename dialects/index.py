@@ -20,11 +20,18 @@ Function: TypeAlias = Literal["div", "mod", "min", "max"]
 
 @dataclass(frozen=True)
 class Var:
-    """A size of the inputs, which is at least 1, or an axis, which runs from 0 below its extent."""
+    """A size, or an axis, which runs from 0 below its extent.
+
+    A size of the inputs is at least 1. One that is found during the call, like `?count`, may be 0.
+    """
 
     name: str
     is_size: bool = False
     extent: Expr | None = None
+
+    @property
+    def is_found(self) -> bool:
+        return self.name.startswith("?")
 
     def __str__(self) -> str:
         return self.name
@@ -93,8 +100,13 @@ class Expr:
 
     @cached_property
     def is_size(self) -> bool:
-        """Whether the value is the same throughout one call of the compiled function."""
+        """Whether the value is the same throughout one kernel."""
         return all(variable.is_size for variable in self.variables)
+
+    @cached_property
+    def is_found(self) -> bool:
+        """Whether the value is unknown when the call begins."""
+        return any(variable.is_found for variable in self.variables)
 
     def atoms(self) -> Iterator[Atom]:
         return (atom for monomial, _ in self.terms for atom in monomial)
@@ -228,6 +240,21 @@ def maximum(a: Index, b: Index) -> Expr:
     return Expr.of(b) if at_most(a, b) else _call("max", a, b)
 
 
+def equal(a: Index, b: Index) -> Expr:
+    """The slack of `a == b`: a condition is written as what is negative exactly where it fails."""
+    return minimum(a - b, b - a)
+
+
+def unequal(a: Index, b: Index) -> Expr:
+    return maximum(a - b, b - a) - 1
+
+
+def from_start(position: Index, extent: Index) -> Expr:
+    """Resolve a position that counts from the end if it is negative. It stops at the start."""
+    is_negative = minimum(maximum(-position, 0), 1)
+    return maximum(is_negative * extent + position, 0)
+
+
 def flatten(index: Sequence[Index], shape: Sequence[Index]) -> Expr:
     """The row-major position of `index` in `shape`."""
     offset = Expr()
@@ -293,7 +320,7 @@ def _least(expr: Expr) -> int | None:
 
 def _least_of_size(atom: Atom) -> int | None:
     if isinstance(atom, Var):
-        return 1
+        return 0 if atom.is_found else 1
     lhs, rhs = _least(atom.lhs), _least(atom.rhs)
     match atom.function:
         case "mod":
@@ -376,7 +403,7 @@ def _divide(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     if len(rest.terms) > len(dividend.terms):
         whole, rest = Expr(), dividend
 
-    if at_most(0, rest) and at_most(rest + 1, divisor):
+    if _is_remainder(rest, divisor):
         return whole, rest
     if at_most(rest, -1) and at_most(-divisor, rest):
         return whole - 1, rest + divisor
@@ -387,7 +414,7 @@ def _divide(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr]:
             common = _share(monomial, leading[0])[0], math.gcd(coefficient, leading[1])
             factor = Expr((common,))
             high, low = _split(rest, common)
-            if factor != 1 and at_most(0, low) and at_most(low + 1, factor):
+            if factor != 1 and _is_remainder(low, factor):
                 quotient, remainder = divmod(high, _split(divisor, common)[0])
                 return whole + quotient, remainder * factor + low
 
@@ -395,6 +422,10 @@ def _divide(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr]:
         case (((Call("div", inner, by),), 1),):
             return whole + inner // (by * divisor), _call("mod", rest, divisor)
     return whole + _call("div", rest, divisor), _call("mod", rest, divisor)
+
+
+def _is_remainder(rest: Expr, divisor: Expr) -> bool:
+    return rest == 0 or (at_most(0, rest) and at_most(rest + 1, divisor))
 
 
 def _recombine(expr: Expr) -> Expr:

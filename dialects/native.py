@@ -44,6 +44,11 @@ SCALAR_ONLY = {
     *(f"arith.{name}" for name in ("select", "index_cast", "extui", "extsi", "trunci")),
     *(f"arith.{name}" for name in ("sitofp", "uitofp", "fptosi")),
 }
+# The C functions that may be called, and how many operands each takes.
+LIBM = {
+    **dict.fromkeys(("erfc", "lgamma", "logb", "j0", "j1", "y0", "y1"), 1),
+    **dict.fromkeys(("fmod", "hypot", "nextafter"), 2),
+}
 
 
 @irdl_op_definition
@@ -204,23 +209,58 @@ class WeightOp(IRDLOperation):
 
 
 @irdl_op_definition
+class LibmOp(IRDLOperation):
+    """A function of the C library that `math` lacks, on each lane. Kernels use it too."""
+
+    name = "native.libm"
+
+    function = prop_def(StringAttr)
+    inputs = var_operand_def()
+    result = result_def()
+    traits = traits_def(Pure())
+
+    def __init__(self, function: str, *inputs: SSAValue) -> None:
+        properties = {"function": StringAttr(function)}
+        super().__init__(operands=[inputs], result_types=[inputs[0].type], properties=properties)
+
+    def verify_(self) -> None:
+        if self.inputs.types != (self.result.type,) * LIBM.get(self.function.data, -1):
+            raise VerifyException(f"there is no {self.function.data} for these operands")
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self.function.data} ")
+        printer.print_list(self.inputs, printer.print_ssa_value)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        function, inputs = parser.parse_identifier(), parse_values(parser)
+        return cls(function, *inputs) if inputs else parser.raise_error("expected a %value")
+
+
+@irdl_op_definition
 class FailIfOp(IRDLOperation):
-    """If the condition holds, the function returns `status` at once. `message` says who failed."""
+    """If the condition holds, the function returns `status` at once.
+
+    `cause` says what its report then holds, and `message` says who failed.
+    """
 
     name = "native.fail_if"
 
     condition = operand_def(i1)
     status = prop_def(IntegerAttr[I64])
+    cause = prop_def(StringAttr)
     message = prop_def(StringAttr)
 
-    def __init__(self, condition: SSAValue, status: int, message: str) -> None:
-        properties = {"status": IntegerAttr(status, i64), "message": StringAttr(message)}
-        super().__init__(operands=[condition], properties=properties)
+    def __init__(self, condition: SSAValue, status: int, cause: str, message: str) -> None:
+        texts = {"cause": StringAttr(cause), "message": StringAttr(message)}
+        super().__init__(
+            operands=[condition], properties={"status": IntegerAttr(status, i64), **texts}
+        )
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
         printer.print_ssa_value(self.condition)
-        printer.print_string(f", {self.status.value.data}, ")
+        printer.print_string(f", {self.status.value.data}, {self.cause.data} ")
         printer.print_string_literal(self.message.data)
 
     @classmethod
@@ -229,10 +269,10 @@ class FailIfOp(IRDLOperation):
         parser.parse_punctuation(",")
         status = parser.parse_integer()
         parser.parse_punctuation(",")
-        return cls(condition, status, parse_text(parser))
+        return cls(condition, status, parser.parse_identifier(), parse_text(parser))
 
 
 Native = Dialect(
     "native",
-    [LanewiseOp, LanesOp, GatherOp, ScatterOp, PrefetchOp, ParallelOp, WeightOp, FailIfOp],
+    [LanewiseOp, LanesOp, GatherOp, ScatterOp, PrefetchOp, ParallelOp, WeightOp, LibmOp, FailIfOp],
 )

@@ -1,7 +1,8 @@
 """Pieces of syntax that the dialects share: index expressions and names."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from itertools import count
 
 from xdsl.ir import Data, SSAValue
 from xdsl.irdl import irdl_attr_definition
@@ -24,6 +25,12 @@ def size_name(text: str) -> str:
     """The nearest name to `text` that can stand in a shape."""
     name = re.sub(r"[^A-Za-z0-9_]", "_", text)
     return name if name.isidentifier() and name not in RESERVED_WORDS else f"_{name}"
+
+
+def found_size_name(text: str, taken: Container[str]) -> str:
+    """A new name like `text`, for a size that is found during the call."""
+    names = (f"?{size_name(text)}{number if number > 1 else ''}" for number in count(1))
+    return next(name for name in names if name not in taken)
 
 
 def parse_text(parser: AttrParser) -> str:
@@ -53,6 +60,11 @@ def parse_values(parser: Parser) -> list[SSAValue]:
     return list(values or ())
 
 
+def parse_size_name(parser: AttrParser) -> str:
+    mark = parser.parse_optional_punctuation("?") or ""
+    return mark + parser.parse_identifier(context_msg=" in an index expression")
+
+
 def parse_expr(
     parser: AttrParser,
     parse_axis: Callable[[], Expr | None] = lambda: None,
@@ -67,7 +79,7 @@ def parse_expr(
             return Expr.of(number)
         if (axis := parse_axis()) is not None:
             return axis
-        name = parser.parse_identifier(context_msg=" in an index expression")
+        name = parse_size_name(parser)
         if name not in VERBATIM:
             return size(name)
         with parser.in_parens():

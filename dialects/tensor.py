@@ -57,6 +57,15 @@ class DType(Enum):
         return DType.f32 if self.is_half else self
 
     @property
+    def bits(self) -> int:
+        return 8 * self.numpy.itemsize
+
+    @property
+    def as_integer(self) -> DType:
+        """The signed integer of this width."""
+        return DType(f"int{self.bits}")
+
+    @property
     def is_unsigned(self) -> builtins.bool:
         return self in (DType.bool, DType.u8)
 
@@ -68,7 +77,7 @@ class DType(Enum):
     @property
     def stored(self) -> Attribute:
         """The type of one element in memory."""
-        return _FLOATS.get(self) or builtin.IntegerType(8 * self.numpy.itemsize)
+        return _FLOATS.get(self) or builtin.IntegerType(self.bits)
 
 
 _FLOATS = {
@@ -102,6 +111,9 @@ class TensorType(Data[tuple[DType, Shape]], TypeAttribute):
     @property
     def elements(self) -> Expr:
         return product(self.shape)
+
+    def is_single(self, dtype: DType) -> bool:
+        return self.dtype is dtype and self.elements == 1
 
     @property
     def text(self) -> str:

@@ -9,7 +9,7 @@ from xdsl.ir import Block, BlockArgument, SSAValue
 
 from ..dialects import index
 from ..dialects.index import Expr, Index, Shape, Var
-from ..dialects.kernel import AttendOp, LoadOp, LoopOp, MapOp, PositionOp
+from ..dialects.kernel import AttendOp, KernelOp, LoadOp, LoopOp, MapOp, PositionOp
 
 
 def extent_of(axis: SSAValue) -> Expr:
@@ -76,7 +76,7 @@ def axes_behind(value: SSAValue) -> set[SSAValue]:
     return found - reduced
 
 
-def row_axes(kernel: MapOp) -> list[SSAValue]:
+def row_axes(kernel: KernelOp) -> list[SSAValue]:
     """The axes that the kernel's reductions vary along. Each point of them is one row."""
     varying = set().union(*(axes_behind(reduction.result) for reduction in kernel.reductions))
     return [axis for axis in kernel.axes if axis in varying]

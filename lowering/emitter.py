@@ -84,9 +84,9 @@ class Emitter:
         op: type[Operation],
         *operands: Operand,
         result: Attribute | None = None,
-        predicate: Attribute | None = None,
+        **properties: Attribute,
     ) -> SSAValue:
-        """Any `arith` or `math` op. The result's element type defaults to the last operand's."""
+        """Any op on numbers. The result's element type defaults to the last operand's."""
         values = [operand for operand in operands if isinstance(operand, SSAValue)]
         like = element_type(values[-1])
         lanes = next(filter(None, map(lanes_of, values)), None)
@@ -96,8 +96,8 @@ class Emitter:
         ]
         type = with_lanes(result or like, lanes)
         if lanes and op.name in native.SCALAR_ONLY:
+            predicate = properties.get("predicate")
             return self.emit(native.LanewiseOp(op.name, inputs, type, predicate)).result
-        properties = {} if predicate is None else {"predicate": predicate}
         return self.emit(
             op.create(operands=inputs, result_types=[type], properties=properties)
         ).results[0]

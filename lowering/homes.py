@@ -1,10 +1,12 @@
 """Which tensors are computed straight into memory that is not their own, and which need a copy.
 
-A branch computes what it yields into the result of its `graph.if`, and a scatter works in the
-memory of its base. Results go to the caller's outputs, and written values to what they overwrite.
+A branch computes what it yields into the result of its `graph.if`, a scatter works in the memory
+of its base, and a loop in that of its first values. Results go to the caller's outputs, and written
+values to what they overwrite.
 """
 
 from collections.abc import Iterator
+from itertools import starmap
 from typing import TypeVar
 
 from xdsl.builder import Builder
@@ -12,10 +14,11 @@ from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint
 
 from ..dialects import aliases
-from ..dialects.graph import FuncOp, IfOp, WriteOp, ops_in
+from ..dialects.graph import ControlOp, FuncOp, IfOp, RepeatOp, RequireOp, WriteOp, ops_in
 from ..dialects.home import Home, HomeAttr
 from ..dialects.index import Expr
 from ..dialects.kernel import CheckOp, ScatterOp, TensorOp
+from ..dialects.tensor import shape_of
 from .kernel_builder import KernelBuilder, Tensor
 
 Op = TypeVar("Op", bound=Operation)
@@ -28,19 +31,45 @@ class Timeline:
         self.time = {op: position for position, op in enumerate(ops_in(function.block))}
 
     def last_read(self, *values: SSAValue) -> int:
-        return max(map(self.time.__getitem__, aliases.readers(*values)), default=-1)
+        reads = ((value, reader) for value in values for reader in aliases.readers(value))
+        return max(starmap(self._end_of_reading, reads), default=-1)
+
+    def _end_of_reading(self, value: SSAValue, reader: Operation) -> int:
+        """What a loop takes from outside, it may read again until its last round ends."""
+        end, outer = reader, reader.parent_op()
+        while isinstance(outer, ControlOp) and not outer.is_ancestor(value.owner):
+            end = outer.yields[0] if isinstance(outer, RepeatOp) else end
+            outer = outer.parent_op()
+        return self.time[end]
+
+
+def holders(value: SSAValue) -> list[SSAValue]:
+    """`value`, and the tensors whose memory it takes over."""
+    found = list(seen := {value: None})
+    for current in found:
+        for earlier in _taken_over_by(current):
+            if earlier not in seen:
+                seen[earlier] = None
+                found.append(earlier)
+    return found
+
+
+def _taken_over_by(value: SSAValue) -> list[SSAValue]:
+    if not isinstance(value, OpResult):
+        return []
+    match value.op:
+        case ScatterOp(base=base):
+            return [base]
+        case IfOp(yields=yields):
+            return [end.values[value.index] for end in yields]
+        case RepeatOp(initial=initial, carried=carried, yields=(end,)):
+            return [values[value.index] for values in (initial, carried, end.values)]
+    return []
 
 
 def writers(value: SSAValue) -> list[TensorOp]:
     """The kernels that write the memory of `value`, and so share its home."""
-    found: list[TensorOp] = []
-    pending = [value]
-    for current in pending:
-        for owner in aliases.owners(current):
-            if isinstance(kernel := owner.owner, TensorOp):
-                found.append(kernel)
-                pending += [kernel.base] if isinstance(kernel, ScatterOp) else []
-    return found
+    return [holder.owner for holder in holders(value) if isinstance(holder.owner, TensorOp)]
 
 
 def settle(value: SSAValue, home: Home) -> None:
@@ -51,6 +80,7 @@ def settle(value: SSAValue, home: Home) -> None:
 def place_outside_the_arena(function: FuncOp) -> None:
     _copy_what_branches_do_not_own(function)
     _copy_bases_that_live_on(function)
+    _copy_what_loops_carry(function)
     _place_outputs(function)
     _place_writes(function)
 
@@ -64,30 +94,67 @@ def _copy_what_branches_do_not_own(function: FuncOp) -> None:
 
 def _copy_bases_that_live_on(function: FuncOp) -> None:
     timeline = Timeline(function)
-    shared = [
-        scatter
-        for scatter in _ops(function, ScatterOp)
-        if not _is_computed_beside(scatter.base, scatter)
-        or scatter.base in scatter.inputs()
-        or timeline.last_read(scatter.base) > timeline.time[scatter]
-    ]
-    for scatter in shared:
-        _copy(scatter, 0)
+
+    def lives_on(op: Operation, position: int) -> bool:
+        base = op.operands[position]
+        is_read_inside = any(op is not r and op.is_ancestor(r) for r in aliases.readers(base))
+        return (
+            not (_is_computed_beside(base, op) or _is_updated_in_place(base, op))
+            or base in op.operands[:position]
+            or (base in op.inputs() if isinstance(op, ScatterOp) else is_read_inside)
+            or timeline.last_read(base) > timeline.time[op]
+        )
+
+    takers = (op for op in timeline.time if isinstance(op, ScatterOp | RepeatOp))
+    shared = [(op, n) for op in takers for n in range(len(op.operands)) if lives_on(op, n)]
+    for op, position in shared:
+        _copy(op, position)
+
+
+def _is_updated_in_place(base: SSAValue, scatter: Operation) -> bool:
+    """Whether `base` is carried by a loop, and what becomes of it is its own next value."""
+    loop = scatter.parent_op()
+    if not isinstance(loop, RepeatOp) or base not in loop.carried:
+        return False
+    following = loop.yields[0].values[loop.carried.index(base)]
+    return isinstance(scatter, ScatterOp) and following is scatter.result
+
+
+def _copy_what_loops_carry(function: FuncOp) -> None:
+    """A round's values replace the last round's at its end, when nothing reads those any more."""
+    for loop in list(_ops(function, RepeatOp)):
+        (end,) = loop.yields
+        moved = [n for n, old in enumerate(loop.carried) if old not in holders(end.values[n])[:2]]
+        for position in moved:
+            if set(holders(end.values[position])) & set(loop.carried):  # as in a swap
+                _copy(end, position)
+        for position in moved:
+            _copy(end, position)
 
 
 def _place_outputs(function: FuncOp) -> None:
-    """Outputs belong to the caller, so an input, a weight or a repeated value is copied."""
+    """Outputs belong to the caller, so an input, a weight or a repeated value is copied.
+
+    One whose size is found during the call stays in the arena, and the runtime takes it from there.
+    """
     end = function.terminator
     for position, value in enumerate(list(end.values)):
         if not _is_homeless(value):
             value = _copy(end, position, before=next(iter(function.writes), end))
-        settle(value, Home("output", Expr.of(position)))
+        if not is_found(value):
+            settle(value, Home("output", Expr.of(position)))
+
+
+def is_found(tensor: SSAValue) -> bool:
+    return any(extent.is_found for extent in shape_of(tensor))
 
 
 def _place_writes(function: FuncOp) -> None:
     """A value overwrites its target early only if nothing later reads that, or can fail."""
     timeline, writes = Timeline(function), function.writes
-    last_check = max((timeline.time[check] for check in _ops(function, CheckOp)), default=-1)
+    last_check = max((time for op, time in timeline.time.items() if _may_fail(op)), default=-1)
+    if function.found_sizes:  # then the arena may turn out too small at any time
+        last_check = len(timeline.time)
     late: list[WriteOp] = []
     for write in writes:
         start = min((timeline.time[kernel] for kernel in writers(write.value)), default=-1)
@@ -97,6 +164,10 @@ def _place_writes(function: FuncOp) -> None:
             late.append(write)
     for write in late:
         settle(_copy(write, 0, before=writes[0]), _home_of(write.target, function))
+
+
+def _may_fail(op: Operation) -> bool:
+    return isinstance(op, CheckOp) or (isinstance(op, RequireOp) and not op.is_known_ahead)
 
 
 def _home_of(target: SSAValue, function: FuncOp) -> Home:
@@ -111,7 +182,7 @@ def _ops(function: FuncOp, kind: type[Op]) -> Iterator[Op]:
 
 
 def _is_computed_beside(value: SSAValue, user: Operation) -> bool:
-    is_computed = isinstance(value, OpResult) and isinstance(value.op, TensorOp | IfOp)
+    is_computed = isinstance(value, OpResult) and isinstance(value.op, TensorOp | ControlOp)
     return is_computed and value.owner.parent is user.parent
 
 

@@ -7,18 +7,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from xdsl.builder import Builder
-from xdsl.dialects.builtin import IndexType, StringAttr, i64
+from xdsl.dialects.builtin import IndexType, ModuleOp, StringAttr, i64
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint
 
 from ..dialects import graph, kernel
 from ..dialects.aten.call import Number
-from ..dialects.index import Expr, Index, Shape, at_most, flatten, product, unbroadcast
+from ..dialects.index import Expr, Index, Shape, at_most, flatten, product, size, unbroadcast
 from ..dialects.source import Source
-from ..dialects.syntax import ExprsAttr
+from ..dialects.syntax import ExprsAttr, found_size_name
 from ..dialects.tensor import DType, TensorType, type_of
 from .axes import Axes
 from .scalar import Scalar
@@ -26,9 +26,7 @@ from .scalar import Scalar
 Formula: TypeAlias = Callable[..., Scalar]
 Factors: TypeAlias = Callable[[Expr], tuple[Scalar, Scalar]]
 Update: TypeAlias = Callable[..., tuple[Sequence[Index], Scalar]]
-
-# Adding n floats one by one loses up to n roundings. Longer sums are split, or kept in float64.
-LONGEST_FLOAT32_SUM = 4096
+Step: TypeAlias = Callable[..., Sequence["Tensor"]]
 
 
 @dataclass(frozen=True)
@@ -89,35 +87,77 @@ class KernelBuilder:
         """A map with the shape and dtype of the operator's result."""
         return self.map(self.result.shape, formula, self.result.dtype)
 
-    def scan(self, extents: Shape, formula: Formula) -> Tensor:
-        """Running sums along the last axis."""
-        block, (value,) = self._block(extents, lambda *index: [formula(*index)], "i")
-        op = kernel.ScanOp.over(extents, block, [TensorType.of(value.dtype, extents)])
+    def fill(self, shape: Sequence[Index], number: Number, dtype: DType) -> Tensor:
+        return self.map(shape, lambda *_: self.scalar(number, dtype), dtype)
+
+    def scan(self, mode: kernel.ScanMode, extents: Shape, formula: Formula, dtype: DType) -> Tensor:
+        """Running sums, or other reductions, along the last axis."""
+        if product(extents) == 0:
+            return self.fill(extents, 0, dtype)
+        block, _ = self._block(extents, lambda *index: [formula(*index).to(dtype)], "i")
+        op = kernel.ScanOp.over(
+            extents, block, [TensorType.of(dtype, extents)], mode=StringAttr(mode)
+        )
         return Tensor(self, self._outer.insert(op).result)
 
-    def scatter(self, base: Tensor, extents: Shape, update: Update, accumulate: bool) -> Tensor:
-        """`base`, after each point of `extents` has set or added to one of its elements."""
+    def sort(self, keys: Tensor, mode: kernel.SortMode, first: Index | None = None) -> Tensor:
+        """The positions that put each row of signed integers in order, or only the `first`."""
+        if product(keys.shape) == 0:
+            return self.fill(keys.shape, 0, DType.i64)
+        block, _ = self._block(keys.shape, lambda *index: [keys[index]], "i")
+        type = TensorType.of(DType.i64, keys.shape)
+        op = kernel.SortOp.over(keys.shape, block, [type], mode=StringAttr(mode))
+        op.first = None if first is None else ExprsAttr((Expr.of(first),))
+        return Tensor(self, self._outer.insert(op).result)
+
+    def scatter(
+        self, mode: kernel.ScatterMode, base: Tensor, extents: Shape, update: Update
+    ) -> Tensor:
+        """`base`, after each point of `extents` has set an element or combined with it."""
 
         def position_and_value(*point: Expr) -> list[Scalar]:
             index, value = update(*point)
-            return [self.scalar(flatten(index, base.shape), DType.i64), value.to(base.dtype)]
+            return [self._index(flatten(index, base.shape)), value.to(base.dtype)]
 
         if product(extents) == 0:
-            return base.copy()
+            return base
         block, _ = self._block(extents, position_and_value, "i")
-        op = kernel.ScatterOp.into(base.value, extents, block, accumulate)
+        op = kernel.ScatterOp.into(base.value, extents, block, mode=StringAttr(mode))
         return Tensor(self, self._outer.insert(op).result)
+
+    def repeat(self, rounds: Index, initial: Sequence[Tensor], step: Step) -> list[Tensor]:
+        """`step(round, *tensors)` gives the next round's tensors."""
+        counter, block = self._new_size("round"), Block(arg_types=[x.value.type for x in initial])
+        op = self._outer.insert(graph.RepeatOp(counter, rounds, [x.value for x in initial], block))
+        outside, self._outer.insertion_point = (
+            self._outer.insertion_point,
+            InsertPoint.at_end(block),
+        )
+        following = step(size(counter), *(Tensor(self, argument) for argument in block.args))
+        block.add_op(graph.YieldOp([tensor.value for tensor in following]))
+        self._outer.insertion_point = outside
+        return [Tensor(self, result) for result in op.results]
+
+    def find_size(self, count: Tensor, name: str) -> Expr:
+        """The one i64 in `count`, as a size."""
+        op = self._outer.insert(graph.SizeOp(self._new_size(name), count.value))
+        return size(op.found.data)
+
+    def _new_size(self, name: str) -> str:
+        function = graph.FuncOp.of(cast(ModuleOp, self.origin.get_toplevel_object()))
+        declaring = graph.SizeOp, graph.RepeatOp
+        taken = {op.found.data for op in graph.ops_in(function.block) if isinstance(op, declaring)}
+        return found_size_name(name, taken)
 
     def reduce(self, combiner: kernel.Combiner, extents: Shape, formula: Formula) -> Scalar:
         block, (value,) = self._block(extents, lambda *index: [formula(*index)], "k")
         op = kernel.ReduceOp.over(extents, block, [value.value.type], combiner=StringAttr(combiner))
         return self._scalar(op, value.dtype.computed)
 
-    def sum(self, extents: Shape, formula: Formula, dtype: DType) -> Scalar:
+    def sum(self, extents: Sequence[Index], formula: Formula, dtype: DType) -> Scalar:
+        """Halves are summed in float32, and the sum of bools is whether any is true."""
         dtype = dtype.computed
-        long = dtype.is_float and not at_most(product(extents), LONGEST_FLOAT32_SUM)
-        total = DType.f64 if long else DType.i64 if dtype is DType.bool else dtype
-        return self.reduce("sum", extents, lambda *k: formula(*k).to(dtype).to(total)).to(dtype)
+        return self.reduce("sum", tuple(map(Expr.of, extents)), lambda *k: formula(*k).to(dtype))
 
     def contract(self, depth: Expr, factors: Factors) -> Scalar:
         return self._product(kernel.ContractOp, depth, factors, "k")
@@ -142,8 +182,13 @@ class KernelBuilder:
             return Scalar.constant(self._body, number, dtype)
         if number.constant is not None:
             return self.scalar(number.constant, dtype)
-        op = kernel.IndexOp.at([number], self._axes.by_variable, i64)
-        return self._scalar(op, DType.i64).to(dtype)
+        return self._index(number).to(dtype)
+
+    def integer(self, number: Index) -> Scalar:
+        return self.scalar(number, DType.i64)
+
+    def _index(self, expr: Expr) -> Scalar:
+        return self._scalar(kernel.IndexOp.at([expr], self._axes.by_variable, i64), DType.i64)
 
     def operand(self, value: Tensor | Number, index: Shape, dtype: DType) -> Scalar:
         """An operand of an element-wise operator: a number, or a tensor that is broadcast."""
@@ -158,17 +203,23 @@ class KernelBuilder:
 
     def check(self, indices: Tensor, lowest: Index, limit: Expr, subject: str) -> None:
         """Make the call fail unless all of `indices` lie in `[lowest, limit)`."""
-        block, _ = self._block(indices.shape, lambda *i: [indices[i].to(DType.i64)], "i")
         bounds = ExprsAttr((Expr.of(lowest), limit))
-        message = StringAttr(f"{self._who} got {subject}")
-        self._outer.insert(
-            kernel.CheckOp.over(indices.shape, block, [], bounds=bounds, message=message)
-        )
+        self._check(indices.shape, lambda *i: indices[i].to(DType.i64), f"got {subject}", bounds)
 
-    def require(self, slack: Expr, what: str) -> None:
+    def ensure(self, extents: Shape, holds: Formula, otherwise: str) -> None:
+        """Make the call fail unless a formula is true everywhere."""
+        self._check(extents, lambda *i: holds(*i).to(DType.bool), otherwise, None)
+
+    def _check(self, extents: Shape, formula: Formula, what: str, bounds: ExprsAttr | None) -> None:
+        if product(extents) != 0:
+            block, _ = self._block(extents, lambda *index: [formula(*index)], "i")
+            op = kernel.CheckOp.over(extents, block, [], message=StringAttr(f"{self._who} {what}"))
+            self._outer.insert(op).bounds = bounds
+
+    def require(self, slack: Index, what: str) -> None:
         """Refuse calls whose sizes make `slack` negative."""
         if not at_most(0, slack):
-            self._outer.insert(graph.RequireOp(slack, f"{self._who} needs {what}"))
+            self._outer.insert(graph.RequireOp(Expr.of(slack), f"{self._who} needs {what}"))
 
     @property
     def _who(self) -> str:

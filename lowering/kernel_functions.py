@@ -1,7 +1,7 @@
 """Turns kernels into functions, each by the schedule for its kind.
 
 @matmul_3(%begin, %end, inputs..., %out, sizes...)   runs the tasks from begin below end
-@check_0(inputs..., %fault, sizes...) -> i1          says whether an index is bad
+@check_0(inputs..., %report, sizes...) -> i1         says whether it fails
 """
 
 from collections.abc import Hashable, Sequence
@@ -19,8 +19,11 @@ from ..dialects.kernel import (
     MapOp,
     ScanOp,
     ScatterOp,
+    SortOp,
     TensorOp,
 )
+from ..dialects.syntax import ExprsAttr
+from ..dialects.tensor import shape_of
 from .loop_builder import INDEX, LoopBuilder, Tasks, buffer_for, buffer_type
 from .schedules.attention import schedule_attention
 from .schedules.body import KernelFunction
@@ -28,6 +31,7 @@ from .schedules.check import schedule_check
 from .schedules.contraction import schedule_contraction
 from .schedules.rows import schedule_rows
 from .schedules.sequential import schedule_scan, schedule_scatter
+from .schedules.sort import schedule_sort
 from .target import Target
 
 
@@ -35,6 +39,8 @@ from .target import Target
 class Scheduled:
     function: func.FuncOp
     tasks: Tasks | None
+    sizes: Sequence[str]
+    """Its last parameters."""
 
 
 class KernelFunctions:
@@ -60,8 +66,9 @@ class KernelFunctions:
             parameters = [("begin", INDEX), ("end", INDEX), *parameters]
             parameters.append(("out", buffer_for(kernel.result)))
         else:
-            parameters.append(("fault", buffer_type(i64)))
-        b = LoopBuilder(parameters, self._sizes)
+            parameters.append(("report", buffer_type(i64)))
+        sizes = [*self._sizes, *_found_sizes(kernel)]
+        b = LoopBuilder(parameters, sizes)
         *buffers, output = (argument for argument in b.entry.args if argument.type != INDEX)
         f = KernelFunction(kernel, b, dict(zip(inputs, buffers, strict=True)), output, self._target)
 
@@ -72,7 +79,10 @@ class KernelFunctions:
             case ScanOp():
                 kind = "scan"
                 schedule_scan(f, kernel)
-            case ScatterOp():
+            case SortOp():
+                kind = "sort"
+                schedule_sort(f, kernel)
+            case ScatterOp() if kernel.mode.data != "distinct":
                 kind = "scatter"
                 schedule_scatter(f, kernel)
             case MapOp(product=ContractOp() as contract):
@@ -82,12 +92,20 @@ class KernelFunctions:
                 kind = "attention"
                 schedule_attention(f, kernel, attend)
             case _:
-                assert isinstance(kernel, MapOp)
                 kind = "reduce" if kernel.reductions else "map"
                 schedule_rows(f, kernel)
         function = b.function(f"{kind}_{len(self._scheduled)}", results, private=True)
         function.location = kernel.location
-        return Scheduled(function, b.task_split)
+        return Scheduled(function, b.task_split, sizes)
+
+
+def _found_sizes(kernel: KernelOp) -> list[str]:
+    exprs = [
+        extent for tensor in (*kernel.inputs(), *kernel.results) for extent in shape_of(tensor)
+    ]
+    for attribute in (attribute for op in kernel.walk() for attribute in op.properties.values()):
+        exprs += attribute.data if isinstance(attribute, ExprsAttr) else ()
+    return sorted({variable.name for x in exprs for variable in x.variables if variable.is_found})
 
 
 def _fingerprint(kernel: KernelOp) -> Hashable:

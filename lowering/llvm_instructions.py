@@ -117,7 +117,7 @@ def _table(dialect: str, pairs: str, rule: Callable[..., Any]) -> None:
 _table(
     "arith",
     """addf=fadd subf=fsub mulf=fmul divf=fdiv negf=fneg addi=add subi=sub muli=mul divui=udiv
-    remui=urem andi=and_ ori=or_ xori=xor shli=shl shrui=lshr select""",
+    divsi=sdiv remui=urem andi=and_ ori=or_ xori=xor shli=shl shrui=lshr shrsi=ashr select""",
     lambda b, name, type, operands: getattr(b, name)(*operands),
 )
 _table(
@@ -132,20 +132,32 @@ _table(
 )
 # LLVM turns those that the CPU lacks into calls to the C library, a lane at a time.
 _table(
-    "math", "absf=fabs copysign sqrt floor ceil exp log sin cos tanh powf=pow", Builder.intrinsic
+    "math",
+    "absf=fabs copysign sqrt floor ceil trunc roundeven exp log sin cos tanh powf=pow",
+    Builder.intrinsic,
 )
 
 
-@_rule("math.erf")
-def _erf(b: Builder, op: Operation, type: Any, x: Any) -> Any:
+def _libm(b: Builder, name: str, type: Any, operands: Sequence[Any]) -> Any:
     if not isinstance(type, ir.VectorType):
-        return b.external("erf", type, [x])
-    result = x
+        return b.external(name + "f" * isinstance(type, ir.FloatType), type, operands)
+    result = operands[0]
     for lane in map(I32, range(type.count)):
-        result = b.insert_element(
-            result, _erf(b, op, type.element, b.extract_element(x, lane)), lane
-        )
+        scalars = [b.extract_element(operand, lane) for operand in operands]
+        result = b.insert_element(result, _libm(b, name, type.element, scalars), lane)
     return result
+
+
+_table(
+    "math",
+    "acos acosh asin asinh atan atan2 atanh cosh sinh tan erf exp2 expm1 log10 log1p log2",
+    _libm,
+)
+
+
+@_rule("native.libm")
+def _named_libm(b: Builder, op: native.LibmOp, type: Any, *operands: Any) -> Any:
+    return _libm(b, op.function.data, type, operands)
 
 
 @_rule("math.fma")

@@ -82,6 +82,9 @@ class LoopBuilder(Emitter):
         self._variables.update(dict.fromkeys(expr.variables, value))
         return expr
 
+    def define_size(self, name: str, value: SSAValue) -> None:
+        self._variables[Var(name, is_size=True)] = value
+
     def let(self, expr: Expr, extent: Index) -> Expr:
         """Hide how `expr` was computed, and keep only its range."""
         return expr if expr.constant is not None else self.bind(self.index(expr), extent)
@@ -125,7 +128,7 @@ class LoopBuilder(Emitter):
         outer = self.block, self._known
         self.block, self._known = block, dict(self._known)
         yield
-        if not isinstance(block.last_op, scf.YieldOp):
+        if not isinstance(block.last_op, scf.YieldOp | scf.ConditionOp):
             block.add_op(scf.YieldOp())
         self.block, self._known = outer
 
@@ -162,6 +165,16 @@ class LoopBuilder(Emitter):
         with self._inside(loop.body.block):
             self.emit(scf.YieldOp(*step(self.bind(position, count), carried)))
         return loop.results
+
+    @contextmanager
+    def as_long_as(self, condition: Callable[[], SSAValue]) -> Iterator[None]:
+        """A `while` loop. What changes from round to round is kept in a `Cell`."""
+        before, after = Block(), Block()
+        self.emit(scf.WhileOp([], [], Region(before), Region(after)))
+        with self._inside(before):
+            self.emit(scf.ConditionOp(condition()))
+        with self._inside(after):
+            yield
 
     @contextmanager
     def when(self, condition: SSAValue) -> Iterator[None]:
@@ -211,7 +224,7 @@ class LoopBuilder(Emitter):
 
     def scratch(self, element: Attribute, count: int, name: str) -> SSAValue:
         """A buffer on the thread's stack."""
-        buffer = self.invariant(name, lambda: memref.AllocaOp.get(element, 64, [count]))
+        buffer = self.invariant(object(), lambda: memref.AllocaOp.get(element, 64, [count]))
         buffer.name_hint = name
         return buffer
 
@@ -272,3 +285,17 @@ class LoopBuilder(Emitter):
 
     def prefetch(self, buffer: SSAValue, offset: Expr) -> None:
         self.emit(native.PrefetchOp(operands=[buffer, self.index(offset)]))
+
+
+class Cell:
+    """A variable that holds an index from 0 to `most`. LLVM keeps it in a register."""
+
+    def __init__(self, b: LoopBuilder, name: str, initial: Index, most: Index) -> None:
+        self._b, self._most, self._slot = b, most, b.scratch(INDEX, 1, name)
+        self.set(initial)
+
+    def get(self) -> Expr:
+        return self._b.bind(self._b.load(self._slot, 0), self._most + 1)
+
+    def set(self, value: Index) -> None:
+        self._b.store(self._b.index(value), self._slot, 0)

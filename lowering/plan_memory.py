@@ -2,23 +2,25 @@
 
 Tensors that are never alive together share bytes. Their order in the arena is chosen for one
 typical set of sizes, and the offsets are then derived as expressions that hold for all sizes.
+A tensor lies above those from before the last `graph.size`, whose offsets cannot depend on that.
 """
 
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, OpResult, SSAValue
 from xdsl.passes import ModulePass
 
-from ..dialects.graph import FuncOp, IfOp, SizeRange
+from ..dialects.graph import ControlOp, FuncOp, SizeOp, SizeRange
 from ..dialects.home import Home
 from ..dialects.index import Expr, Var, at_most, ceil_div, maximum
 from ..dialects.kernel import TensorOp
 from ..dialects.syntax import ExprsAttr
 from ..dialects.tensor import TensorType, type_of
-from .homes import Timeline, place_outside_the_arena, settle, writers
+from .homes import Timeline, holders, place_outside_the_arena, settle, writers
 
 CACHE_LINE = 64
 TYPICAL_SIZE = 128
@@ -31,6 +33,8 @@ class _Buffer:
     typical_size: int
     first_use: int
     last_use: int
+    sizes_found: int
+    """How many `graph.size` ops come before its first use."""
     rivals: list["_Buffer"] = field(default_factory=list)
     """The buffers that are alive at some time when this one is."""
     typical_offset: int = -1
@@ -44,13 +48,16 @@ class PlanMemory(ModulePass):
         function = FuncOp.of(op)
         place_outside_the_arena(function)
         buffers = _intermediates(function)
-        for buffer in sorted(buffers, key=lambda buffer: -buffer.typical_size):
+        for buffer in sorted(
+            buffers, key=lambda buffer: (buffer.sizes_found, -buffer.typical_size)
+        ):
             buffer.typical_offset = _lowest_gap(buffer)
         for buffer in sorted(buffers, key=lambda buffer: buffer.typical_offset):
             below = [r for r in buffer.rivals if r.typical_offset < buffer.typical_offset]
             buffer.offset = _end_of(below)
             settle(buffer.tensor, Home("arena", buffer.offset))
-        function.arena = ExprsAttr((_end_of(buffers),))
+        known = [buffer for buffer in buffers if not (buffer.offset + buffer.size).is_found]
+        function.arena = ExprsAttr((_end_of(known),))
 
 
 def padded_bytes(type: TensorType) -> Expr:
@@ -64,7 +71,9 @@ def _typical(size: SizeRange) -> int:
 
 def _intermediates(function: FuncOp) -> list[_Buffer]:
     typical = {Var(size.name, is_size=True): _typical(size) for size in function.sizes.data}
+    typical |= {Var(name, is_size=True): TYPICAL_SIZE for name in function.found_sizes}
     timeline = Timeline(function)
+    findings = [time for op, time in timeline.time.items() if isinstance(op, SizeOp)]
     buffers: list[_Buffer] = []
     covered: set[TensorOp] = set()
     for tensor in _last_holders_first(function.block):
@@ -72,10 +81,14 @@ def _intermediates(function: FuncOp) -> list[_Buffer]:
         if not kernels or kernels[0].home is not None or kernels[0] in covered:
             continue
         covered.update(kernels)
-        size, times = padded_bytes(type_of(tensor)), [timeline.time[k] for k in kernels]
-        last_use = max(*times, timeline.last_read(*(kernel.result for kernel in kernels)))
+        size, values = padded_bytes(type_of(tensor)), holders(tensor)
+        times = [timeline.time[value.op] for value in values if isinstance(value, OpResult)]
+        first_use, last_use = min(times), max(*times, timeline.last_read(*values))
         # A buffer that is empty at the typical sizes needs its own place all the same.
-        buffers.append(_Buffer(tensor, size, max(size.evaluate(typical), 1), min(times), last_use))
+        typical_size = max(int(size.evaluate(typical)), 1)
+        buffers.append(
+            _Buffer(tensor, size, typical_size, first_use, last_use, bisect(findings, first_use))
+        )
 
     buffers.sort(key=lambda buffer: buffer.first_use)
     alive: list[_Buffer] = []
@@ -92,13 +105,14 @@ def _last_holders_first(block: Block) -> Iterator[SSAValue]:
     """Each tensor comes before the bases and the yielded tensors whose memory it takes over."""
     for op in reversed(block.ops):
         yield from op.results
-        if isinstance(op, IfOp):
+        if isinstance(op, ControlOp):
             for region in op.regions:
                 yield from _last_holders_first(region.block)
 
 
 def _lowest_gap(buffer: _Buffer) -> int:
-    offset = 0
+    earlier = (rival for rival in buffer.rivals if rival.sizes_found < buffer.sizes_found)
+    offset = max((rival.typical_offset + rival.typical_size for rival in earlier), default=0)
     for rival in sorted(buffer.rivals, key=lambda rival: rival.typical_offset):
         if rival.typical_offset >= offset + buffer.typical_size:
             break

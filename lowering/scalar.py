@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 from xdsl.builder import Builder
 from xdsl.dialects import arith
+from xdsl.dialects import math as ops
 from xdsl.dialects.builtin import AnyFloat, FloatAttr, IndexType, IntegerAttr, IntegerType, f32
 from xdsl.ir import Attribute, Operation, SSAValue
 
+from ..dialects import native
 from ..dialects.tensor import DType
 
 BinaryOp: TypeAlias = Callable[[SSAValue, SSAValue], Operation]
@@ -92,9 +95,49 @@ class Scalar:
             op = arith.CmpiOp(*operands, sign + relation)
         return self._emit(op, DType.bool)
 
-    def select(self, if_true: Scalar, if_false: Scalar | float) -> Scalar:
-        operands = self.to(DType.bool).value, if_true.value, if_true.like(if_false).value
-        return self._emit(arith.SelectOp(*operands), if_true.dtype.computed)
+    def select(self, if_true: Scalar | float, if_false: Scalar | float) -> Scalar:
+        """The result has the dtype of the first choice that is no number."""
+        model = if_true if isinstance(if_true, Scalar) else if_false
+        assert isinstance(model, Scalar)
+        choices = (model.like(choice).value for choice in (if_true, if_false))
+        return self._emit(arith.SelectOp(self.to(DType.bool).value, *choices), model.dtype.computed)
+
+    def equals(self, other: Scalar | float) -> Scalar:
+        return self.compare("eq", other)
+
+    @property
+    def is_nan(self) -> Scalar:
+        return self.compare("ne", self)
+
+    def libm(self, function: str, *others: Scalar | float) -> Scalar:
+        return self.apply(partial(native.LibmOp, function), *others)
+
+    def reinterpreted(self, dtype: DType) -> Scalar:
+        """The same bits, as another dtype of their width."""
+        if DType.bool in (self.dtype, dtype):
+            return self.to(dtype)
+        bits = (
+            self._emit(arith.TruncFOp(self.value, self.dtype.stored))
+            if self.dtype.is_half
+            else self
+        )
+        if bits.value.type != dtype.stored:
+            bits = self._emit(arith.BitcastOp(bits.value, dtype.stored))
+        if dtype.is_half:
+            bits = self._emit(arith.ExtFOp(bits.value, f32))
+        return Scalar(self.builder, bits.value, dtype)
+
+    def clamped(self, lowest: Scalar | float, highest: Scalar | float) -> Scalar:
+        return self.maximum(lowest).minimum(highest)
+
+    def quotient(self, other: Scalar | float) -> Scalar:
+        """Integer division, towards zero. It never traps: dividing by 0 is checked elsewhere."""
+        divisor = self.like(other)
+        if self.dtype.is_unsigned:
+            return self.apply(arith.DivUIOp, divisor.maximum(1))
+        negates = divisor.equals(-1)  # the least integer would overflow
+        safe = (negates | divisor.equals(0)).select(1, divisor)
+        return negates.select(-self, self.apply(arith.DivSIOp, safe))
 
     def _by_dtype(
         self,
@@ -120,6 +163,9 @@ class Scalar:
     def __sub__(self, other: Scalar | float) -> Scalar:
         return self._by_dtype(other, arith.SubfOp, arith.SubiOp)
 
+    def __rsub__(self, other: float) -> Scalar:
+        return self.like(other) - self
+
     def __mul__(self, other: Scalar | float) -> Scalar:
         return self._by_dtype(other, arith.MulfOp, arith.MuliOp)
 
@@ -134,6 +180,15 @@ class Scalar:
 
     def __neg__(self) -> Scalar:
         return self.apply(arith.NegfOp) if self.dtype.is_float else self.like(0) - self
+
+    def __abs__(self) -> Scalar:
+        return self.apply(ops.AbsFOp) if self.dtype.is_float else (self < 0).select(-self, self)
+
+    def __lshift__(self, bits: Scalar | int) -> Scalar:
+        return self.apply(arith.ShLIOp, bits)
+
+    def __rshift__(self, bits: Scalar | int) -> Scalar:
+        return self.apply(arith.ShRUIOp if self.dtype.is_unsigned else arith.ShRSIOp, bits)
 
     def __and__(self, other: Scalar | float) -> Scalar:
         return self.apply(arith.AndIOp, other)
@@ -152,3 +207,9 @@ class Scalar:
 
     def __gt__(self, other: Scalar | float) -> Scalar:
         return self.compare("gt", other)
+
+    def __le__(self, other: Scalar | float) -> Scalar:
+        return self.compare("le", other)
+
+    def __ge__(self, other: Scalar | float) -> Scalar:
+        return self.compare("ge", other)

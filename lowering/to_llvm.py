@@ -93,10 +93,12 @@ class _Function:
             operands = [self.values[operand] for operand in op.operands]
             results: Sequence[Any] = ()
             match op:
-                case scf.YieldOp() | func.ReturnOp():
+                case scf.YieldOp() | scf.ConditionOp() | func.ReturnOp():
                     return operands
                 case scf.ForOp():
                     results = self._loop(op, *operands)
+                case scf.WhileOp():
+                    self._while(op)
                 case scf.IfOp():
                     with b.if_then(operands[0]):
                         self._block(op.true_region.block, [])
@@ -130,6 +132,17 @@ class _Function:
         b.branch(head)
         b.position_at_end(done)
         return carried
+
+    def _while(self, op: scf.WhileOp) -> None:
+        b = self.b
+        head, body, done = (b.append_basic_block(f"while{part}") for part in ("", ".body", ".done"))
+        b.branch(head)
+        b.position_at_end(head)
+        b.cbranch(*self._block(op.before_region.block, []), body, done)
+        b.position_at_end(body)
+        self._block(op.after_region.block, [])
+        b.branch(head)
+        b.position_at_end(done)
 
     def _parallel(
         self, op: native.ParallelOp, split: Sequence[Any], arguments: Sequence[Any]

@@ -3,32 +3,41 @@
 The module gets two public functions, whose parameters runtime/function.py supplies:
 
     @measure(%results, sizes...)  writes the arena's bytes, each requirement, each output's extents
-    @main(%threads, %weights, %state, %arena, %fault, inputs..., outputs..., sizes...) -> status
+    @main(%threads, %weights, %state, %arena, %capacity, %report, inputs..., outputs..., sizes...)
+
+@main returns 0, or the status of a `native.fail_if`. Its report has three words about a failure,
+and then each size that it finds. If an output's shape depends on those, it stays in the arena, and
+its offset and its extents follow in the report.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
 
 from xdsl.context import Context
-from xdsl.dialects import func, memref
-from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr, i1, i8, i64
+from xdsl.dialects import arith, func, memref
+from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr, f64, i1, i8, i64
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from ..dialects import graph, native
-from ..dialects.home import Space
-from ..dialects.index import Expr, at_most, ceil_div, maximum
-from ..dialects.kernel import CheckOp, KernelOp, TensorOp
-from ..dialects.tensor import shape_of
+from ..dialects.home import Home, Space
+from ..dialects.index import Atom, Call, Expr, at_most, ceil_div, maximum, size
+from ..dialects.kernel import CheckOp, KernelOp, ScatterOp, TensorOp
+from ..dialects.tensor import shape_of, type_of
 from .compilation import Compilation
-from .homes import writers
+from .homes import is_found, writers
 from .kernel_functions import KernelFunctions
-from .loop_builder import INDEX, LoopBuilder, buffer_for, buffer_type
+from .loop_builder import INDEX, Cell, LoopBuilder, buffer_for, buffer_type
 from .plan_memory import padded_bytes
 
 # Handing work to another core costs some hundreds of cycles, so it is dealt out in larger lots.
 GRAIN_CYCLES = 8000
 # The module attribute that holds the message for each requirement that @measure writes.
 REQUIREMENTS = "requirements"
+# The one that names the sizes in the report.
+FOUND_SIZES = "found_sizes"
+FAULT_WORDS = 3
+LARGEST_ARENA = 1 << 62
 
 
 class LowerToLoops(ModulePass):
@@ -38,10 +47,11 @@ class LowerToLoops(ModulePass):
         model = graph.FuncOp.of(op)
         sizes = [size.name for size in model.sizes.data]
         requirements = (r for r in graph.ops_in(model.block) if isinstance(r, graph.RequireOp))
-        messages = {r.slack.data[0]: r.message for r in requirements}
+        messages = {r.slack.data[0]: r.message for r in requirements if r.is_known_ahead}
         kernels = KernelFunctions(sizes, Compilation.of(ctx).target)
         entries = [_measure(model, sizes, messages), _Main(model, sizes, kernels).build()]
         op.attributes[REQUIREMENTS] = ArrayAttr[StringAttr](messages.values())
+        op.attributes[FOUND_SIZES] = ArrayAttr[StringAttr](map(StringAttr, model.found_sizes))
         op.body.block.erase_op(model)
         op.body.block.add_ops([*entries, *kernels.all()])
 
@@ -49,7 +59,8 @@ class LowerToLoops(ModulePass):
 def _measure(model: graph.FuncOp, sizes: Sequence[str], slacks: Iterable[Expr]) -> func.FuncOp:
     assert model.arena is not None, "plan-memory runs first"
     b = LoopBuilder([("results", buffer_type(INDEX))], sizes)
-    extents = [extent for value in model.terminator.values for extent in shape_of(value)]
+    outputs = (value for value in model.terminator.values if not is_found(value))
+    extents = [extent for value in outputs for extent in shape_of(value)]
     for position, expr in enumerate([*model.arena.data, *slacks, *extents]):
         b.store(b.index(expr), b.entry.args[0], position)
     return b.function("measure", [])
@@ -64,11 +75,13 @@ class _Main:
             ("weights", buffer_type(i8)),
             ("state", buffer_type(i8)),
             ("arena", buffer_type(i8)),
-            ("fault", buffer_type(i64)),
+            ("capacity", INDEX),
+            ("report", buffer_type(i64)),
             *((tensor.name_hint, buffer_for(tensor)) for tensor in tensors),
         ]
         self.b = LoopBuilder(parameters, sizes)
-        self.threads, self.weights, self.state, self.arena, self.fault, *rest = self.b.entry.args
+        self.threads, self.weights, self.state, self.arena, *rest = self.b.entry.args
+        self.capacity, self.report, *rest = rest
         inputs = len(model.block.args)
         self.buffers: dict[SSAValue, SSAValue] = dict(zip(model.block.args, rest, strict=False))
         self.homes: dict[Space, list[SSAValue]] = {
@@ -76,15 +89,17 @@ class _Main:
             "output": list(rest[inputs : len(tensors)]),
             "state": [],
         }
-        self.sizes = rest[len(tensors) :]
         self.offsets: dict[str, int] = {}
         self.filled: dict[SSAValue, int] = {self.weights: 0, self.state: 0}
-        self.checks = 0
+        self.failures = 0
+        self.reported = FAULT_WORDS
 
     def build(self) -> func.FuncOp:
         for state in self.model.states:
             self.homes["state"].append(self._place_stored(state, self.state))
         self._emit(self.model.block)
+        for output in filter(is_found, self.model.terminator.values):
+            self._report(_home_of(output).position, *shape_of(output))
         return self.b.function("main", [self.b.constant(0, i64)])
 
     def _emit(self, block: Block) -> None:
@@ -94,8 +109,15 @@ class _Main:
                     self._place_stored(op, self.weights)
                 case graph.IfOp():
                     self._branch(op)
+                case graph.RepeatOp():
+                    self._repeat(op)
+                case graph.SizeOp():
+                    self._find_size(op)
+                case graph.RequireOp() if not op.is_known_ahead:
+                    is_broken = self.b.compare("slt", self.b.index(op.slack.data[0]), 0)
+                    self._fail_if(is_broken, "condition", op.message.data)
                 case TensorOp():
-                    self._place(op.result, op)
+                    self._place(op.result)
                     if op.result.type.elements != 0:
                         self._run(op)
                 case CheckOp():
@@ -108,18 +130,55 @@ class _Main:
         self._keep(op.result, native.WeightOp(key, block, self.offsets[key], buffer_for(op.result)))
         return self.buffers[op.result]
 
-    def _place(self, tensor: SSAValue, writer: TensorOp) -> None:
-        assert writer.home is not None
-        home = writer.home.data
-        if home.space == "arena":
-            offset, length = map(self.b.index, (home.position, writer.result.type.elements))
+    def _place(self, tensor: SSAValue) -> None:
+        if isinstance(tensor.owner, ScatterOp):
+            self.buffers[tensor] = self.buffers[tensor.owner.base]
+        elif (home := _home_of(tensor)).space == "arena":
+            if (end := home.position + padded_bytes(type_of(tensor))).is_found:
+                self._require_room(end)
+            offset, length = map(self.b.index, (home.position, type_of(tensor).elements))
             self._keep(tensor, memref.ViewOp(self.arena, offset, [length], buffer_for(tensor)))
         else:
             self.buffers[tensor] = self.homes[home.space][home.position.evaluate({})]
 
+    def _require_room(self, end: Expr) -> None:
+        """The runtime answers a failure with a larger arena, and calls again."""
+        b = self.b
+        is_huge = b.compare("ogt", _magnitude(b, end), LARGEST_ARENA)  # `end` may have overflowed
+        needed = b.select(is_huge, LARGEST_ARENA, b.index(end))
+        b.store(b.apply(arith.IndexCastOp, needed, result=i64), self.report, 0)
+        self._fail_if(b.compare("sgt", needed, self.capacity), "arena", "")
+
+    def _find_size(self, op: graph.SizeOp) -> None:
+        value = self.b.apply(arith.MaxSIOp, self.b.load(self.buffers[op.value], 0), 0)
+        self.b.define_size(op.found.data, self.b.apply(arith.IndexCastOp, value, result=INDEX))
+        self._report(size(op.found.data))
+
+    def _report(self, *words: Expr) -> None:
+        for word in words:
+            value = self.b.apply(arith.IndexCastOp, self.b.index(word), result=i64)
+            self.b.store(value, self.report, self.reported)
+            self.reported += 1
+
+    def _repeat(self, op: graph.RepeatOp) -> None:
+        b = self.b
+        for first, *later in zip(op.initial, op.carried, op.results, strict=True):
+            self.buffers |= dict.fromkeys(later, self.buffers[first])
+        counter = Cell(b, "round", 0, LARGEST_ARENA)
+
+        def goes_on() -> SSAValue:
+            if op.bound is None:
+                return b.compare("ne", b.load(self.buffers[op.carried[0]], 0), 0)
+            return b.compare("slt", b.index(counter.get()), b.index(op.bound.data[0]))
+
+        with b.as_long_as(goes_on):
+            b.define_size(op.found.data, b.index(counter.get()))
+            self._emit(op.body.block)
+            counter.set(counter.get() + 1)
+
     def _branch(self, op: graph.IfOp) -> None:
         for result in op.results:
-            self._place(result, writers(result)[0])
+            self._place(result)
         condition = self.b.load(self.buffers[op.condition], 0)
         for region, predicate in zip(op.regions, ("ne", "eq"), strict=True):
             with self.b.when(self.b.compare(predicate, condition, 0)):
@@ -129,14 +188,17 @@ class _Main:
         buffer = self.buffers[tensor] = self.b.emit(view).results[0]
         buffer.name_hint = tensor.name_hint
 
-    def _arguments(self, kernel: KernelOp, output: SSAValue) -> list[SSAValue]:
-        return [*(self.buffers[tensor] for tensor in kernel.inputs()), output, *self.sizes]
+    def _arguments(
+        self, kernel: KernelOp, output: SSAValue, sizes: Sequence[str]
+    ) -> list[SSAValue]:
+        inputs = (self.buffers[tensor] for tensor in kernel.inputs())
+        return [*inputs, output, *(self.b.index(size(name)) for name in sizes)]
 
     def _run(self, kernel: TensorOp) -> None:
         b, scheduled = self.b, self.kernels.of(kernel)
         name, tasks = scheduled.function.sym_name.data, scheduled.tasks
         assert tasks is not None
-        arguments = self._arguments(kernel, self.buffers[kernel.result])
+        arguments = self._arguments(kernel, self.buffers[kernel.result], scheduled.sizes)
         grain = ceil_div(GRAIN_CYCLES, maximum(tasks.cycles, 1))
         if at_most(tasks.count, grain):
             call = func.CallOp(name, [b.index(0), b.index(tasks.count), *arguments], [])
@@ -146,7 +208,30 @@ class _Main:
         b.emit(call).location = kernel.location
 
     def _check(self, check: CheckOp) -> None:
-        self.checks += 1
-        name = self.kernels.of(check).function.sym_name
-        (failed,) = self.b.emit(func.CallOp(name, self._arguments(check, self.fault), [i1])).res
-        self.b.emit(native.FailIfOp(failed, self.checks, check.message.data))
+        scheduled = self.kernels.of(check)
+        arguments = self._arguments(check, self.report, scheduled.sizes)
+        (failed,) = self.b.emit(func.CallOp(scheduled.function.sym_name, arguments, [i1])).res
+        self._fail_if(failed, "condition" if check.bounds is None else "index", check.message.data)
+
+    def _fail_if(self, condition: SSAValue, cause: str, message: str) -> None:
+        self.failures += 1
+        self.b.emit(native.FailIfOp(condition, self.failures, cause, message))
+
+
+def _home_of(tensor: SSAValue) -> Home:
+    writer = tensor.owner if isinstance(tensor.owner, TensorOp) else writers(tensor)[0]
+    assert writer.home is not None, "plan-memory runs first"
+    return writer.home.data
+
+
+def _magnitude(b: LoopBuilder, expr: Expr) -> SSAValue:
+    """A bound on all that computing `expr` meets, in floats, which do not wrap round."""
+
+    def of_atom(atom: Atom) -> SSAValue:
+        if isinstance(atom, Call):
+            return b.add(_magnitude(b, atom.lhs), _magnitude(b, atom.rhs))
+        whole = b.apply(arith.IndexCastOp, b.index(Expr.of(atom)), result=i64)
+        return b.apply(arith.SIToFPOp, whole, result=f64)
+
+    terms = (reduce(b.mul, map(of_atom, atoms), b.constant(abs(c), f64)) for atoms, c in expr.terms)
+    return reduce(b.add, terms, b.constant(0, f64))

@@ -24,7 +24,18 @@ def as_view(value: Any, input: Input) -> np.ndarray:
 def as_array(value: Any, input: Input) -> np.ndarray:
     """`value` as a dense, aligned array. It is copied only if it is not one already."""
     flags = (view := as_view(value, input)).flags
+    if input.addressed and not is_laid_out_plainly(value):
+        raise InputError(
+            f"The model calls as_strided on {input.name}, which is a view of another tensor.\n"
+            "Pass a contiguous copy."
+        )
     return view if flags.c_contiguous and flags.aligned else np.array(view, order="C")
+
+
+def is_laid_out_plainly(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.flags.c_contiguous
+    return value.is_contiguous() and value.storage_offset() == 0
 
 
 def from_torch(tensor: Any) -> np.ndarray:

@@ -13,6 +13,7 @@ import numpy as np
 from ..errors import ArtifactError, InputError
 from . import jit, pool
 from .arrays import as_array, like_inputs
+from .faults import FAULT_WORDS, Fault
 from .memory import address_of, allocate
 from .signature import Signature
 from .writes import require_writable, write_back
@@ -20,6 +21,8 @@ from .writes import require_writable, write_back
 # Calls through ctypes release the GIL.
 _NativeEntry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _MOST_REMEMBERED_SHAPES = 1024
+# The frame begins with the threads, the weights, the state, the arena, its size and the report.
+_FIXED_WORDS = 6
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,10 @@ class Program:
     """The first values of the buffers that the model writes."""
     requirements: Sequence[str]
     """The message for each condition on the sizes."""
-    checks: Sequence[str]
-    """Who got a bad index, for each status from 1 on."""
+    faults: Sequence[Fault]
+    """What each status from 1 on means."""
+    found_sizes: Sequence[str]
+    """The sizes that come from data, as the code reports them."""
     missing_features: Sequence[str]
     """What the code needs and this CPU lacks."""
 
@@ -52,11 +57,15 @@ class _Layout:
 class _Workspace:
     """The memory of one call in progress. It is kept for later calls."""
 
-    def __init__(self, words: int, arena_bytes: int) -> None:
-        self.arena = allocate(arena_bytes)
-        self.fault = (ctypes.c_int64 * 3)()
+    def __init__(self, words: int, report_words: int) -> None:
+        self.report = (ctypes.c_int64 * report_words)()
         self.frame = (ctypes.c_int64 * words)()
-        self.frame[3:5] = address_of(self.arena), ctypes.addressof(self.fault)
+        self.frame[5] = ctypes.addressof(self.report)
+        self.make_room(0)
+
+    def make_room(self, arena_bytes: int) -> None:
+        self.arena = allocate(arena_bytes)
+        self.frame[3:5] = address_of(self.arena), arena_bytes
 
 
 class Function:
@@ -69,6 +78,7 @@ class Function:
         self._layouts: dict[tuple[tuple[int, ...], ...], _Layout] = {}
         self._idle: list[_Workspace] = []
         self._written = [n for n, input in enumerate(program.signature.inputs) if input.written]
+        self._found = [n for n, output in enumerate(program.signature.outputs) if output.is_found]
         self._state = allocate(len(program.state))
         self._state[:] = program.state
         self._turn = threading.Lock() if len(program.state) else nullcontext()
@@ -90,11 +100,13 @@ class Function:
         outputs = [np.empty(shape, dtype) for shape, dtype in layout.outputs]
 
         workspace = self._workspace(layout)
-        workspace.frame[5:] = [*map(address_of, inputs), *map(address_of, outputs), *layout.sizes]
+        addresses = *map(address_of, inputs), *map(address_of, outputs)
+        workspace.frame[_FIXED_WORDS:] = *addresses, *layout.sizes
         with self._turn:
-            status = self._main(workspace.frame)
-        if status:
-            raise self._bad_index(status, *workspace.fault)
+            while status := self._main(workspace.frame):
+                self._recover(self._program.faults[status - 1], workspace, layout)
+        if self._found:
+            self._take_found_outputs(workspace, outputs)
         self._idle.append(workspace)
         for n in self._written:
             write_back(inputs[n], leaves[n], self._signature.inputs[n])
@@ -103,14 +115,38 @@ class Function:
     def _workspace(self, layout: _Layout) -> _Workspace:
         try:
             workspace = self._idle.pop()
-            if len(workspace.arena) >= layout.arena_bytes:
-                return workspace
         except IndexError:
-            pass
-        words = 5 + len(self._signature.inputs) + len(layout.outputs) + len(layout.sizes)
-        workspace = _Workspace(words, layout.arena_bytes)
-        workspace.frame[:3] = self._threads, *map(address_of, (self._program.weights, self._state))
+            program, outputs = self._program, self._signature.outputs
+            words = _FIXED_WORDS + len(self._signature.inputs) + len(outputs) + len(layout.sizes)
+            found = len(program.found_sizes) + sum(1 + outputs[n].rank for n in self._found)
+            workspace = _Workspace(words, FAULT_WORDS + found)
+            workspace.frame[:3] = self._threads, *map(address_of, (program.weights, self._state))
+        if len(workspace.arena) < layout.arena_bytes:
+            workspace.make_room(layout.arena_bytes)
         return workspace
+
+    def _recover(self, fault: Fault, workspace: _Workspace, layout: _Layout) -> None:
+        """A call that has failed has written nothing. If it lacked memory, it can start again."""
+        if fault.cause == "arena":
+            needed = workspace.report[0]
+            try:
+                workspace.make_room(max(needed, 2 * len(workspace.arena)))
+            except MemoryError as error:
+                raise InputError(
+                    f"The sizes that come from the data need {needed:,} bytes or more, "
+                    "which cannot be allocated.\nCheck the values that they are computed from."
+                ) from error
+            return
+        names = [*(size.name for size in self._signature.sizes), *self._program.found_sizes]
+        values = [*layout.sizes, *workspace.report[FAULT_WORDS:]]
+        raise fault.error(workspace.report[:FAULT_WORDS], dict(zip(names, values, strict=False)))
+
+    def _take_found_outputs(self, workspace: _Workspace, outputs: list[np.ndarray]) -> None:
+        words = iter(workspace.report[FAULT_WORDS + len(self._program.found_sizes) :])
+        for n in self._found:
+            output = self._signature.outputs[n]
+            offset, *shape = islice(words, 1 + output.rank)
+            outputs[n] = np.ndarray(shape, output.dtype, workspace.arena, offset).copy()
 
     def _lay_out(self, shapes: tuple[tuple[int, ...], ...]) -> _Layout:
         program, outputs = self._program, self._signature.outputs
@@ -128,17 +164,10 @@ class Function:
         for requirement in program.requirements:
             if next(numbers) < 0:
                 came = ", ".join(f"{size.name} = {value}" for size, value in sizes.items())
-                raise InputError(
-                    f"{requirement}, but got {came}.\nCompile for these sizes separately."
-                )
-        shaped = [(list(islice(numbers, output.rank)), output.dtype) for output in outputs]
+                advice = f", but got {came}.\nCompile for these sizes separately." if came else "."
+                raise InputError(requirement + advice)
+        shaped = [([0] if o.is_found else list(islice(numbers, o.rank)), o.dtype) for o in outputs]
         if len(self._layouts) >= _MOST_REMEMBERED_SHAPES:
             self._layouts.clear()
         layout = self._layouts[shapes] = _Layout(list(sizes.values()), arena_bytes, shaped)
         return layout
-
-    def _bad_index(self, status: int, index: int, lowest: int, limit: int) -> InputError:
-        return InputError(
-            f"{self._program.checks[status - 1]} that is out of range: "
-            f"{index}, where {lowest} to {limit - 1} is expected."
-        )

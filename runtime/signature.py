@@ -40,6 +40,8 @@ class Input:
     shape: tuple[int | DynamicAxis, ...]
     written: bool = False
     """Whether the model changes it in place."""
+    addressed: bool = False
+    """Whether the model calls `as_strided` on it, and so depends on how it lies in memory."""
 
     @property
     def shape_text(self) -> str:
@@ -50,6 +52,8 @@ class Input:
 class Output:
     dtype: np.dtype
     rank: int
+    is_found: bool = False
+    """Whether its shape depends on data."""
 
 
 @dataclass(frozen=True)

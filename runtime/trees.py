@@ -21,6 +21,14 @@ class Leaf:
 
 
 @dataclass(frozen=True)
+class Number(Leaf):
+    """A result that is a Python number, such as a size. It is computed as a 0-d tensor."""
+
+    def build(self, leaves: Iterator[Any]) -> Any:
+        return next(leaves).item()
+
+
+@dataclass(frozen=True)
 class Constant:
     """A value that is no tensor. Export compiles it into the graph."""
 

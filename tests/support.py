@@ -45,7 +45,7 @@ def randomised(model):
         if is_norm and getattr(module, "running_mean", None) is not None:
             module.running_mean.normal_()
             module.running_var.uniform_(0.3, 3.0)
-        if is_norm and module.weight is not None:
+        if is_norm and getattr(module, "weight", None) is not None:
             nn.init.uniform_(module.weight, 0.5, 1.5)
         if isinstance(getattr(module, "bias", None), torch.Tensor):
             nn.init.normal_(module.bias, std=0.3)
@@ -77,6 +77,15 @@ def assert_equal_to_rounding(actual, expected):
             largest = float(theirs.nan_to_num(0, 0, 0).abs().max())
             rtol, atol = 0, 2 * torch.finfo(theirs.dtype).eps * largest
         torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, equal_nan=True)
+
+
+def assert_close_overall(actual, expected):
+    """For whole models: within 1e-4 of each output's largest value."""
+    assert type(actual) is type(expected)
+    for ours, theirs in zip(*map(pytree.tree_leaves, (actual, expected)), strict=True):
+        torch.testing.assert_close(
+            ours, theirs, rtol=0, atol=1e-4 * float(theirs.detach().abs().max())
+        )
 
 
 def check_effects(model, *args, calls=3, **options):

@@ -40,7 +40,7 @@ def test_imports_point_one_way(folder):
     assert files
     for file in files:
         allowed = MAY_IMPORT[folder] | {f"stepwell.{folder}"} | sys.stdlib_module_names
-        if file.parent == ROOT / "compiler" / "frontend":
+        if file.is_relative_to(ROOT / "compiler" / "frontend"):
             allowed |= {"torch"}
         parts = (name.split(".") for name in imports_of(file))
         found = {".".join(part[:2]) if part[0] == "stepwell" else part[0] for part in parts}

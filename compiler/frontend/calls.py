@@ -1,17 +1,36 @@
 """Reads what an fx node calls, and the dtypes that it works in."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from ...dialects.tensor import DType
 
 DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.value): dtype for dtype in DType}
+SYMBOLIC = torch.SymInt | torch.SymBool | torch.SymFloat
+
+
+class MissingOperand(Exception):
+    """An operand could not be imported, and that is reported already."""
 
 
 class Unsupported(Exception):
     """A node cannot be imported. The text, if any, says what about it is the trouble."""
+
+
+def name_of(node: Node) -> str:
+    """Such as `aten.add`. The operators that Stepwell adds belong to that dialect too."""
+    packet = getattr(node.target, "overloadpacket", None)
+    name = str(packet or getattr(node.target, "__name__", node.target))
+    return "aten" + name.removeprefix("stepwell") if name.startswith("stepwell.") else name
+
+
+def outputs_of(nodes: Graph) -> Sequence[Any]:
+    (values,) = nodes.output_node().args
+    assert isinstance(values, Sequence)
+    return values
 
 
 def _schema(node: Node) -> list[Any]:

@@ -11,7 +11,7 @@ from ...runtime.signature import Signature
 from .capture import capture
 from .importer import import_graph
 from .interface import Interface
-from .size_one import admit_size_one
+from .size_one import admit_size_one, drop_needless_guards
 from .sizes import Sizes
 
 
@@ -25,7 +25,8 @@ def import_model(
     captured = capture(model, args, kwargs, dynamic_shapes)
     interface = Interface(captured)
     sizes = Sizes(captured, interface.inputs)
-    function = import_graph(captured.program, interface.inputs, sizes, compilation.weights)
+    function, guards = import_graph(captured.program, interface.inputs, sizes, compilation.weights)
     compilation.remarks += admit_size_one(captured, interface.inputs, sizes)
+    drop_needless_guards(captured, interface.inputs, sizes, guards)
     function.sizes = SizesAttr(tuple(sizes.ranges.values()))
     return ModuleOp([function]), interface.signature(function, sizes)

@@ -1,7 +1,9 @@
 """Puts the example inputs and `dynamic_shapes` into the form that torch.export needs."""
 
 import inspect
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,16 +13,85 @@ from torch.export.dynamic_shapes import _DerivedDim, _tree_map_with_path
 from torch.utils import _pytree as pytree
 
 from ...errors import CompileError
+from ...runtime.arrays import is_laid_out_plainly
 
 # For one tensor: axis -> a string, a Dim or one of Dim's hints.
 AxisRequests: TypeAlias = dict[int, Any]
 _HOW = 'Give one entry for each input, with None for a static one, as in [{0: "batch"}, None].'
 
 
+@dataclass(frozen=True)
+class Examples:
+    leaves: list[Any]
+    structure: pytree.TreeSpec
+    requests: list[AxisRequests]
+    """What `dynamic_shapes` said about each leaf."""
+    dynamic_shapes: Any
+    views: set[int]
+    """The leaves that came with strides or an offset of their own."""
+
+    @property
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return pytree.tree_unflatten(self.leaves, self.structure)
+
+    def without_size_one(self) -> "Examples":
+        """Export takes an axis of size 1 for a constant, so a dynamic one is lengthened."""
+        ones = {_root(dim, leaf, axis) for leaf, axis, dim in self._axes() if leaf.shape[axis] == 1}
+        return self._grown(lambda leaf, axis, dim: _root(dim, leaf, axis) in ones, 1)
+
+    def longer(self, steps: int, positions: Container[int] | None = None) -> "Examples":
+        """With every dynamic size lengthened, or those that some input has at such an axis."""
+        axes = (x for x in self._axes() if positions is None or x[1] in positions)
+        roots = {_root(dim, leaf, axis) for leaf, axis, dim in axes}
+        return self._grown(lambda leaf, axis, dim: _root(dim, leaf, axis) in roots, steps)
+
+    def with_ranges_left_open(self) -> "Examples":
+        """Export refuses a declared range unless it can prove its own assumptions all over it."""
+        shapes = pytree.tree_map_only(Dim, lambda _: Dim.DYNAMIC, self.dynamic_shapes)
+        return replace(self, dynamic_shapes=shapes)
+
+    def _axes(self) -> Iterator[tuple[torch.Tensor, int, Any]]:
+        for leaf, axes in zip(self.leaves, self.requests, strict=True):
+            yield from ((leaf, axis, dim) for axis, dim in axes.items() if _is_dynamic(dim))
+
+    def _grown(self, is_chosen: Callable[..., bool], steps: int) -> "Examples":
+        shapes = {id(leaf): list(leaf.shape) for leaf, _, _ in self._axes()}
+        for leaf, axis, dim in (x for x in self._axes() if is_chosen(*x)):
+            scale = dim.fn(1) - dim.fn(0) if isinstance(dim, _DerivedDim) else 1
+            longer = min(leaf.shape[axis] + steps * scale, asked_range(dim)[1])
+            shapes[id(leaf)][axis] = max(int(longer), leaf.shape[axis])
+        leaves = [resized(x, shapes[id(x)]) if id(x) in shapes else x for x in self.leaves]
+        return replace(self, leaves=leaves)
+
+
+def asked_range(request: Any) -> tuple[int, float]:
+    least, most = getattr(request, "min", None), getattr(request, "max", None)
+    return int(least or 1), int(most) if most is not None and most < 2**62 else math.inf
+
+
+def resized(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Cut short, or lengthened by starting over."""
+    for axis, (old, new) in enumerate(zip(example.shape, shape, strict=True)):
+        if old and new != old:
+            example = example.index_select(axis, torch.arange(new) % old)
+    return example
+
+
+def _is_dynamic(request: Any) -> bool:
+    kind = getattr(request, "type", None)
+    return isinstance(request, str | Dim) or kind in (Dim.DYNAMIC.type, Dim.AUTO.type)
+
+
+def _root(request: Any, leaf: torch.Tensor, axis: int) -> object:
+    """Equal for axes whose sizes are tied by `dynamic_shapes`."""
+    if isinstance(request, Dim):
+        return getattr(request, "root", request).__name__
+    return request if isinstance(request, str) else (id(leaf), axis)
+
+
 def prepare_examples(
     module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
-) -> tuple[tuple[Any, ...], dict[str, Any], Any, list[AxisRequests]]:
-    """Returns args, kwargs and dynamic_shapes for export, and what was asked of each leaf."""
+) -> Examples:
     if isinstance(args, Mapping) or not isinstance(kwargs, Mapping | None):
         raise CompileError("Give positional examples as a tuple in args, and named ones in kwargs.")
     given = tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
@@ -41,11 +112,11 @@ def prepare_examples(
     elif not isinstance(dynamic_shapes, torch.export.AdditionalInputs | None):
         raise CompileError(f"dynamic_shapes cannot be a {type(dynamic_shapes).__name__}. {_HOW}")
     leaves, structure = pytree.tree_flatten(examples)
-    per_leaf = [requests.get(id(leaf), {}) for leaf in leaves]
-    if not any(isinstance(dim, _DerivedDim) for axes in per_leaf for dim in axes.values()):
-        leaves = list(map(_without_size_one, leaves, per_leaf))
-    args, kwargs = pytree.tree_unflatten(leaves, structure)
-    return args, dict(kwargs or {}), dynamic_shapes, per_leaf
+    arrays = ((n, x) for n, x in enumerate(pytree.tree_leaves(given)) if torch.is_tensor(leaves[n]))
+    views = {n for n, array in arrays if not is_laid_out_plainly(array)}
+    return Examples(
+        leaves, structure, [requests.get(id(x), {}) for x in leaves], dynamic_shapes, views
+    )
 
 
 def _own_copy(leaf: Any) -> Any:
@@ -92,11 +163,3 @@ def _read_requests(
         raise CompileError(
             f"dynamic_shapes does not fit the example inputs: {reason}\n{_HOW}"
         ) from error
-
-
-def _without_size_one(leaf: Any, axes: AxisRequests) -> Any:
-    """Export takes an axis of size 1 for a constant, so a dynamic one is doubled in the example."""
-    for axis, dim in axes.items():
-        if leaf.shape[axis] == 1 and (isinstance(dim, str | Dim) or dim == Dim.DYNAMIC):
-            leaf = torch.cat([leaf, leaf], axis)
-    return leaf

@@ -1,22 +1,36 @@
-"""Reads export's sizes and its conditions on them, which both print as Python expressions."""
+"""Reads export's sizes and its conditions on them, which both print as Python expressions.
+
+A condition becomes its slack: an expression that is negative exactly where the condition fails.
+"""
 
 import ast
+import math
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
-from ...dialects.index import Expr, maximum, minimum
-from .calls import Unsupported
+from torch.utils._sympy.printers import PythonPrinter
+
+from ...dialects.index import Expr, at_most, ceil_div, equal, maximum, minimum, unequal
+from .calls import SYMBOLIC, Unsupported
 
 
-# A condition becomes its slack: an expression that is negative exactly where the condition fails.
-def _equal(a: Expr, b: Expr) -> Expr:
-    return minimum(a - b, b - a)
+class _Printer(PythonPrinter):
+    def _print_Float(self, expr: Any) -> str:
+        return repr(float(expr))  # SymPy's 15 digits do not read back exactly
 
 
-def _unequal(a: Expr, b: Expr) -> Expr:
-    return maximum(a - b, b - a) - 1
+def as_python(number: Any) -> str:
+    """The text of a SymInt, a SymFloat, a SymBool or a plain number."""
+    expr = number.node.expr if isinstance(number, SYMBOLIC) else number
+    return _Printer().doprint(expr) if getattr(expr, "args", ()) else str(expr)
+
+
+def function_name(call: ast.Call) -> str:
+    """Guards say `torch.sym_float` and `math.floor`, where sizes say `float` and `floor`."""
+    return ast.unparse(call.func).rpartition(".")[2].removeprefix("_").removeprefix("sym_")
 
 
 def _by_positive(divide: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
@@ -39,12 +53,12 @@ _OPERATORS: dict[Any, Callable[[Expr, Expr], Expr]] = {
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
     ast.Pow: _power,
-    **dict.fromkeys([ast.FloorDiv, "FloorDiv"], _by_positive(operator.floordiv)),
-    **dict.fromkeys([ast.Mod, "Mod", "PythonMod"], _by_positive(operator.mod)),
-    **dict.fromkeys([ast.And, ast.BitAnd, "min", "Min"], minimum),
-    **dict.fromkeys([ast.Or, ast.BitOr, "max", "Max"], maximum),
-    **dict.fromkeys([ast.Eq, "Eq"], _equal),
-    **dict.fromkeys([ast.NotEq, "Ne"], _unequal),
+    ast.FloorDiv: _by_positive(operator.floordiv),
+    ast.Mod: _by_positive(operator.mod),
+    **dict.fromkeys([ast.And, ast.BitAnd, "min"], minimum),
+    **dict.fromkeys([ast.Or, ast.BitOr, "max"], maximum),
+    ast.Eq: equal,
+    ast.NotEq: unequal,
     ast.Lt: lambda a, b: b - a - 1,
     ast.LtE: lambda a, b: b - a,
     ast.Gt: lambda a, b: a - b - 1,
@@ -52,13 +66,19 @@ _OPERATORS: dict[Any, Callable[[Expr, Expr], Expr]] = {
 }
 
 
-def read_expression(text: str, variable: Callable[[ast.expr], Expr]) -> Expr:
-    """An integer's value, or a condition's slack. `variable` reads names and subscripts."""
+# Products and sums of sizes with such fractions, whose denominators are powers of two, are exact.
+_LARGEST_EXACT_PART = 1 << 12
 
-    def join(key: Any, operands: list[ast.expr]) -> Expr:
-        if key not in _OPERATORS:
-            raise Unsupported
-        return reduce(_OPERATORS[key], map(read, operands))
+
+def parse(text: str) -> ast.expr:
+    try:
+        return ast.parse(text, mode="eval").body
+    except SyntaxError:
+        raise Unsupported(f"the size expression {text}") from None
+
+
+def read_expression(root: ast.expr, other: Callable[[ast.expr], Expr]) -> Expr:
+    """An integer's value, or a condition's slack. `other` reads names, and all that is unknown."""
 
     def read(node: ast.expr) -> Expr:
         match node:
@@ -71,14 +91,45 @@ def read_expression(text: str, variable: Callable[[ast.expr], Expr]) -> Expr:
             case ast.UnaryOp(ast.Not() | ast.Invert(), operand):
                 return -read(operand) - 1
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
-                return join(type(op), [left, right])
+                key, operands = type(op), [left, right]
             case ast.BoolOp(op, operands):
-                return join(type(op), operands)
-            case ast.Call(ast.Name(name), operands):
-                return join(name, operands)
-        return variable(node)
+                key = type(op)
+            case ast.Call(args=[number]) if function_name(node) in ("floor", "ceil", "trunc"):
+                with suppress(Unsupported):
+                    return rounded(function_name(node), number)
+                return other(node)
+            case ast.Call(args=operands):
+                key = function_name(node)
+            case _:
+                return other(node)
+        return reduce(_OPERATORS[key], map(read, operands)) if key in _OPERATORS else other(node)
+
+    def rounded(direction: str, number: ast.expr) -> Expr:
+        match number:
+            case ast.BinOp(left, ast.Div(), right):
+                (a, b), (c, d) = fraction(left), fraction(right)
+                above, below = a * d, c * b
+            case _:
+                above, below = fraction(number)
+        if not at_most(1, below) or (direction == "trunc" and not at_most(0, above)):
+            raise Unsupported
+        return ceil_div(above, below) if direction == "ceil" else above // below
+
+    def fraction(node: ast.expr) -> tuple[Expr, int]:
+        """A float that is computed without rounding."""
+        match node:
+            case ast.Constant(float(number)) if math.isfinite(number):
+                above, below = number.as_integer_ratio()
+                if max(above, below) <= _LARGEST_EXACT_PART:
+                    return Expr.of(above), below
+            case ast.Call(args=[size]) if function_name(node) == "float":
+                return read(size), 1
+            case ast.BinOp(left, ast.Mult() | ast.Add() as op, right):
+                (a, b), (c, d) = fraction(left), fraction(right)
+                return a * c if isinstance(op, ast.Mult) else a * d + c * b, b * d
+        return read(node), 1
 
     try:
-        return read(ast.parse(text, mode="eval").body)
-    except (Unsupported, SyntaxError):
-        raise Unsupported(f"the size expression {text}") from None
+        return read(root)
+    except Unsupported:
+        raise Unsupported(f"the size expression {ast.unparse(root)}") from None

@@ -11,14 +11,14 @@ from torch.utils import _pytree as pytree
 from xdsl.ir import SSAValue
 
 from ...dialects.graph import FuncOp
-from ...dialects.index import Expr, Var
+from ...dialects.index import Expr
 from ...dialects.tensor import shape_of, type_of
 from ...errors import CompileError, InputError
 from ...runtime.signature import DynamicAxis, Input, Output, Signature, Size
-from ...runtime.trees import Branch, Constant, Leaf, Tree
+from ...runtime.trees import Branch, Constant, Leaf, Number, Tree
 from .capture import Captured
 from .inputs import TensorInput
-from .sizes import Sizes
+from .sizes import Sizes, as_affine
 
 
 class Interface:
@@ -33,7 +33,7 @@ class Interface:
 
         specs = program.graph_signature
         arguments = [spec.arg for spec in specs.input_specs if spec.kind is InputKind.USER_INPUT]
-        leaves = iter([_leaf(argument, "takes") for argument in arguments])
+        leaves = iter(list(map(_leaf, arguments)))
         children = [*args.children(), *kwargs.children()]
         self._parameters = {
             name: _tree(spec, leaves) for name, spec in zip(names, children, strict=True)
@@ -46,7 +46,7 @@ class Interface:
             for leaf, (path, argument) in enumerate(zip(paths, arguments, strict=True))
             if isinstance(argument, TensorArgument)
         ]
-        self._out_spec = call.out_spec
+        self._out_spec, self._addressed = call.out_spec, captured.addressed
         self._results = [
             spec.arg for spec in specs.output_specs if spec.kind is OutputKind.USER_OUTPUT
         ]
@@ -58,12 +58,19 @@ class Interface:
         written = {write.target for write in function.writes}
 
         def describe(input: TensorInput, value: SSAValue) -> Input:
-            shape = tuple(_axis(extent, named, input.name) for extent in shape_of(value))
-            return Input(input.name, type_of(value).dtype.numpy, shape, value in written)
+            extents = (
+                sizes.own_sizes.get((input.leaf, n), x) for n, x in enumerate(shape_of(value))
+            )
+            shape = tuple(_axis(extent, named) for extent in extents)
+            uses = value in written, input.leaf in self._addressed
+            return Input(input.name, type_of(value).dtype.numpy, shape, *uses)
 
         inputs = list(map(describe, self.inputs, function.block.args))
-        outputs = [Output(t.dtype.numpy, t.rank) for t in map(type_of, function.terminator.values)]
-        result = _tree(self._out_spec, (_leaf(argument, "returns") for argument in self._results))
+        outputs = [
+            Output(type.dtype.numpy, type.rank, any(extent.is_found for extent in type.shape))
+            for type in map(type_of, function.terminator.values)
+        ]
+        result = _tree(self._out_spec, map(_result_leaf, self._results))
         return Signature(
             self._parameters, self._positional, inputs, list(named.values()), result, outputs
         )
@@ -80,13 +87,17 @@ def _positional(captured: Captured, names: Sequence[str], count: int) -> list[st
     return [*names[:count], *(parameter.name for parameter in usable)]
 
 
-def _leaf(argument: Any, verb: str) -> Tree:
+def _result_leaf(argument: Any) -> Tree:
+    return _leaf(argument) if isinstance(argument, TensorArgument | ConstantArgument) else Number()
+
+
+def _leaf(argument: Any) -> Tree:
     if isinstance(argument, TensorArgument):
         return Leaf()
     if isinstance(argument, ConstantArgument):
         return Constant(argument.value)
     raise CompileError(
-        f"The model {verb} {argument.name}, which is neither a tensor nor a constant. "
+        f"The model takes {argument.name}, which is neither a tensor nor a constant. "
         "Make it a tensor."
     )
 
@@ -118,15 +129,9 @@ def _paths(tree: Tree, path: str) -> Iterator[str]:
         yield from _paths(child, f"{path}[{key!r}]")
 
 
-def _axis(extent: Expr, sizes: dict[str, Size], input: str) -> int | DynamicAxis:
-    match extent.terms:
-        case _ if extent.constant is not None:
-            return extent.constant
-        case (((Var(name),), scale),):
-            return DynamicAxis(sizes[name], scale)
-        case (((Var(name),), scale), ((), offset)):
-            return DynamicAxis(sizes[name], scale, offset)
-    raise CompileError(
-        f"An axis of {input} has the size {extent}, but a dynamic axis must be a * size + b. "
-        "Give it a static size."
-    )
+def _axis(extent: Expr, sizes: dict[str, Size]) -> int | DynamicAxis:
+    if extent.constant is not None:
+        return extent.constant
+    found = as_affine(extent)
+    assert found is not None, "any other axis has a size of its own"
+    return DynamicAxis(sizes[found[0].name], *found[1:])

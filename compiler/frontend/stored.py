@@ -23,9 +23,11 @@ class StoredTensors:
         self._written = [s.target for s in specs.output_specs if s.kind in STATE_WRITES]
         self._tied: dict[tuple[object, ...], graph.StoredOp] = {}
 
-    def op(self, node: Node) -> graph.StoredOp:
-        """Names for one tensor share one op."""
+    def op(self, node: Node, part: str = "") -> graph.StoredOp:
+        """Names for one tensor share one op. A complex one has a `real` and an `imag` part."""
         name, tensor = self._names[node], self.tensors[node]
+        if part:
+            return self._weights.add(f"{name}.{part}", from_torch(getattr(tensor, part)))
         memory = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         if name in self._written:
             weight = self._weights.add(name, from_torch(tensor))

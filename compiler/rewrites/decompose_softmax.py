@@ -14,6 +14,7 @@ from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
 from ...dialects import aten
 from ...dialects.aten.call import AtenOp
+from ...dialects.index import at_most
 from ...dialects.tensor import TensorType
 from ...lowering.rewriting import Rewrite, RewritePass
 
@@ -23,6 +24,8 @@ class ExpandSoftmax(Rewrite):
     def match_and_rewrite(self, op: aten.AnySoftmaxOp, rewriter: PatternRewriter) -> None:
         full = TensorType.of(op.result.type.dtype.computed, op.result.type.shape)
         axes = aten.reduced_axes(full.rank, op.dim)
+        if not all(at_most(1, full.shape[axis]) for axis in axes):
+            return self.decline(op, "its axis may be empty, and would then have no max")
         row = TensorType.of(full.dtype, aten.reduced_shape(full.shape, axes, keepdim=True))
 
         def emit(name: str, kind: type[AtenOp], type: TensorType, **arguments: Any) -> SSAValue:

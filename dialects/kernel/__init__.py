@@ -18,8 +18,9 @@ from xdsl.ir import Dialect
 
 from ..home import HomeAttr
 from .indexing import IndexingOp, IndexOp, LoadOp, PositionOp
-from .kernels import CheckOp, KernelOp, MapOp, ScanOp, ScatterOp, TensorOp, kernel_of
+from .kernels import CheckOp, KernelOp, MapOp, TensorOp, kernel_of
 from .loops import LoopOp, YieldOp
+from .ordered import ScanMode, ScanOp, ScatterMode, ScatterOp, SortMode, SortOp
 from .reductions import AttendOp, Combiner, ContractOp, ProductOp, ReduceOp
 
 __all__ = [
@@ -37,13 +38,17 @@ __all__ = [
     "PositionOp",
     "ProductOp",
     "ReduceOp",
+    "ScanMode",
     "ScanOp",
+    "ScatterMode",
     "ScatterOp",
+    "SortMode",
+    "SortOp",
     "TensorOp",
     "YieldOp",
     "kernel_of",
 ]
 
-_KERNELS = MapOp, ScanOp, ScatterOp, CheckOp
+_KERNELS = MapOp, ScanOp, ScatterOp, SortOp, CheckOp
 _IN_A_BODY = ReduceOp, ContractOp, AttendOp, LoadOp, IndexOp, PositionOp, YieldOp
 Kernel = Dialect("kernel", [*_KERNELS, *_IN_A_BODY], [HomeAttr])

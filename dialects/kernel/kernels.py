@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, Self
+from typing import Self, cast
 
-from xdsl.dialects.builtin import StringAttr, UnitAttr, i64
-from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.dialects.builtin import StringAttr, i1, i64
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
-    operand_def,
     opt_prop_def,
     prop_def,
     result_def,
@@ -21,12 +20,10 @@ from xdsl.utils.exceptions import VerifyException
 
 from .. import graph
 from ..home import Home, HomeAttr
-from ..index import Shape
 from ..syntax import (
     ExprsAttr,
     parse_expr,
     parse_text,
-    parse_value,
 )
 from ..tensor import TensorType, parse_dtype
 from .indexing import LoadOp
@@ -35,10 +32,12 @@ from .reductions import AttendOp, ContractOp, ReduceOp
 
 
 class KernelOp(LoopOp):
-    traits = traits_def(HasParent(graph.FuncOp, graph.IfOp))
+    traits = traits_def(HasParent(graph.FuncOp, graph.IfOp, graph.RepeatOp))
 
     def print(self, printer: Printer) -> None:
         printer.enter_scope()  # so that each kernel's names start afresh
+        if (mode := self.properties.get("mode")) is not None:
+            printer.print_string(f" {cast(StringAttr, mode).data}")
         self.print_axes(printer)
         self.print_clauses(printer)
         self.print_body(printer)
@@ -46,6 +45,10 @@ class KernelOp(LoopOp):
 
     def print_clauses(self, printer: Printer) -> None:
         """What stands between the axes and the body."""
+
+    @property
+    def reductions(self) -> list[ReduceOp]:
+        return [op for op in self.block.ops if isinstance(op, ReduceOp)]
 
     def loads(self) -> list[LoadOp]:
         return [op for op in self.walk() if isinstance(op, LoadOp)]
@@ -76,14 +79,27 @@ class TensorOp(KernelOp):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
+        properties = cls.parse_mode(parser)
         axes, extents = parse_axes(parser)
+        properties |= cls.parse_clauses(parser)
         parser.parse_punctuation("->")
-        type, home = TensorType.of(parse_dtype(parser), extents), _parse_home(parser)
-        return cls.over(extents, parse_body(parser, axes), [type], **home)
+        type = TensorType.of(parse_dtype(parser), extents)
+        properties |= cls.parse_home(parser)
+        return cls.over(extents, parse_body(parser, axes), [type], **properties)
 
+    @staticmethod
+    def parse_mode(parser: Parser) -> dict[str, Attribute]:
+        mode = parser.parse_optional_identifier()
+        return {} if mode is None else {"mode": StringAttr(mode)}
 
-def _parse_home(parser: Parser) -> dict[str, Attribute]:
-    return {"home": HomeAttr(Home.parse(parser))} if parser.parse_optional_keyword("in") else {}
+    @staticmethod
+    def parse_clauses(parser: Parser) -> dict[str, Attribute]:
+        return {}
+
+    @staticmethod
+    def parse_home(parser: Parser) -> dict[str, Attribute]:
+        is_placed = parser.parse_optional_keyword("in")
+        return {"home": HomeAttr(Home.parse(parser))} if is_placed else {}
 
 
 @irdl_op_definition
@@ -96,10 +112,6 @@ class MapOp(TensorOp):
     def product(self) -> ContractOp | AttendOp | None:
         return next((op for op in self.block.ops if isinstance(op, ContractOp | AttendOp)), None)
 
-    @property
-    def reductions(self) -> list[ReduceOp]:
-        return [op for op in self.block.ops if isinstance(op, ReduceOp)]
-
     def verify_body(self) -> None:
         super().verify_body()
         if self.product and sum(isinstance(op, LoopOp) for op in self.block.ops) > 1:
@@ -107,87 +119,37 @@ class MapOp(TensorOp):
 
 
 @irdl_op_definition
-class ScanOp(TensorOp):
-    """The running sums, along the last axis, of what the body yields."""
-
-    name = "kernel.scan"
-
-    def verify_body(self) -> None:
-        super().verify_body()
-        if not self.axes:
-            raise VerifyException("a scan needs an axis")
-
-
-@irdl_op_definition
-class ScatterOp(TensorOp):
-    """`base` with some elements replaced, or with `accumulate`, added to, in the order of the axes.
-
-    The body yields a row-major position in `base`, in bounds by construction, and a value.
-    """
-
-    name = "kernel.scatter"
-    YIELDS: ClassVar[int] = 2
-
-    base = operand_def(TensorType)
-    accumulate = opt_prop_def(UnitAttr)
-
-    @classmethod
-    def into(cls, base: SSAValue, extents: Shape, block: Block, accumulate: bool) -> Self:
-        op = cls.over(extents, block, [base.type])
-        op.operands, op.accumulate = [base], UnitAttr() if accumulate else None
-        return op
-
-    def verify_body(self) -> None:
-        yields = [value.type for value in self.yielded]
-        if self.result.type != self.base.type or yields != [i64, self.result.type.dtype.scalar]:
-            raise VerifyException("a scatter yields an i64 and an element of its base")
-
-    def print_clauses(self, printer: Printer) -> None:
-        printer.print_string(" added to " if self.accumulate else " over ")
-        printer.print_ssa_value(self.base)
-        self.print_home(printer)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        axes, extents = parse_axes(parser)
-        accumulate = parser.parse_keyword_in(["added", "over"]) == "added"
-        if accumulate:
-            parser.parse_keyword("to")
-        base, home = parse_value(parser), _parse_home(parser)
-        op = cls.into(base, extents, parse_body(parser, axes), accumulate)
-        op.properties.update(home)
-        return op
-
-
-@irdl_op_definition
 class CheckOp(KernelOp):
-    """Ends the call with an error unless `lowest <= value < limit` for all that the body yields."""
+    """Ends the call with an error unless all that the body yields is true, or is within bounds."""
 
     name = "kernel.check"
 
-    bounds = prop_def(ExprsAttr)
+    bounds = opt_prop_def(ExprsAttr)
     message = prop_def(StringAttr)
 
     def verify_body(self) -> None:
-        if len(self.bounds.data) != 2 or self.yielded[0].type != i64:
-            raise VerifyException("a check holds an i64 between two bounds")
+        found = self.yielded[0].type, self.bounds and len(self.bounds.data)
+        if found not in ((i1, None), (i64, 2)):
+            raise VerifyException("a check holds a bool, or an i64 between two bounds")
 
     def print_clauses(self, printer: Printer) -> None:
-        lowest, limit = self.bounds.data
-        printer.print_string(f" within [{lowest}, {limit}) for ")
+        if self.bounds is not None:
+            printer.print_string(" within [{}, {})".format(*self.bounds.data))
+        printer.print_string(" for ")
         printer.print_string_literal(self.message.data)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         axes, extents = parse_axes(parser)
-        parser.parse_keyword("within")
-        with parser.delimited("[", ")"):
-            lowest = parse_expr(parser)
-            parser.parse_punctuation(",")
-            bounds = ExprsAttr((lowest, parse_expr(parser)))
+        properties: dict[str, Attribute] = {}
+        if parser.parse_optional_keyword("within"):
+            with parser.delimited("[", ")"):
+                lowest = parse_expr(parser)
+                parser.parse_punctuation(",")
+                properties["bounds"] = ExprsAttr((lowest, parse_expr(parser)))
         parser.parse_keyword("for")
-        message = StringAttr(parse_text(parser))
-        return cls.over(extents, parse_body(parser, axes), [], bounds=bounds, message=message)
+        properties["message"] = StringAttr(parse_text(parser))
+        return cls.over(extents, parse_body(parser, axes), [], **properties)
 
 
 def kernel_of(op: Operation) -> KernelOp | None:

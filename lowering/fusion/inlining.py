@@ -8,7 +8,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.transforms.common_subexpression_elimination import cse
 
-from ...dialects.graph import FuncOp, ops_in
+from ...dialects.graph import FuncOp, RepeatOp, ops_in
 from ...dialects.index import Expr, Shape, at_most
 from ...dialects.kernel import (
     IndexingOp,
@@ -19,6 +19,7 @@ from ...dialects.kernel import (
     PositionOp,
     ProductOp,
     ReduceOp,
+    SortOp,
     YieldOp,
     kernel_of,
 )
@@ -42,9 +43,20 @@ def loads_of(producer: MapOp) -> list[LoadOp]:
 
 
 def sole_consumer(producer: MapOp) -> KernelOp | None:
-    """The kernel that reads `producer`, if nothing else does, the graph's caller included."""
+    """The kernel that reads `producer`, if nothing else does, the graph's caller included.
+
+    A sort, or a kernel in a loop, is none: it would compute the formula many times over.
+    """
     consumers = {kernel_of(use.operation) for use in producer.result.uses}
-    return consumers.pop() if len(consumers) == 1 else None
+    consumer = consumers.pop() if len(consumers) == 1 else None
+    if consumer is None or isinstance(consumer, SortOp):
+        return None
+    return consumer if _loop_around(consumer) is _loop_around(producer) else None
+
+
+def _loop_around(op: Operation) -> RepeatOp | None:
+    parent = op.parent_op()
+    return parent if parent is None or isinstance(parent, RepeatOp) else _loop_around(parent)
 
 
 def count_ops(kernel: Operation) -> int:

@@ -6,6 +6,7 @@ from ...dialects.index import Expr, product, unflatten
 from ..kernel_builder import KernelBuilder, Tensor
 from ..scalar import Scalar
 from .placements import placed
+from .pooling import per_axis, require_outputs
 from .products import dot
 from .table import lowers
 from .views import reshape
@@ -27,9 +28,8 @@ def convolution(
     batch, channels, *extents = b.result.shape
     window, axes = weight.shape[2:], range(len(extents))
     inputs, outputs = input.shape[1] // groups, channels // groups
-    stride, padding, dilation = (  # a single number stands for all axes
-        list(x) * (len(axes) // len(x)) for x in (stride, padding, dilation)
-    )
+    stride, padding, dilation = (per_axis(x, len(axes)) for x in (stride, padding, dilation))
+    require_outputs(b, extents)
     reach = [(window[n] - 1) * dilation[n] for n in axes]
 
     # A transposed convolution is a plain one with a mirrored window, over an input spread apart.
@@ -38,8 +38,7 @@ def convolution(
     if transposed or any(starts):
         shape = [*input.shape[:2], *((extents[n] - 1) * stride[n] + reach[n] + 1 for n in axes)]
         steps = [1, 1, *spacing]
-        padded = placed(input, [0, 0, *starts], steps, lambda *_: b.scalar(0, b.result.dtype))
-        input = b.map(shape, padded, input.dtype)
+        input = placed(input, shape, [0, 0, *starts], steps, lambda *_: b.scalar(0, b.result.dtype))
 
     def element(sample: Expr, group: Expr, output: Expr, *position: Expr) -> Scalar:
         def factors(channel: Expr, *tap: Expr) -> tuple[Scalar, Scalar]:

@@ -3,66 +3,76 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 from xdsl.dialects import math as ops
 from xdsl.ir import Operation
 
-from ...dialects.aten.call import AtenOp, Number
+from ...dialects.aten.call import AtenOp
 from ...dialects.index import Expr
 from ...dialects.tensor import DType
 from ..kernel_builder import KernelBuilder, Tensor
 from ..scalar import Scalar
-from .table import lowers, pointwise
-
-
-def _unary(name: str, formula: Callable[[Scalar], Scalar], promotes: bool = False) -> None:
-    @pointwise(name, promotes)
-    def element(input: Scalar) -> Scalar:
-        return formula(input)
-
-
-def _binary(name: str, formula: Callable[[Scalar, Scalar], Scalar], **options: Any) -> None:
-    @pointwise(name, **options)
-    def element(input: Scalar, other: Scalar) -> Scalar:
-        return formula(input, other)
+from .table import binary, lowers, pointwise, unary
 
 
 def _on_floats(op: Callable[..., Operation]) -> Callable[[Scalar], Scalar]:
     return lambda x: x.apply(op) if x.dtype.is_float else x
 
 
-_unary("_to_copy", lambda x: x)
-_unary("neg", operator.neg)
-_unary("reciprocal", lambda x: 1 / x)
-_unary("sqrt", _on_floats(ops.SqrtOp))
-_unary("rsqrt", lambda x: 1 / x.apply(ops.SqrtOp))
-_unary("exp", _on_floats(ops.ExpOp))
-_unary("log", _on_floats(ops.LogOp))
-_unary("erf", _on_floats(ops.ErfOp))
-_unary("tanh", _on_floats(ops.TanhOp))
-_unary("sin", _on_floats(ops.SinOp))
-_unary("cos", _on_floats(ops.CosOp))
-_unary("floor", _on_floats(ops.FloorOp))
-_unary("ceil", _on_floats(ops.CeilOp))
-_unary("abs", lambda x: x.apply(ops.AbsFOp) if x.dtype.is_float else (x < 0).select(-x, x))
-_unary("sigmoid", lambda x: 1 / (1 + (-x).apply(ops.ExpOp)))
-_unary("silu", lambda x: x / (1 + (-x).apply(ops.ExpOp)))
-_unary("relu", lambda x: (x < 0).select(x.like(0), x))
-_unary("isnan", lambda x: x.compare("ne", x), promotes=True)
-_unary("bitwise_not", operator.invert)
-_unary("logical_not", operator.invert)
+def sigmoid(x: Scalar) -> Scalar:
+    return 1 / (1 + (-x).apply(ops.ExpOp))
 
-_binary("mul", operator.mul, unrounded="other")
-_binary("div", operator.truediv, unrounded="other")
-_binary("maximum", Scalar.maximum)
-_binary("minimum", Scalar.minimum)
+
+def relu(x: Scalar) -> Scalar:
+    return (x < 0).select(0, x)
+
+
+unary("_to_copy", lambda x: x)
+unary("neg", operator.neg)
+unary("reciprocal", lambda x: 1 / x)
+unary("sqrt", _on_floats(ops.SqrtOp))
+unary("rsqrt", lambda x: 1 / x.apply(ops.SqrtOp))
+unary("floor", _on_floats(ops.FloorOp))
+unary("ceil", _on_floats(ops.CeilOp))
+unary("trunc", _on_floats(ops.TruncOp))
+unary("round", _on_floats(ops.RoundEvenOp))
+unary("abs", abs)
+unary("sign", lambda x: (x > 0).select(x.like(1), (x < 0).select(x.like(-1), 0)))
+unary("angle", lambda x: x.is_nan.select(x, (x < 0).select(x.like(math.pi), 0)))
+for function in (
+    *(ops.ExpOp, ops.Exp2Op, ops.ExpM1Op, ops.LogOp, ops.Log2Op, ops.Log10Op, ops.Log1pOp),
+    *(ops.SinOp, ops.CosOp, ops.TanOp, ops.AsinOp, ops.AcosOp, ops.AtanOp, ops.ErfOp),
+    *(ops.SinhOp, ops.CoshOp, ops.TanhOp, ops.AsinhOp, ops.AcoshOp, ops.AtanhOp),
+):
+    unary(function.name.removeprefix("math."), _on_floats(function))
+unary("sigmoid", sigmoid)
+unary("silu", lambda x: x / (1 + (-x).apply(ops.ExpOp)))
+unary("relu", relu)
+unary("isnan", lambda x: x.is_nan, promotes=True)
+unary("isinf", lambda x: abs(x.to(DType.f64)).equals(math.inf), promotes=True)
+unary(
+    "signbit",
+    lambda x: (x.like(1).apply(ops.CopySignOp, x) if x.dtype.is_float else x) < 0,
+    promotes=True,
+)
+unary("bitwise_not", operator.invert)
+unary("logical_not", operator.invert)
+
+binary("mul", operator.mul, unrounded="other")
+binary("div", operator.truediv, unrounded="other")
+binary("maximum", Scalar.maximum)
+binary("minimum", Scalar.minimum)
+binary("fmax", lambda x, y: x.is_nan.select(y, y.is_nan.select(x, x.maximum(y))))
+binary("fmin", lambda x, y: x.is_nan.select(y, y.is_nan.select(x, x.minimum(y))))
+binary("atan2", lambda y, x: y.apply(ops.Atan2Op, x))
+binary("hypot", lambda x, y: x.libm("hypot", y))
+binary("copysign", lambda x, y: x.apply(ops.CopySignOp, y))
 for family in ("bitwise", "logical"):
-    _binary(f"{family}_and", operator.and_)
-    _binary(f"{family}_or", operator.or_)
-    _binary(f"{family}_xor", operator.xor)
+    binary(f"{family}_and", operator.and_)
+    binary(f"{family}_or", operator.or_)
+    binary(f"{family}_xor", operator.xor)
 for relation in ("eq", "ne", "lt", "le", "gt", "ge"):
-    _binary(relation, lambda x, y, relation=relation: x.compare(relation, y), promotes=True)
+    binary(relation, lambda x, y, relation=relation: x.compare(relation, y), promotes=True)
 
 
 def _symbolic_alpha(op: AtenOp) -> str | None:
@@ -95,6 +105,20 @@ def leaky_relu(input: Scalar, negative_slope: Scalar) -> Scalar:
     return (input > 0).select(input, input * negative_slope)
 
 
+@pointwise("elu")
+def elu(input: Scalar, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Scalar:
+    below = (input * input_scale).apply(ops.ExpM1Op) * (alpha * scale)
+    return (input > 0).select(input * scale, below)
+
+
+@pointwise("round.decimals")
+def round_to_decimals(input: Scalar, decimals: int) -> Scalar:
+    power = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return (input / power).apply(ops.RoundEvenOp) * power
+    return (input * power).apply(ops.RoundEvenOp) / power
+
+
 @pointwise("gelu")
 def gelu(input: Scalar, approximate: str = "none") -> Scalar:
     if approximate == "tanh":
@@ -108,38 +132,5 @@ def where(b: KernelBuilder, condition: Tensor, input: Tensor, other: Tensor) -> 
     def element(*i: Expr) -> Scalar:
         if_true, if_false = (b.operand(side, i, b.result.dtype) for side in (input, other))
         return condition.broadcast(*i).select(if_true, if_false)
-
-    return b.define(element)
-
-
-# PyTorch takes the same short cuts, so these also round as it does.
-_POWERS: dict[float, Callable[[Scalar], Scalar]] = {
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    0.5: lambda x: x.apply(ops.SqrtOp),
-    -0.5: lambda x: 1 / x.apply(ops.SqrtOp),
-    -1: lambda x: 1 / x,
-    -2: lambda x: 1 / (x * x),
-}
-
-
-def _integer_power(op: AtenOp) -> str | None:
-    supported = op.result.type.dtype.is_float or op.arguments["exponent"] in (1, 2, 3)
-    return None if supported else "integers, and an exponent other than 1, 2 or 3"
-
-
-@lowers("pow", refusal=_integer_power)
-def power(b: KernelBuilder, input: Tensor | Number, exponent: Tensor | Number) -> Tensor:
-    def element(*i: Expr) -> Scalar:
-        base = b.operand(input, i, b.result.dtype)
-        takes_roots = b.result.dtype is not DType.f16  # where PyTorch gives inf for (-inf) ** 0.5
-        if (
-            isinstance(exponent, int | float)
-            and exponent in _POWERS
-            and (takes_roots or exponent % 1 == 0)
-        ):
-            return _POWERS[exponent](base)
-        return base.apply(ops.PowFOp, b.operand(exponent, i, b.result.dtype))
 
     return b.define(element)

@@ -1,21 +1,20 @@
-"""Operators that read or write at positions held in another tensor. Each checks those first."""
+"""Operators that read at positions held in another tensor. Each checks those first."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from xdsl.dialects.builtin import NameLoc
-from xdsl.ir import BlockArgument, SSAValue
+from xdsl.ir import BlockArgument
 
-from ...dialects.aten.call import AtenOp, Number
-from ...dialects.index import Expr, Index, Shape
+from ...dialects.index import Expr, Index, Shape, equal, product
 from ...dialects.kernel import MapOp
-from ...dialects.tensor import DType, type_of
+from ...dialects.tensor import DType
 from ..kernel_builder import KernelBuilder, Tensor
-from ..scalar import Scalar
+from .masks import coordinates
 from .table import lowers
-from .views import replaced
+from .views import at_least_1d, replaced, reshape
 
 
-def _check(b: KernelBuilder, indices: Tensor, lowest: Index, limit: Expr) -> None:
+def check_indices(b: KernelBuilder, indices: Tensor, lowest: Index, limit: Expr) -> None:
     origin = indices.value
     while isinstance(origin.owner, MapOp) and len(sources := origin.owner.inputs()) == 1:
         origin = sources[0]
@@ -35,70 +34,69 @@ def embedding(
     sparse: bool = False,
 ) -> Tensor:
     rows = weight.shape[0]
-    _check(b, indices, 0, rows)
+    check_indices(b, indices, 0, rows)
     return b.define(lambda *i: weight[b.position(indices[i[:-1]], rows), i[-1]])
 
 
-def _of_a_scalar(op: AtenOp) -> str | None:
-    return None if all(type_of(tensor).rank for tensor in op.inputs) else "a 0-d tensor"
-
-
-@lowers("index_select", refusal=_of_a_scalar)
+@lowers("index_select")
 def index_select(b: KernelBuilder, input: Tensor, dim: int, index: Tensor) -> Tensor:
-    extent = input.shape[dim]
-    _check(b, index, 0, extent)
-    return b.define(lambda *i: input[replaced(i, dim, b.position(index[i[dim]], extent))])
+    input, index = at_least_1d(input), at_least_1d(index)
+    extent, shape = input.shape[dim], replaced(input.shape, dim, index.shape[0])
+    check_indices(b, index, 0, extent)
+    picked = b.map(shape, lambda *i: input[replaced(i, dim, b.position(index[i[dim]], extent))])
+    return reshape(b, picked)
 
 
-@lowers("gather", refusal=_of_a_scalar)
+@lowers("gather")
 def gather(
     b: KernelBuilder, input: Tensor, dim: int, index: Tensor, sparse_grad: bool = False
 ) -> Tensor:
-    extent = input.shape[dim]
-    _check(b, index, 0, extent)
-    return b.define(lambda *i: input[replaced(i, dim, b.position(index[i], extent))])
+    if b.result.elements == 0:  # then the index may have any rank
+        return b.fill(b.result.shape, 0, b.result.dtype)
+    input, index = at_least_1d(input), at_least_1d(index)
+    at = index_along(input, dim, index)
+    return reshape(b, b.map(index.shape, lambda *i: input[at(*i)]))
 
 
-@lowers("scatter", refusal=_of_a_scalar)
-def scatter(
-    b: KernelBuilder,
-    input: Tensor,
-    dim: int,
-    index: Tensor,
-    src: Tensor | None = None,
-    value: Number = 0,
-) -> Tensor:
-    return _scatter(input, dim, index, value if src is None else src, accumulate=False)
-
-
-@lowers("scatter_add", refusal=_of_a_scalar)
-def scatter_add(b: KernelBuilder, input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    return _scatter(input, dim, index, src, accumulate=True)
-
-
-def _scatter(
-    input: Tensor, dim: int, index: Tensor, source: Tensor | Number, accumulate: bool
-) -> Tensor:
+def index_along(input: Tensor, dim: int, index: Tensor) -> Callable[..., list[Index]]:
+    """The index into `input`, as `gather` and `scatter` have it."""
     b, extent = input.builder, input.shape[dim]
-    _check(b, index, 0, extent)
+    check_indices(b, index, 0, extent)
+    for axis, (needed, present) in enumerate(zip(index.shape, input.shape, strict=True)):
+        if axis != dim % input.rank:
+            b.require(present - needed, f"an index of length {needed} to fit within {present}")
+    return lambda *i: replaced(i, dim, b.position(index[i], extent))
 
-    def update(*i: Expr) -> tuple[list[Index], Scalar]:
-        return replaced(i, dim, b.position(index[i], extent)), b.operand(source, i, input.dtype)
 
-    return b.scatter(input, index.shape, update, accumulate)
+def is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype.is_unsigned
 
 
-class _AdvancedIndex:
-    """`input[indices]`. The indices broadcast. Adjacent ones stand in place, and others first."""
+class AdvancedIndex:
+    """`input[indices]`. The indices broadcast. Adjacent ones stand in place, and others first.
+
+    A mask stands for the coordinates of its true elements, on as many axes as it has.
+    """
 
     def __init__(self, input: Tensor, indices: Sequence[Tensor | None]) -> None:
-        self.input = input
-        self.indexed = {axis: tensor for axis, tensor in enumerate(indices) if tensor is not None}
-        for axis, tensor in self.indexed.items():
-            _check(input.builder, tensor, -input.shape[axis], input.shape[axis])
+        self.input, b = input, input.builder
+        self.indexed: dict[int, Tensor] = {}
+        axis = 0
+        for index in indices:
+            if index is not None and is_mask(index):
+                require_fit(b, index.shape, input.shape[axis : axis + index.rank])
+                self.indexed |= dict(enumerate(coordinates(index), axis))
+                axis += index.rank - 1
+            elif index is not None:
+                self.indexed[axis] = index
+            axis += 1
         adjacent = max(self.indexed) - min(self.indexed) + 1 == len(self.indexed)
         self.first = min(self.indexed) if adjacent else 0
         self.rank = max(tensor.rank for tensor in self.indexed.values())
+        for axis, tensor in self.indexed.items():
+            require_fit(b, tensor.shape, self.shape[self.first : self.first + self.rank])
+            if product(self.shape) != 0:
+                check_indices(b, tensor, -input.shape[axis], input.shape[axis])
 
     @property
     def shape(self) -> Shape:
@@ -123,51 +121,15 @@ class _AdvancedIndex:
         return [position(n) if n in self.indexed else next(others) for n in range(self.input.rank)]
 
 
-def _is_mask(index: SSAValue | None) -> bool:
-    return index is not None and type_of(index).dtype.is_unsigned
+def require_fit(b: KernelBuilder, shape: Shape, target: Shape) -> None:
+    """Export knows nothing of the counts of masks, and so has not compared them."""
+    for extent, wanted in zip(reversed(shape), reversed(target), strict=False):
+        if extent != 1:
+            b.require(equal(extent, wanted), f"the sizes {extent} and {wanted} to agree")
 
 
-def _by_mask(op: AtenOp) -> str | None:
-    return "a boolean mask" if any(map(_is_mask, op.arguments["indices"])) else None
-
-
-@lowers("index", refusal=_by_mask)
+@lowers("index")
 def advanced_index(b: KernelBuilder, input: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    picked = _AdvancedIndex(input, indices)
+    picked = AdvancedIndex(input, indices)
+    require_fit(b, picked.shape, b.result.shape)
     return b.define(lambda *i: input[picked.at(*i)])
-
-
-def _counts_a_mask(op: AtenOp) -> str | None:
-    """A mask only selects, as long as every element that it selects gets the same values."""
-    given = {n: index for n, index in enumerate(op.arguments["indices"]) if index is not None}
-    if not any(map(_is_mask, given.values())):
-        return None
-    if len(given) > 1:
-        return "a boolean mask beside other indices"
-    ((axis, mask),), values = given.items(), type_of(op.arguments["values"])
-    after = op.result.type.rank - axis - type_of(mask).rank
-    is_shared = all(extent == 1 for extent in values.shape[: max(values.rank - after, 0)])
-    return None if is_shared else "a boolean mask and a value for each element that it selects"
-
-
-@lowers("index_put", refusal=_counts_a_mask)
-def index_put(
-    b: KernelBuilder,
-    input: Tensor,
-    indices: Sequence[Tensor | None],
-    values: Tensor,
-    accumulate: bool = False,
-) -> Tensor:
-    axis, mask = next((n, index) for n, index in enumerate(indices) if index is not None)
-    if not _is_mask(mask.value):
-        picked = _AdvancedIndex(input, indices)
-        return b.scatter(
-            input, picked.shape, lambda *i: (picked.at(*i), values.broadcast(*i)), accumulate
-        )
-
-    def element(*i: Expr) -> Scalar:
-        value = values.broadcast(*[0] * values.rank, *i).to(input.dtype)
-        selected = mask[i[axis : axis + mask.rank]]
-        return selected.select(input[i] + value if accumulate else value, input[i])
-
-    return b.define(element)

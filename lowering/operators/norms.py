@@ -1,4 +1,4 @@
-"""Layer norm and batch norm."""
+"""Layer, batch and group norms."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from ..kernel_builder import KernelBuilder, Tensor
 from ..scalar import Scalar
 from .reductions import Rows
 from .table import lowers
+from .views import reshape, reshaped
 
 
 def _inverse_deviation(variance: Tensor, eps: float) -> Tensor:
@@ -80,3 +81,27 @@ def batch_norm_by_batch_statistics(
         return b.map([input.shape[1]], lambda c: statistic[[0, c] + [0] * (input.rank - 2)])
 
     return [b.define(element), per_channel(mean), per_channel(scale)]
+
+
+@lowers("native_group_norm")
+def group_norm(
+    b: KernelBuilder,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    N: Index,
+    C: Index,
+    HxW: Index,
+    group: int,
+    eps: float,
+) -> list[Tensor]:
+    members = Expr.of(C) // group
+    x = reshaped(input, [N, group, members, HxW])
+    mean, variance = Rows.of(x, [2, 3]).moments(x)
+    scale = _inverse_deviation(variance, eps)
+
+    def element(*i: Expr) -> Scalar:
+        normal = (x[i] - mean.broadcast(*i)) * scale.broadcast(*i)
+        return _affine(normal, weight, bias, i[1] * members + i[2])
+
+    return [reshape(b, b.map(x.shape, element)), *(reshaped(t, [N, group]) for t in (mean, scale))]

@@ -1,25 +1,31 @@
 """Operators that lay one tensor over another. Export turns writes through views into these."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from ...dialects.aten.call import Number
-from ...dialects.index import Expr, Index, at_most, maximum, minimum, product
+from ...dialects.index import Expr, Index, at_most, ceil_div, from_start, maximum, minimum, product
 from ...dialects.tensor import DType
 from ..kernel_builder import Formula, KernelBuilder, Tensor
 from ..scalar import Scalar
 from .table import lowers
-from .views import from_start, replaced
+from .views import diagonal_index, replaced, strided_index
+
+# Each part that is joined by selection is read for every element of the result.
+MOST_PARTS_TO_SELECT = 8
 
 
 def placed(
-    part: Tensor, starts: Sequence[Index], steps: Sequence[Index], elsewhere: Formula
-) -> Formula:
-    """The formula of a tensor that holds `part[j]` at `starts + j * steps`."""
+    part: Tensor,
+    shape: Sequence[Index],
+    starts: Sequence[Index],
+    steps: Sequence[Index],
+    elsewhere: Formula,
+) -> Tensor:
+    """The tensor of `shape` that holds `part[j]` at `starts + j * steps`, as far as that fits."""
     b = part.builder
-    if product(part.shape) == 0:
-        return elsewhere
-    for extent in part.shape:
-        b.require(extent - 1, f"its part of length {extent} not to be empty")
+    if not _is_never_empty(part):
+        return _written(part, b.map(shape, elsewhere, part.dtype), starts, steps)
 
     def element(*i: Expr) -> Scalar:
         # The part is read at its nearest position, which counts only if it is the exact one.
@@ -30,10 +36,67 @@ def placed(
         value, other = part[nearest], elsewhere(*i)
         for position, start, step, j in zip(i, starts, steps, nearest, strict=True):
             if (miss := position - start - j * step) != 0:
-                value = b.scalar(miss, DType.i64).select(other, value)
+                value = b.integer(miss).select(other, value)
         return value
 
-    return element
+    return b.map(shape, element, part.dtype)
+
+
+def _is_never_empty(part: Tensor) -> bool:
+    return all(at_most(1, extent) for extent in part.shape)
+
+
+def _written(part: Tensor, base: Tensor, starts: Sequence[Index], steps: Sequence[Index]) -> Tensor:
+    """`placed` by a scatter. It fuses with no reader, but reads only elements that exist."""
+    firsts = [ceil_div(maximum(-start, 0), step) for start, step in zip(starts, steps, strict=True)]
+    extents = tuple(
+        maximum(minimum(extent, ceil_div(room - start, step)) - first, 0)
+        for extent, room, start, step, first in zip(
+            part.shape, base.shape, starts, steps, firsts, strict=True
+        )
+    )
+
+    def update(*i: Expr) -> tuple[list[Expr], Scalar]:
+        j = [at + first for at, first in zip(i, firsts, strict=True)]
+        return [at * step + start for at, start, step in zip(j, starts, steps, strict=True)], part[
+            j
+        ]
+
+    return part.builder.scatter("distinct", base, extents, update)
+
+
+def padded(input: Tensor, shape: Sequence[Index], starts: Sequence[Index], value: Number) -> Tensor:
+    b = input.builder
+    return placed(input, shape, starts, [1] * input.rank, lambda *_: b.scalar(value, input.dtype))
+
+
+@lowers("cat")
+def cat(b: KernelBuilder, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    parts = [part for part in tensors if product(part.shape) != 0]
+    firsts = list(accumulate((part.shape[dim] for part in parts), initial=Expr()))
+    if len(parts) > MOST_PARTS_TO_SELECT or not all(at_most(1, part.shape[dim]) for part in parts):
+        joined = b.fill(b.result.shape, 0, b.result.dtype)
+        for part, first in zip(parts, firsts, strict=False):
+            joined = b.scatter(
+                "distinct",
+                joined,
+                part.shape,
+                lambda *i: (replaced(i, dim, i[dim] + first), part[i]),
+            )
+        return joined
+
+    def element(*i: Expr) -> Scalar:
+        # Every part is read, at its nearest position, and the one that holds `i` is kept.
+        def read(part: Tensor, first: Index) -> Scalar:
+            nearest = maximum(minimum(i[dim] - first, part.shape[dim] - 1), 0)
+            return part[replaced(i, dim, nearest)].to(b.result.dtype)
+
+        value = read(parts[0], 0)
+        for part, first in zip(parts[1:], firsts[1:], strict=False):
+            value = (b.integer(i[dim]) < b.integer(first)).select(value, read(part, first))
+        return value
+
+    return b.define(element)
 
 
 @lowers("copy")
@@ -44,9 +107,7 @@ def copy(b: KernelBuilder, input: Tensor, src: Tensor) -> Tensor:
 @lowers("constant_pad_nd")
 def pad(b: KernelBuilder, input: Tensor, pad: Sequence[Index], value: Number = 0) -> Tensor:
     starts = [0] * (input.rank - len(pad) // 2) + list(pad[::2])[::-1]
-    return b.define(
-        placed(input, starts, [1] * input.rank, lambda *_: b.scalar(value, input.dtype))
-    )
+    return padded(input, b.result.shape, starts, value)
 
 
 @lowers("slice_scatter")
@@ -61,7 +122,7 @@ def slice_scatter(
 ) -> Tensor:
     first = from_start(0 if start is None else start, input.shape[dim])
     starts, steps = replaced([0] * input.rank, dim, first), replaced([1] * input.rank, dim, step)
-    return b.define(placed(src, starts, steps, input.broadcast))
+    return placed(src.copy(input.dtype), input.shape, starts, steps, input.broadcast)
 
 
 @lowers("diagonal_scatter")
@@ -69,9 +130,9 @@ def diagonal_scatter(
     b: KernelBuilder, input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
 ) -> Tensor:
     length = src.shape[-1]
-    if at_most(length, 0):
-        return b.define(input.broadcast)
-    b.require(length - 1, f"its diagonal of length {length} not to be empty")
+    if not at_most(1, length):
+        index = diagonal_index(input.rank, offset, dim1, dim2)
+        return b.scatter("distinct", input, src.shape, lambda *i: (index(*i), src[i]))
 
     def element(*i: Expr) -> Scalar:
         others = [at for n, at in enumerate(i) if n not in (dim1 % len(i), dim2 % len(i))]
@@ -80,3 +141,16 @@ def diagonal_scatter(
         return miss.select(input[i], src[[*others, nearest]])
 
     return b.define(element)
+
+
+@lowers("as_strided_scatter")
+def as_strided_scatter(
+    b: KernelBuilder,
+    input: Tensor,
+    src: Tensor,
+    size: Sequence[Index],
+    stride: Sequence[Index],
+    storage_offset: Index | None = None,
+) -> Tensor:
+    index = strided_index(input, size, stride, storage_offset)
+    return b.scatter("set", input, src.shape, lambda *i: (index(*i), src[i]))

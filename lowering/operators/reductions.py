@@ -1,20 +1,21 @@
 """Operators that reduce along axes."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 from xdsl.dialects import math as ops
 
 from ...dialects.aten import reduced_axes, reduced_shape
-from ...dialects.aten.call import AtenOp
-from ...dialects.index import Expr, Shape, product
+from ...dialects.index import Expr, Shape, flatten, product
 from ...dialects.kernel import Combiner
 from ...dialects.tensor import DType
 from ..kernel_builder import Formula, KernelBuilder, Tensor
 from ..scalar import Scalar
 from .table import lowers
-from .views import reshape
+from .views import reshape, reshaped
 
 Dims: TypeAlias = int | Sequence[int] | None
 
@@ -58,6 +59,7 @@ class Rows:
         return self.each(reduce, formula)
 
     def extreme(self, combiner: Combiner, formula: Formula, dtype: DType) -> Tensor:
+        """The maximum or the minimum. A NaN counts as both."""
         signed = DType.i32 if dtype.is_unsigned else dtype
 
         def reduce(element: Formula) -> Scalar:
@@ -67,15 +69,38 @@ class Rows:
 
         return self.each(reduce, formula)
 
-    def moments(self, x: Tensor, correction: float = 0) -> tuple[Tensor, Tensor]:
+    def position(self, *i: Expr) -> Scalar:
+        """How far along its row an element is."""
+        return self.b.integer(flatten([i[axis] for axis in self.axes], self.extents))
+
+    def first_where(self, holds: Formula) -> Tensor:
+        """The first position in each row, or the row's length if there is none."""
+        length = product(self.extents)
+        return self.extreme(
+            "min", lambda *i: holds(*i).select(self.position(*i), self.b.integer(length)), DType.i64
+        )
+
+    def extreme_and_position(self, combiner: Combiner, x: Tensor) -> list[Tensor]:
+        """Of several that are equal, or NaN, the first counts."""
+        self.require_elements()
+        best = self.extreme(combiner, x.broadcast, x.dtype)
+        return [best, self.first_where(lambda *i: x[i].equals(best.broadcast(*i)) | x[i].is_nan)]
+
+    def require_elements(self) -> None:
+        for extent in self.extents:
+            self.b.require(extent - 1, f"a length of {extent} not to be 0")
+
+    def moments(
+        self, x: Tensor, correction: float = 0, dtype: DType | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Mean and variance, in two passes: E[x²] - E[x]² would cancel when the mean is large."""
-        mean = self.mean(x.broadcast, x.dtype)
+        mean = self.mean(x.broadcast, dtype or x.dtype)
 
         def square(*i: Expr) -> Scalar:
-            deviation = x[i] - mean.broadcast(*i)
+            deviation = x[i].to(mean.dtype) - mean.broadcast(*i)
             return deviation * deviation
 
-        return mean, self.mean(square, x.dtype, correction)
+        return mean, self.mean(square, mean.dtype, correction)
 
 
 @lowers("sum")
@@ -88,6 +113,29 @@ def mean(b: KernelBuilder, input: Tensor, dim: Dims = None, keepdim: bool = Fals
     return reshape(b, Rows.of(input, dim).mean(input.broadcast, b.result.dtype))
 
 
+@lowers("prod")
+def prod(b: KernelBuilder, input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    rows, dtype = Rows.of(input, dim), b.result.dtype
+    wide = DType.f64 if dtype.is_float else dtype
+    products = rows.each(
+        partial(b.reduce, "prod", rows.extents), lambda *i: input[i].to(dtype).to(wide)
+    )
+    return reshape(b, products)
+
+
+@lowers("var_mean")
+def var_mean(
+    b: KernelBuilder,
+    input: Tensor,
+    dim: Dims = None,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> list[Tensor]:
+    """In float64, as in PyTorch. A mean that is rounded to float32 would add to the variance."""
+    moments = Rows.of(input, dim).moments(input, 1 if correction is None else correction, DType.f64)
+    return [reshape(b, moment) for moment in reversed(moments)]
+
+
 @lowers("var")
 def var(
     b: KernelBuilder,
@@ -96,53 +144,57 @@ def var(
     correction: float | None = None,
     keepdim: bool = False,
 ) -> Tensor:
-    return reshape(
-        b, Rows.of(input, dim).moments(input, 1 if correction is None else correction)[1]
-    )
+    return var_mean(b, input, dim, correction)[0]
 
 
-def _unusual_order(op: AtenOp) -> str | None:
-    return None if op.arguments["ord"] in (1, 2) else "an order other than 1 or 2"
-
-
-@lowers("linalg_vector_norm", refusal=_unusual_order)
+@lowers("linalg_vector_norm")
 def vector_norm(
     b: KernelBuilder, input: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False
 ) -> Tensor:
-    rows, dtype = Rows.of(input, dim), b.result.dtype
-    if ord == 1:
-        return reshape(b, rows.sum(lambda *i: input[i].apply(ops.AbsFOp), dtype))
-    squares = rows.sum(lambda *i: input[i].to(dtype) * input[i], dtype)
-    return reshape(b, b.map(squares.shape, lambda *i: squares[i].apply(ops.SqrtOp)))
+    rows, dtype = Rows.of(input, dim), b.result.dtype.computed
+
+    def size(*i: Expr) -> Scalar:
+        return abs(input[i].to(dtype))
+
+    if ord != 0 and product(rows.extents) == 1:
+        return reshape(b, b.map(input.shape, size, dtype))
+    if math.isinf(ord):
+        return reshape(b, rows.extreme("max" if ord > 0 else "min", size, dtype))
+    if ord in (0, 1):
+        return reshape(b, rows.sum(size if ord else lambda *i: input[i].to(DType.bool), dtype))
+    if ord == 2:
+        squares = rows.sum(lambda *i: input[i].to(dtype) * input[i], dtype)
+        return reshape(b, b.map(squares.shape, lambda *i: squares[i].apply(ops.SqrtOp)))
+    powers = rows.sum(lambda *i: size(*i).apply(ops.PowFOp, ord), dtype)
+    return reshape(b, b.map(powers.shape, lambda *i: powers[i].apply(ops.PowFOp, 1 / ord)))
 
 
-@lowers("amax")
-def amax(b: KernelBuilder, input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return reshape(b, Rows.of(input, dim).extreme("max", input.broadcast, input.dtype))
+def _extremes(combiner: Combiner) -> None:
+    @lowers(f"a{combiner}", combiner)
+    def value(b: KernelBuilder, input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        (rows := Rows.of(input, dim)).require_elements()
+        return reshape(b, rows.extreme(combiner, input.broadcast, input.dtype))
+
+    @lowers(f"{combiner}.dim")
+    def both(b: KernelBuilder, input: Tensor, dim: Dims, keepdim: bool = False) -> list[Tensor]:
+        found = Rows.of(input, dim).extreme_and_position(combiner, input)
+        return [reshaped(tensor, b.result.shape) for tensor in found]
+
+    @lowers(f"arg{combiner}")
+    def position(
+        b: KernelBuilder, input: Tensor, dim: Dims = None, keepdim: bool = False
+    ) -> Tensor:
+        return both(b, input, dim)[1]
 
 
-@lowers("amin")
-def amin(b: KernelBuilder, input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return reshape(b, Rows.of(input, dim).extreme("min", input.broadcast, input.dtype))
+_extremes("max")
+_extremes("min")
 
 
 @lowers("any")
 def any_(b: KernelBuilder, input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     rows = Rows(b, input.shape, ()) if dim == () else Rows.of(input, dim)  # here, none means none
     return reshape(b, rows.sum(lambda *i: input[i].to(DType.bool), DType.bool))
-
-
-@lowers("cumsum")
-def cumsum(b: KernelBuilder, input: Tensor, dim: int) -> Tensor:
-    if input.rank == 0 or product(input.shape) == 0:
-        return reshape(b, input)
-    dtype, axis = b.result.dtype, dim % input.rank
-    total = DType.f64 if dtype.is_float else DType.i64
-    sums = b.scan(
-        (*input.shape[:axis], *input.shape[axis + 1 :], input.shape[axis]),
-        lambda *i: input[[*i[:axis], i[-1], *i[axis:-1]]].to(dtype).to(total),
-    )
-    return b.define(lambda *i: sums[[*i[:axis], *i[axis + 1 :], i[axis]]])
 
 
 def _softmax_parts(input: Tensor, dim: int) -> tuple[Formula, Tensor]:

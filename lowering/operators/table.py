@@ -1,7 +1,8 @@
 """The table of lowerings, and the two decorators that fill it.
 
 A lowering's parameters have the names in PyTorch's schema, with `input` for `self`. If the `aten`
-dialect has no class for the operator, those parameters declare it.
+dialect has no class for the operator, those parameters declare it. A name like `round.decimals`
+is for that overload alone.
 """
 
 import inspect
@@ -51,12 +52,17 @@ def lowers(*names: str, refusal: Refusal | None = None) -> Callable[[Function], 
 
 
 def pointwise(
-    name: str, promotes: bool = False, refusal: Refusal | None = None, unrounded: str = ""
+    name: str,
+    promotes: bool = False,
+    refusal: Refusal | None = None,
+    unrounded: str = "",
+    divisor: str = "",
 ) -> Callable[[Function], Function]:
     """Registers a formula for one element. Parameters of type `Scalar` are broadcast.
 
     They arrive in the result's dtype, or with `promotes`, in the dtype that they have in common.
     As in PyTorch, a number given for the parameter `unrounded` is not rounded to a half type first.
+    The parameter `divisor` is checked for integer zeros.
     """
 
     def register(formula: Function) -> Function:
@@ -77,12 +83,36 @@ def pointwise(
             return formula(**arguments)
 
         def build(b: KernelBuilder, **arguments: Any) -> Tensor:
+            if divisor and not b.result.dtype.is_float and b.result.elements != 0:
+                _ensure_nonzero(b, arguments[divisor])
             return b.define(lambda *i: element(b, i, **arguments))
 
         _register(name, parameters, aten.PointwiseOp, build, refusal, element)
         return formula
 
     return register
+
+
+def unary(name: str, formula: Callable[[Scalar], Scalar], **options: Any) -> None:
+    @pointwise(name, **options)
+    def element(input: Scalar) -> Scalar:
+        return formula(input)
+
+
+def binary(name: str, formula: Callable[[Scalar, Scalar], Scalar], **options: Any) -> None:
+    @pointwise(name, **options)
+    def element(input: Scalar, other: Scalar) -> Scalar:
+        return formula(input, other)
+
+
+def _ensure_nonzero(b: KernelBuilder, divisor: Tensor | Number) -> None:
+    if isinstance(divisor, int) and divisor % (1 << b.result.dtype.bits):
+        return
+    own = divisor.shape if isinstance(divisor, Tensor) else ()
+    extents = b.result.shape if b.result.elements.is_found else own  # nothing may be divided
+    b.ensure(
+        extents, lambda *i: b.operand(divisor, i, b.result.dtype), "divides an integer by zero"
+    )
 
 
 def common_dtype(operands: Sequence[Tensor | Number]) -> DType:

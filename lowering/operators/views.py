@@ -1,17 +1,17 @@
 """Operators that move elements without changing them. Each is an index map."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from ...dialects.index import (
     Expr,
     Index,
     Shape,
-    at_most,
     flatten,
-    maximum,
+    from_start,
     minimum,
     product,
+    unequal,
     unflatten,
     unpermute,
 )
@@ -26,18 +26,36 @@ def replaced(index: Sequence[Index], axis: int, *positions: Index) -> list[Index
     return [*index[:axis], *positions, *index[axis + 1 :]]
 
 
-def from_start(position: Index, extent: Expr) -> Expr:
-    """Resolve a position that counts from the end if it is negative."""
-    if at_most(0, position):
-        return Expr.of(position)
-    if at_most(position, -1):
-        return maximum(extent + position, 0)
-    return maximum(position, -extent) % extent
+def reshaped(input: Tensor, shape: Sequence[Index], dtype: DType | None = None) -> Tensor:
+    return input.builder.map(
+        shape, lambda *i: input[unflatten(flatten(i, shape), input.shape)], dtype or input.dtype
+    )
+
+
+def flattened(input: Tensor) -> Tensor:
+    return reshaped(input, [product(input.shape)])
+
+
+def at_least_1d(input: Tensor) -> Tensor:
+    """PyTorch lets a 0-d tensor have the axes 0 and -1."""
+    return input if input.rank else flattened(input)
+
+
+def permuted(input: Tensor, order: Sequence[int]) -> Tensor:
+    shape = [input.shape[axis] for axis in order]
+    return input.builder.map(shape, lambda *i: input[unpermute(i, order)], input.dtype)
+
+
+def moved(input: Tensor, source: int, destination: int) -> Tensor:
+    """The tensor with one axis in another place."""
+    order = [axis for axis in range(input.rank) if axis != source % input.rank]
+    order.insert(destination % input.rank, source % input.rank)
+    return permuted(input, order)
 
 
 @lowers("alias", "clone")
 def reshape(b: KernelBuilder, input: Tensor) -> Tensor:
-    return b.define(lambda *i: input[unflatten(flatten(i, b.result.shape), input.shape)])
+    return reshaped(input, b.result.shape, b.result.dtype)
 
 
 @lowers("view")
@@ -45,8 +63,16 @@ def view(b: KernelBuilder, input: Tensor, size: Sequence[Index]) -> Tensor:
     return reshape(b, input)
 
 
-@lowers("squeeze", "unsqueeze")
+@lowers("unsqueeze")
+def unsqueeze(b: KernelBuilder, input: Tensor, dim: int) -> Tensor:
+    return reshape(b, input)
+
+
+@lowers("squeeze")
 def squeeze(b: KernelBuilder, input: Tensor, dim: int | Sequence[int]) -> Tensor:
+    for axis in ([dim] if isinstance(dim, int) else dim) if input.rank else ():
+        if (extent := input.shape[axis]).is_found:
+            b.require(unequal(extent, 1), f"{extent} not to be 1, which would change the rank")
     return reshape(b, input)
 
 
@@ -57,8 +83,52 @@ def expand(b: KernelBuilder, input: Tensor, size: Sequence[Index]) -> Tensor:
 
 @lowers("permute")
 def permute(b: KernelBuilder, input: Tensor, dims: Sequence[int]) -> Tensor:
-    order = [axis % input.rank for axis in dims]
-    return b.define(lambda *i: input[unpermute(i, order)])
+    return b.define(lambda *i: input[unpermute(i, [axis % input.rank for axis in dims])])
+
+
+@lowers("flip")
+def flip(b: KernelBuilder, input: Tensor, dims: Sequence[int]) -> Tensor:
+    flipped = {axis % max(input.rank, 1) for axis in dims}
+    return b.define(
+        lambda *i: input[
+            [input.shape[n] - 1 - at if n in flipped else at for n, at in enumerate(i)]
+        ]
+    )
+
+
+@lowers("unfold")
+def unfold(b: KernelBuilder, input: Tensor, dimension: int, size: Index, step: Index) -> Tensor:
+    if input.rank == 0:
+        return b.define(input.broadcast)
+    b.require(input.shape[dimension] - size, f"a length of {size} or more")
+    return b.define(lambda *i: input[replaced(i[:-1], dimension, i[:-1][dimension] * step + i[-1])])
+
+
+def strided_index(
+    storage: Tensor, size: Sequence[Index], stride: Sequence[Index], offset: Index | None
+) -> Callable[..., Shape]:
+    """Where the elements of a strided view lie. The frontend has put `storage` in memory order."""
+
+    def position(*i: Index) -> Expr:
+        return sum((at * step for at, step in zip(i, stride, strict=True)), Expr.of(offset or 0))
+
+    if product(size) != 0:
+        storage.builder.require(offset or 0, "a view that starts inside its tensor")
+        beyond = position(*(extent - 1 for extent in size)) + 1
+        storage.builder.require(product(storage.shape) - beyond, f"{beyond} elements or more")
+    return lambda *i: unflatten(position(*i), storage.shape)
+
+
+@lowers("as_strided")
+def as_strided(
+    b: KernelBuilder,
+    input: Tensor,
+    size: Sequence[Index],
+    stride: Sequence[Index],
+    storage_offset: Index | None = None,
+) -> Tensor:
+    index = strided_index(input, size, stride, storage_offset)
+    return b.define(lambda *i: input[index(*i)])
 
 
 @lowers("select")
@@ -91,16 +161,19 @@ def split(
     return list(map(part, map(shape_of, b.origin.results), accumulate(split_sizes, initial=0)))
 
 
+def diagonal_index(rank: int, offset: int, dim1: int, dim2: int) -> Callable[..., list[Expr]]:
+    def index(*i: Expr) -> list[Expr]:
+        along, others = {dim1 % rank: max(-offset, 0), dim2 % rank: max(offset, 0)}, iter(i)
+        return [i[-1] + along[n] if n in along else next(others) for n in range(rank)]
+
+    return index
+
+
 @lowers("diagonal")
 def diagonal(
     b: KernelBuilder, input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
 ) -> Tensor:
-    def element(*i: Expr) -> Scalar:
-        along = {dim1 % input.rank: max(-offset, 0), dim2 % input.rank: max(offset, 0)}
-        others = iter(i)
-        return input[[i[-1] + along[n] if n in along else next(others) for n in range(input.rank)]]
-
-    return b.define(element)
+    return b.define(lambda *i: input[diagonal_index(input.rank, offset, dim1, dim2)(*i)])
 
 
 @lowers("repeat")
@@ -108,26 +181,5 @@ def repeat(b: KernelBuilder, input: Tensor, repeats: Sequence[Index]) -> Tensor:
     def element(*i: Expr) -> Scalar:
         own = zip(i[len(i) - input.rank :], input.shape, strict=True)
         return input[[position % extent for position, extent in own]]
-
-    return b.define(element)
-
-
-@lowers("cat")
-def cat(b: KernelBuilder, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    parts = [part for part in tensors if product(part.shape) != 0]
-    for part in parts:
-        b.require(part.shape[dim] - 1, f"its part of length {part.shape[dim]} not to be empty")
-
-    def element(*i: Expr) -> Scalar:
-        # Every part is read, at its nearest position, and the one that holds `i` is kept.
-        def read(part: Tensor, first: Index) -> Scalar:
-            nearest = maximum(minimum(i[dim] - first, part.shape[dim] - 1), 0)
-            return part[replaced(i, dim, nearest)].to(b.result.dtype)
-
-        value, first = read(parts[0], 0), parts[0].shape[dim]
-        for part in parts[1:]:
-            before = b.scalar(i[dim], DType.i64) < b.scalar(first, DType.i64)
-            value, first = before.select(value, read(part, first)), first + part.shape[dim]
-        return value
 
     return b.define(element)

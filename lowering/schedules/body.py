@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from xdsl.dialects import arith, vector
-from xdsl.dialects.builtin import AnyFloat, FloatAttr, IntegerAttr, IntegerType, i1, i64
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.dialects import arith
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr, i1, i64
+from xdsl.ir import Operation, SSAValue
 
-from ...dialects.index import Expr, at_most, ceil_div, flatten, product
+from ...dialects.index import Expr, Index, at_most, ceil_div, flatten, product
 from ...dialects.kernel import (
     IndexingOp,
     IndexOp,
@@ -20,12 +19,13 @@ from ...dialects.kernel import (
     MapOp,
     PositionOp,
     ReduceOp,
+    ScatterOp,
 )
 from .. import axes
-from ..emitter import with_lanes
 from ..loop_builder import INDEX, Lanes, LoopBuilder
 from ..target import Target
 from ..vector_math import EXPANSIONS
+from .combiners import Accumulator
 
 # An instruction takes about four cycles. So a reduction, or a polynomial, in which each waits for
 # the one before, works on this many vectors at once.
@@ -86,8 +86,13 @@ class Body:
 
     def store_result(self) -> None:
         b, kernel = self.function.b, self.function.kernel
-        value = self[kernel.yielded[0]]
-        offset = flatten([self.point[axis] for axis in kernel.axes], kernel.extents)
+        value = self[kernel.yielded[-1]]
+        if isinstance(kernel, ScatterOp):
+            position = kernel.yielded[0].owner
+            assert isinstance(position, IndexOp)
+            (offset,) = self._index(position)
+        else:
+            offset = flatten([self.point[axis] for axis in kernel.axes], kernel.extents)
         b.store(value, self.function.output, offset, self.lanes)
 
     def _emit(self, op: Operation) -> SSAValue:
@@ -108,8 +113,8 @@ class Body:
                 return self._reduce(op)
             case _:
                 operands = [self[operand] for operand in op.operands]
-                predicate = op.properties.get("predicate")
-                return b.apply(type(op), *operands, result=op.results[0].type, predicate=predicate)
+                choices = {n: x for n, x in op.properties.items() if n in ("predicate", "function")}
+                return b.apply(type(op), *operands, result=op.results[0].type, **choices)
 
     def _index(self, op: LoadOp | IndexOp) -> Sequence[Expr]:
         gathered = {
@@ -120,67 +125,38 @@ class Body:
         return op.index(self.point | gathered)
 
     def _reduce(self, op: ReduceOp) -> SSAValue:
-        b, type = self.function.b, op.result.type
-        combine, kind, identity = _combiner(op.combiner.data, type)
-
-        def include(total: SSAValue, inner: Body) -> SSAValue:
-            return b.apply(combine, total, inner[op.yielded[0]])
-
+        b, element = self.function.b, op.yielded[0]
         if self.lanes is not None:  # the lanes are taken, so each runs a reduction of its own
-            start = b.constant(identity, with_lanes(type, self.lanes.width))
-            return b.fold(
-                product(op.extents),
-                [start],
-                lambda k, total: [include(total[0], self.at(axes.unflatten(k, op.axes)))],
-            )[0]
+            steps = product(op.extents)
+            total = Accumulator(b, op.combiner.data, op.result.type, steps)
+            state = b.fold(
+                steps,
+                total.start(self.lanes.width),
+                lambda k, state: total.include(state, self.at(axes.unflatten(k, op.axes))[element]),
+            )
+            return total.finish(state, across_lanes=False)
 
         outer, inner = split_for_vectors(op, list(op.axes))
         count, width = axes.count_points(inner), self.function.target.lanes()
         if at_most(2 * VECTORS_IN_FLIGHT * width, count):
             width *= VECTORS_IN_FLIGHT
         whole, rest = divmod(count, width)
+        steps = axes.count_points(outer) * ceil_div(count, width)
+        total = Accumulator(b, op.combiner.data, op.result.type, steps)
 
-        def sweep(position: Expr, totals: Sequence[SSAValue]) -> Sequence[SSAValue]:
-            def step(total: SSAValue, first: Expr, present: Expr | int) -> list[SSAValue]:
+        def sweep(position: Expr, state: Sequence[SSAValue]) -> Sequence[SSAValue]:
+            def step(state: Sequence[SSAValue], first: Expr, present: Index) -> list[SSAValue]:
                 lanes = b.lanes(first, width, present)
                 point = axes.unflatten(position, outer) | axes.unflatten(lanes.position, inner)
-                updated = include(total, self.at(point, lanes))
-                return [updated if lanes.mask is None else b.select(lanes.mask, updated, total)]
+                return total.include(state, self.at(point, lanes)[element], lanes.mask)
 
-            totals = b.fold(whole, totals, lambda v, total: step(total[0], v * width, width))
+            state = b.fold(whole, state, lambda v, state: step(state, v * width, width))
             return b.fold(
-                ceil_div(rest, width), totals, lambda _, total: step(total[0], whole * width, rest)
+                ceil_div(rest, width), state, lambda _, state: step(state, whole * width, rest)
             )
 
-        start = b.constant(identity, with_lanes(type, width))
-        (partial,) = b.fold(axes.count_points(outer), [start], sweep)
-        properties = {"kind": vector.CombiningKindAttr(kind)}
-        across = vector.ReductionOp.create(
-            operands=[partial], result_types=[type], properties=properties
-        )
-        return b.emit(across).dest
-
-
-def _combiner(
-    name: str, type: Attribute
-) -> tuple[type[Operation], vector.CombiningKindFlag, float]:
-    """The op that joins two values, the kind that joins a vector's lanes, and their identity."""
-    kind = vector.CombiningKindFlag
-    if isinstance(type, AnyFloat):
-        return {
-            "sum": (arith.AddfOp, kind.ADD, 0),
-            "prod": (arith.MulfOp, kind.MUL, 1),
-            "max": (arith.MaximumfOp, kind.MAXIMUMF, -math.inf),
-            "min": (arith.MinimumfOp, kind.MINIMUMF, math.inf),
-        }[name]
-    assert isinstance(type, IntegerType)
-    half = 1 << (type.bitwidth - 1)
-    return {
-        "sum": (arith.AddiOp, kind.ADD, 0),
-        "prod": (arith.MuliOp, kind.MUL, 1),
-        "max": (arith.MaxSIOp, kind.MAXSI, -half),
-        "min": (arith.MinSIOp, kind.MINSI, half - 1),
-    }[name]
+        state = b.fold(axes.count_points(outer), total.start(width), sweep)
+        return total.finish(state, across_lanes=True)
 
 
 def split_for_vectors(

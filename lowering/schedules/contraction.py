@@ -14,13 +14,14 @@ from xdsl.ir import SSAValue
 from ...dialects.index import Expr, ceil_div, flatten, minimum
 from ...dialects.kernel import ContractOp, MapOp
 from ..axes import ProductAxes
-from ..kernel_builder import LONGEST_FLOAT32_SUM
 from .body import KernelFunction
 from .tiles import PORTS, multiply, piece_length, tile_height, tile_rows, tile_variants
 
 # Enough tiles to make a panel's trip from memory a small part of a task, and few enough that a
 # tall product with few panels still has a task for every thread.
 TILES_PER_BLOCK = 48
+# Adding n floats one by one loses up to n roundings, so a longer sum is made of partial sums.
+LONGEST_SUM = 4096
 
 
 def schedule_contraction(f: KernelFunction, kernel: MapOp, contract: ContractOp) -> None:
@@ -77,15 +78,15 @@ class _Contraction:
 
         zero = b.constant(0, VectorType(contract.result.type, [self.lanes]))
         slots = [(r * self.width + v.position, v) for r in range(len(rows)) for v in across]
-        pieces = ceil_div(self.depth, LONGEST_FLOAT32_SUM)  # a long sum is made of partial sums
+        pieces = ceil_div(self.depth, LONGEST_SUM)
         if pieces != 1:
             for slot in slots:
                 b.store(zero, self.tile, *slot)
         with b.loop(pieces, "piece") as piece:
-            first = piece * LONGEST_FLOAT32_SUM
+            first = piece * LONGEST_SUM
             sums = multiply(
                 b,
-                piece_length(self.depth, piece, LONGEST_FLOAT32_SUM),
+                piece_length(self.depth, piece, LONGEST_SUM),
                 [zero] * len(slots),
                 scalars=lambda k: left(first + k),
                 vectors=lambda k: right(first + k),

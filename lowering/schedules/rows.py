@@ -1,28 +1,32 @@
-"""The schedule for element-wise kernels and reductions."""
+"""The schedule for element-wise kernels, reductions and scatters to distinct positions."""
+
+from functools import reduce
 
 from xdsl.ir import SSAValue
 
-from ...dialects.index import Expr, ceil_div, minimum, product
-from ...dialects.kernel import LoadOp, LoopOp, MapOp
+from ...dialects.index import Expr, at_most, ceil_div, maximum, minimum, product
+from ...dialects.kernel import KernelOp, LoadOp, LoopOp
 from ..axes import Axes, count_points, proper_axes, row_axes, unflatten
 from .body import VECTORS_IN_FLIGHT, Body, KernelFunction, split_for_vectors
 from .tiles import piece_length
 
 # Enough elements to make a task's own arithmetic negligible, and few enough to share a long row.
 CHUNK = 2048
+# Up to this length, gathering from many rows beats a masked load and a sum across its lanes.
+SHORT = 4
 
 
-def schedule_rows(f: KernelFunction, kernel: MapOp) -> None:
+def schedule_rows(f: KernelFunction, kernel: KernelOp) -> None:
     rows = row_axes(kernel) if kernel.reductions else proper_axes(kernel)
     rest = [axis for axis in proper_axes(kernel) if axis not in rows]
-    if kernel.reductions and not _neighbouring_rows_are_adjacent(kernel, rows):
+    if not _are_short(kernel, rows) and not _neighbouring_rows_are_adjacent(kernel, rows):
         _vectors_along_a_row(f, kernel, rows, rest)
     else:
         _vectors_across_rows(f, kernel, rows, rest)
 
 
 def _vectors_along_a_row(
-    f: KernelFunction, kernel: MapOp, rows: list[SSAValue], rest: list[SSAValue]
+    f: KernelFunction, kernel: KernelOp, rows: list[SSAValue], rest: list[SSAValue]
 ) -> None:
     """Softmax over the last axis: reduce one row, then write it."""
     b, width = f.b, f.target.lanes()
@@ -40,7 +44,7 @@ def _vectors_along_a_row(
 
 
 def _vectors_across_rows(
-    f: KernelFunction, kernel: MapOp, rows: list[SSAValue], rest: list[SSAValue]
+    f: KernelFunction, kernel: KernelOp, rows: list[SSAValue], rest: list[SSAValue]
 ) -> None:
     """Sums of columns, and element-wise kernels, where a row is one element: a row in each lane."""
     b, width = f.b, f.target.lanes()
@@ -57,14 +61,25 @@ def _vectors_across_rows(
                 body.at(unflatten(j, rest)).store_result()
 
 
-def _reduce(body: Body, kernel: MapOp) -> Body:
+def _reduce(body: Body, kernel: KernelOp) -> Body:
     """Emit the reductions here, so that inner loops find them done."""
     for reduction in kernel.reductions:
         body.given(reduction.result, body[reduction.result])
     return body
 
 
-def _neighbouring_rows_are_adjacent(kernel: MapOp, rows: list[SSAValue]) -> bool:
+def _are_short(kernel: KernelOp, rows: list[SSAValue]) -> bool:
+    """Whether no reduction could fill a vector, as in a pooling window, while the rows might."""
+    runs = (
+        split_for_vectors(reduction, list(reduction.axes))[1] for reduction in kernel.reductions
+    )
+    longest = reduce(maximum, map(count_points, runs), Expr())
+    return not kernel.reductions or (
+        at_most(longest, SHORT) and not at_most(count_points(rows), longest)
+    )
+
+
+def _neighbouring_rows_are_adjacent(kernel: KernelOp, rows: list[SSAValue]) -> bool:
     """Whether more of the reductions' loads are contiguous from row to row than along a row."""
     axes, votes = Axes(), 0
     for reduction in kernel.reductions:
@@ -76,9 +91,9 @@ def _neighbouring_rows_are_adjacent(kernel: MapOp, rows: list[SSAValue]) -> bool
     return votes > 0
 
 
-def _ops_per_row(kernel: MapOp, rest: list[SSAValue]) -> Expr:
+def _ops_per_row(kernel: KernelOp, rest: list[SSAValue]) -> Expr:
     def ops(loop: LoopOp) -> int:
-        return sum(20 if op.dialect_name() == "math" else 1 for op in loop.block.ops)
+        return sum(20 if op.dialect_name() in ("math", "native") else 1 for op in loop.block.ops)
 
     reduced = (product(reduction.extents) * ops(reduction) for reduction in kernel.reductions)
     return sum(reduced, count_points(rest) * ops(kernel))

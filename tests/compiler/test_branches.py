@@ -72,8 +72,17 @@ def test_a_result_that_is_written_and_one_that_is_scattered_into():
 
 
 def test_an_unsupported_operator_in_a_branch_is_named():
-    with pytest.raises(stepwell.CompileError, match=r"bessel_j0, at test_branches.py:\d+"):
+    with pytest.raises(stepwell.CompileError, match=r"airy_ai, at test_branches.py:\d+"):
         stepwell.compile(
-            lambda x: torch.cond(x[0] > 0, lambda x: torch.special.bessel_j0(x), torch.sin, (x,)),
+            lambda x: torch.cond(x[0] > 0, lambda x: torch.special.airy_ai(x), torch.sin, (x,)),
             r(3),
         )
+
+
+def test_branches_of_different_shapes():
+    def model(x):
+        return torch.cond(x.sum() > 0, lambda x: x[:1] * 2, lambda x: x.repeat(2, 1), (x,)).exp()
+
+    compiled = check(model, torch.rand(3, 4), dynamic_shapes=[{0: "n"}])
+    assert_stages_parse_back(compiled)
+    assert_matches(compiled, model, -torch.rand(5, 4))

@@ -28,17 +28,17 @@ def refusal(model, *args, **options):
 
 def test_one_error_lists_every_unsupported_operator_with_its_line():
     def helper(x):
-        return torch.linalg.inv(x)
+        return torch.linalg.matrix_exp(x)
 
     class Net(nn.Module):
         def forward(self, x):
-            y = torch.special.bessel_j0(x).relu()
+            y = torch.special.airy_ai(x).relu()
             z = helper(y)
             return torch.rand_like(z) + z
 
     message = refusal(Net(), r(4, 4))
-    assert f"aten.special_bessel_j0, at {line_of(Net.forward, 'bessel')}" in message
-    assert f"aten.linalg_inv_ex, at {line_of(helper, 'inv')}" in message
+    assert f"aten.special_airy_ai, at {line_of(Net.forward, 'airy')}" in message
+    assert f"aten.linalg_matrix_exp, at {line_of(helper, 'matrix_exp')}" in message
     assert line_of(Net.forward, "rand_like") in message
     assert "relu" not in message
 
@@ -51,16 +51,11 @@ def test_a_model_of_stock_layers_is_located_by_layer():
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
-        (lambda x: x.to(torch.complex64).abs(), "the dtype complex64"),
-        (
-            lambda x: torch.div(x, 2, rounding_mode="floor"),
-            "aten.div with the argument rounding_mode",
-        ),
-        (lambda x: x.view(torch.int32), "aten.view with the overload"),
-        (lambda x: x[x > 0].exp(), "aten.index"),
-        (lambda x: x * x.sum().item(), "aten._local_scalar_dense"),
-        (lambda x: x.nonzero().sum(0), "aten.nonzero"),
-        (lambda x: x.index_put([x > 0], x[:2]), "a value for each element that it selects"),
+        (lambda x: x.to(torch.complex64), "the dtype complex64"),
+        (lambda x: (x * 1j).sin().real, "aten.sin with complex numbers"),
+        (lambda x: x.to(torch.uint16), "the dtype uint16"),
+        (lambda x: x.half().nextafter(x.half()), "aten.nextafter with a half type"),
+        (lambda x: x.add(x, alpha=x[0].item()), "an argument alpha that is"),
     ],
 )
 def test_unsupported_forms(function, expected):
@@ -93,13 +88,43 @@ def test_functional_dropout_counts_only_while_it_drops():
     check(nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.0)).train(), r(4))
 
 
-def test_a_failed_export_names_the_line():
-    def branching(x):
-        return x if x.sum() > 0 else -x
+def branching(x):
+    return x if x.sum() > 0 else -x
 
-    with pytest.raises(CompileError, match=line_of(branching, "x.sum()")) as caught:
-        stepwell.compile(branching, r(3))
+
+def through_numpy(x):
+    return torch.from_numpy(x.numpy() * 2)
+
+
+def mismatched(x):
+    return x @ x[:2]
+
+
+@pytest.mark.parametrize(
+    ("function", "remedy"),
+    [
+        (branching, "torch.cond"),
+        (through_numpy, "follow NumPy"),
+        (mismatched, "runs on these examples"),
+    ],
+)
+def test_a_failed_export_names_the_line_and_a_remedy(function, remedy, capfd):
+    with pytest.raises(CompileError, match=line_of(function, "return")) as caught:
+        stepwell.compile(function, r(3))
+    assert str(caught.value).startswith("torch.export could not")
+    assert remedy in str(caught.value)
+    assert len(str(caught.value).splitlines()) <= 5
     assert caught.value.__cause__ is not None
+    assert capfd.readouterr().err == ""
+
+
+def test_as_strided_needs_an_input_that_is_no_view():
+    def windows(x):
+        return x.as_strided((2, 2), (1, 1), 1)
+
+    assert "Pass a contiguous copy" in refusal(windows, r(9)[2:])
+    with pytest.raises(stepwell.InputError, match="Pass a contiguous copy"):
+        check(windows, r(7))(r(9)[2:])
 
 
 @pytest.mark.parametrize(

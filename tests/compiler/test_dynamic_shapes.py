@@ -1,6 +1,8 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from support import assert_matches, assert_stages_parse_back
+from torch import nn
 from torch.export import Dim
 
 import stepwell
@@ -106,3 +108,93 @@ def test_a_condition_that_export_assumed_is_checked(saved, tmp_path):
 def test_bad_declarations(shapes, message):
     with pytest.raises(CompileError, match=message):
         stepwell.compile(scale, (r(3, 4), r(3)), None, shapes)
+
+
+def convolutions():
+    layers = nn.Conv2d(3, 4, 3, 2, 1), nn.MaxPool2d(3, 2, 1), nn.Conv2d(4, 5, 3, 2, 1)
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d((2, 3)), nn.Flatten()).eval()
+
+
+@pytest.mark.parametrize("example", [(1, 3, 8, 8), (2, 3, 30, 41)])
+@pytest.mark.parametrize(
+    "axes",
+    [{0: "n", 2: "h", 3: "w"}, {0: Dim("n"), 2: Dim("h", min=1, max=99), 3: Dim("w", max=99)}],
+)
+def test_every_image_size_in_the_range(example, axes):
+    model = convolutions()
+    compiled = stepwell.compile(model, r(example), None, [axes])
+    for n, h, w in ((1, 1, 1), (2, 1, 50), (1, 8, 9), (3, 99, 2), (1, 17, 64)):
+        assert_matches(compiled, model, r(n, 3, h, w))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (
+            x[..., 1:] - x[..., :-1],
+            torch.cat([x[..., 1:], x], -1),
+            F.pad(x[..., 1:], (1, 0)),
+        ),
+        lambda x: (x / x.shape[-1] ** 0.5, torch.full((2,), x.shape[-1] / 3), x.shape[-1] + 1),
+        lambda x: F.interpolate(x, scale_factor=1.7, mode="bilinear"),
+        lambda x: F.interpolate(x, scale_factor=(2, 1.5)),
+        lambda x: F.interpolate(x, (5, 4), mode="bicubic", antialias=True),
+        lambda x: F.interpolate(F.avg_pool2d(x, 2, ceil_mode=True), x.shape[2:]) + x,
+        lambda x: (x.flip(-1).roll(1, -2), x.sort(), x.argmax(-2), x.cummax(-1), x.triu()),
+        lambda x: F.group_norm(F.pad(x, (1, 1, 1, 1), "replicate"), 1),
+        lambda x: torch.fft.rfft(x).real,
+    ],
+)
+def test_operators_on_dynamic_sizes(function):
+    compiled = stepwell.compile(function, r(1, 2, 9, 12), None, [{2: "h", 3: "w"}])
+    assert_stages_parse_back(compiled)
+    for h, w in ((1, 1), (2, 2), (10, 3), (1, 20), (30, 7)):
+        assert_matches(compiled, function, r(1, 2, h, w))
+
+
+@pytest.mark.parametrize("label", ["batch * seq", "tokens"])
+def test_an_input_whose_size_is_a_product(label):
+    def function(x, y):
+        return x.flatten() + y
+
+    compiled = stepwell.compile(function, (r(3, 4), r(12)), None, [["batch", "seq"], [label]])
+    for batch, seq in ((1, 1), (5, 1), (2, 7)):
+        assert_matches(compiled, function, r(batch, seq), r(batch * seq))
+    with pytest.raises(InputError, match=r"Axis 0 of y .* but got batch = 2, seq = 3, y_axis0 = 7"):
+        compiled(r(2, 3), r(7))
+
+
+def test_a_relation_that_only_the_declaration_states():
+    compiled = stepwell.compile(lambda x, y: x.sum() + y, (r(7), r(3)), None, [["h"], ["h // 2"]])
+    assert compiled(torch.ones(9), torch.ones(4)).tolist() == [10] * 4
+    with pytest.raises(InputError, match=r'Axis 0 of y \("h // 2"\)'):
+        compiled(r(9), r(5))
+
+
+@pytest.mark.parametrize("axes", [("past", "total"), ("past", "past + 1"), (n := Dim("n"), n + 1)])
+def test_an_example_of_size_one_that_another_axis_follows(axes):
+    def function(past, mask):
+        return torch.cat([past, past[:1]]) * mask
+
+    compiled = stepwell.compile(function, (r(1), r(2)), None, [[axis] for axis in axes])
+    for past in (1, 2, 9):
+        assert_matches(compiled, function, r(past), r(past + 1))
+
+
+def test_a_guard_that_stands_for_a_branch_is_kept():
+    def function(x):
+        return x * 2 if x.shape[0] // 4 != 1 else x * 3
+
+    compiled = stepwell.compile(function, r(20), None, [["n"]])
+    assert_matches(compiled, function, r(8))
+    with pytest.raises(InputError, match="but got n = 5"):
+        compiled(r(5))
+
+
+def test_a_range_that_the_model_cannot_serve():
+    def function(x):
+        return x + torch.arange(50)[: x.shape[0]]
+
+    assert "n in 1 to 50" in stepwell.compile(function, r(9), None, [[Dim("n")]]).stages["import"]
+    with pytest.raises(CompileError, match='allows "n" only from 2 to 50'):
+        stepwell.compile(function, r(9), None, [[Dim("n", max=60)]])

@@ -1,36 +1,19 @@
 import pytest
 import torch
 import workloads
-from support import assert_stages_parse_back, count_kernels, randomised
+from support import assert_close_overall, assert_stages_parse_back, count_kernels, randomised
 from transformers import BertConfig, BertModel
 
 import stepwell
 
 
-def assert_close(actual, expected):
-    assert actual.shape == expected.shape
-    assert (actual - expected).abs().max() <= 1e-4 * expected.abs().max()
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "mlp-b1",
-        "mlp-b256",
-        "minilm-s16",
-        "minilm-s128",
-        "bert-base-s128",
-        "distilgpt2-s64",
-        "vit-base",
-        "mobilenet-v2",
-    ],
-)
+@pytest.mark.parametrize("name", workloads.BUILDERS)
 def test_a_workload_matches_eager(name):
     model, inputs = workloads.build(name)
-    if not name.startswith(("mlp", "mobilenet")):
+    if not name.startswith(("mlp", "mobilenet", "resnet")):
         randomised(model)  # a fresh BERT's biases are all zero
     compiled = stepwell.compile(model, inputs)
-    assert_close(compiled(*inputs), model(*inputs))
+    assert_close_overall(compiled(*inputs), model(*inputs))
 
     rewritten = compiled.stages["decompose-softmax"]
     assert "aten.linear" in rewritten
@@ -69,9 +52,6 @@ def test_a_hugging_face_model_as_it_comes(attention):
     compiled = stepwell.compile(model, kwargs=example, dynamic_shapes=shapes)
     assert_stages_parse_back(compiled)
     for inputs in (batch(1, 1), batch(1, 17), batch(5, 1), batch(3, 150), batch(2, 512)):
-        actual, expected = compiled(**inputs), model(**inputs)
-        assert type(actual) is type(expected)
-        assert_close(actual.last_hidden_state, expected.last_hidden_state)
-        assert_close(actual.pooler_output, expected.pooler_output)
+        assert_close_overall(compiled(**inputs), model(**inputs))
     with pytest.raises(stepwell.InputError, match=r'has 600 at axis 1 \("seq"\), .* 1 to 512'):
         compiled(**batch(1, 600))

@@ -1,0 +1,127 @@
+"""Products, distances and indexed updates."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from .table import LIBRARY, aten, decomposes
+
+
+@decomposes(aten.addbmm.default)
+def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, **factors: Any) -> Tensor:
+    return torch.addmm(input, batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1), **factors)
+
+
+@decomposes(aten._trilinear.default)
+def trilinear(*arguments: Any) -> Tensor:
+    """Three tensors, the axes that each lacks, and the axes to sum over."""
+    tensors, lacking, summed = arguments[:3], arguments[3:6], arguments[6]
+    axes = range(tensors[0].ndim + len(lacking[0]))
+
+    def without(some: Sequence[int]) -> list[int]:
+        return [axis for axis in axes if axis not in some and axis - len(axes) not in some]
+
+    operands = (x for pair in zip(tensors, map(without, lacking), strict=True) for x in pair)
+    return torch.einsum(*operands, without(summed))
+
+
+def _lengths(vectors: Tensor, p: float) -> Tensor:
+    is_empty = statically_known_true(vectors.numel() == 0)  # which the infinity norm refuses
+    return torch.linalg.vector_norm(vectors, 1 if is_empty else p, -1)
+
+
+@decomposes(aten._cdist_forward.default)
+def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    return _lengths(x1.unsqueeze(-2) - x2.unsqueeze(-3), p)
+
+
+@decomposes(aten._pdist_forward.default)
+def pdist(input: Tensor, p: float = 2) -> Tensor:
+    count = input.shape[0]
+    pairs = torch.nonzero_static(torch.ones(count, count).triu(1), size=count * (count - 1) // 2)
+    return _lengths(input[pairs[:, 0]] - input[pairs[:, 1]], p)
+
+
+@decomposes(aten.index_reduce.default)
+def index_reduce(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: Any
+) -> Tensor:
+    shape = [-1 if axis == dim % source.ndim else 1 for axis in range(source.ndim)]
+    return input.scatter_reduce(
+        dim, index.long().reshape(shape).expand_as(source), source, reduce, **options
+    )
+
+
+@decomposes(aten.put.default)
+def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return input.flatten().index_put([index.flatten()], source.flatten(), accumulate).view_as(input)
+
+
+@decomposes(aten.bucketize.Tensor, aten.bucketize.Scalar)
+def bucketize(input: Any, boundaries: Tensor, **options: Any) -> Tensor:
+    return torch.searchsorted(boundaries, input, **options)
+
+
+@decomposes(aten.new_empty_strided.default)
+def new_empty_strided(input: Tensor, size: Any, stride: Any, dtype: Any = None, **_: Any) -> Tensor:
+    return torch.empty_strided(size, stride, dtype=dtype or input.dtype)
+
+
+@decomposes(aten.resize.default)
+def resize(input: Tensor, size: Sequence[int], memory_format: Any = None) -> Tensor:
+    count = torch.Size(size).numel()
+    return torch.constant_pad_nd(input.flatten(), [0, count - input.numel()]).view(size)
+
+
+@decomposes(aten.rrelu_with_noise_functional.default)
+def rrelu(
+    input: Tensor,
+    noise: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
+) -> Any:
+    return (
+        NotImplemented if training else (aten.leaky_relu(input, (lower + upper) / 2), noise.clone())
+    )
+
+
+@decomposes(aten.embedding_renorm.default)
+def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    rows = weight[indices.flatten()]
+    norms = torch.linalg.vector_norm(rows, norm_type, 1, keepdim=True)
+    shrunk = torch.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
+    return weight.index_put([indices.flatten()], shrunk)
+
+
+# It has no lowering, so a model that uses what only the backward pass needs is refused.
+LIBRARY.define("embedding_bag_records(Tensor indices) -> Tensor")
+LIBRARY.impl("embedding_bag_records", torch.empty_like, "Meta")
+
+
+@decomposes(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> tuple[Tensor, ...]:
+    count, rows = offsets.shape[0] - include_last_offset, torch.embedding(weight, indices)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights[:, None]
+    bags = torch.searchsorted(offsets, torch.arange(indices.shape[0]), right=True) - 1
+    bags = bags.masked_fill(indices == padding_idx, count)  # a spare bag takes the padding
+    reduced = rows.new_zeros(count + 1, rows.shape[1]).scatter_reduce(
+        0, bags[:, None].expand_as(rows), rows, ("sum", "mean", "amax")[mode], include_self=False
+    )
+    records = (torch.ops.stepwell.embedding_bag_records(indices) for _ in range(3))
+    return reduced[:count].clone(), *records

@@ -1,0 +1,104 @@
+"""Determinants, inverses and linear systems, from factorisations in float64."""
+
+import torch
+from torch import Tensor
+
+from .table import aten, decomposes
+
+_solve_triangular = torch.linalg.solve_triangular
+
+
+def _like(result: Tensor, input: Tensor) -> Tensor:
+    """In the input's dtype, and column by column as LAPACK's are: a later view may rely on it."""
+    return result.to(input.dtype).mT.contiguous().mT
+
+
+def _identity(matrices: Tensor) -> Tensor:
+    return torch.eye(matrices.shape[-1], dtype=torch.float64).expand(matrices.shape)
+
+
+def _diagonal(matrices: Tensor) -> tuple[Tensor, ...]:
+    """U's diagonal and the sign of the row exchanges, then the factorisation itself."""
+    lu, pivots, _ = torch.linalg.lu_factor_ex(matrices.double())
+    exchanges = (pivots != torch.arange(1, pivots.shape[-1] + 1)).sum(-1)
+    return lu.diagonal(0, -2, -1), 1 - 2 * (exchanges % 2), _like(lu, matrices), pivots
+
+
+@decomposes(aten._linalg_det.default)
+def det(A: Tensor) -> tuple[Tensor, ...]:
+    diagonal, sign, *factorisation = _diagonal(A)
+    return (diagonal.prod(-1) * sign).to(A.dtype), *factorisation
+
+
+@decomposes(aten._linalg_slogdet.default)
+def slogdet(A: Tensor) -> tuple[Tensor, ...]:
+    diagonal, sign, *factorisation = _diagonal(A)
+    parts = diagonal.sign().prod(-1) * sign, diagonal.abs().log().sum(-1)
+    return *(part.to(A.dtype) for part in parts), *factorisation
+
+
+@decomposes(aten.linalg_lu.default)
+def lu(A: Tensor, pivot: bool = True) -> tuple[Tensor, ...]:
+    return tuple(torch.lu_unpack(*torch.linalg.lu_factor_ex(A, pivot=pivot)[:2]))
+
+
+@decomposes(aten.linalg_lu_solve.default)
+def lu_solve(
+    LU: Tensor, pivots: Tensor, B: Tensor, left: bool = True, adjoint: bool = False
+) -> Tensor:
+    p, lower, upper = torch.lu_unpack(LU.double(), pivots)
+    x = B.double() if left else B.double().mT
+    if adjoint == left:
+        x = _solve_triangular(upper.mT, x, upper=False)
+        x = p @ _solve_triangular(lower.mT, x, upper=True, unitriangular=True)
+    else:
+        x = _solve_triangular(lower, p.mT @ x, upper=False, unitriangular=True)
+        x = _solve_triangular(upper, x, upper=True)
+    return _like(x if left else x.mT, B)
+
+
+@decomposes(aten._linalg_solve_ex.default)
+def solve(
+    A: Tensor, B: Tensor, left: bool = True, check_errors: bool = False
+) -> tuple[Tensor, ...]:
+    LU, pivots, info = torch.linalg.lu_factor_ex(A.double())
+    if check_errors:
+        aten._assert_async.msg((info == 0).all(), "the matrix is singular")
+    if B.ndim == 1 or (B.ndim == A.ndim - 1 and B.shape == A.shape[:-1]):
+        return lu_solve(LU, pivots, B.unsqueeze(-1), left).squeeze(-1), _like(LU, A), pivots, info
+    return lu_solve(LU, pivots, B, left), _like(LU, A), pivots, info
+
+
+@decomposes(aten.linalg_inv_ex.default)
+def inv(A: Tensor, check_errors: bool = False) -> tuple[Tensor, Tensor]:
+    inverse, _, _, info = solve(A, _identity(A), check_errors=check_errors)
+    return _like(inverse, A), info
+
+
+@decomposes(aten.triangular_solve.default)
+def triangular_solve(
+    B: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> tuple[Tensor, Tensor]:
+    x = _solve_triangular(
+        A.mT if transpose else A, B, upper=upper != transpose, unitriangular=unitriangular
+    )
+    return x, _like(A.expand(*x.shape[:-2], *A.shape[-2:]).clone(), A)
+
+
+@decomposes(aten.cholesky.default)
+def cholesky(input: Tensor, upper: bool = False) -> Tensor:
+    factor, info = torch.linalg.cholesky_ex(input, upper=upper)
+    aten._assert_async.msg((info == 0).all(), "the matrix is not positive definite")
+    return factor
+
+
+@decomposes(aten.cholesky_solve.default)
+def cholesky_solve(input: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
+    lower = factor.double().mT if upper else factor.double()
+    half = _solve_triangular(lower, input.double(), upper=False)
+    return _like(_solve_triangular(lower.mT, half, upper=True), input)
+
+
+@decomposes(aten.cholesky_inverse.default)
+def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
+    return _like(cholesky_solve(_identity(input), input, upper), input)

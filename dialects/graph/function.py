@@ -1,0 +1,207 @@
+"""The function, with its weights, its states and its writes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Self
+
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Block, Region, SSAValue
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    result_def,
+    traits_def,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import HasParent, Pure
+from xdsl.utils.exceptions import VerifyException
+
+from ..syntax import ExprsAttr, parse_expr, parse_text, parse_value
+from ..tensor import TensorType, parse_tensor_type, type_of
+from .control import EndOp, RepeatOp, ops_in
+from .sizes import SizeOp, SizeRange, SizesAttr
+
+
+@irdl_op_definition
+class FuncOp(IRDLOperation):
+    """The model. After memory planning, `arena` holds the bytes that a call is known to need."""
+
+    name = "graph.func"
+
+    body = region_def("single_block")
+    sizes = prop_def(SizesAttr)
+    arena = opt_prop_def(ExprsAttr)
+
+    def __init__(self, block: Block, sizes: Sequence[SizeRange]) -> None:
+        super().__init__(regions=[Region(block)], properties={"sizes": SizesAttr(tuple(sizes))})
+
+    @staticmethod
+    def of(module: ModuleOp) -> FuncOp:
+        (function,) = (op for op in module.ops if isinstance(op, FuncOp))
+        return function
+
+    @property
+    def block(self) -> Block:
+        return self.body.block
+
+    @property
+    def terminator(self) -> ReturnOp:
+        assert isinstance(self.block.last_op, ReturnOp)
+        return self.block.last_op
+
+    @property
+    def states(self) -> list[StateOp]:
+        return [op for op in self.block.ops if isinstance(op, StateOp)]
+
+    @property
+    def writes(self) -> list[WriteOp]:
+        return [op for op in self.block.ops if isinstance(op, WriteOp)]
+
+    @property
+    def found_sizes(self) -> list[str]:
+        return [op.found.data for op in ops_in(self.block) if isinstance(op, SizeOp)]
+
+    def verify_(self) -> None:
+        if not isinstance(self.block.last_op, ReturnOp):
+            raise VerifyException("the body must end in graph.return")
+        if any(size.least < 1 for size in self.sizes.data):
+            raise VerifyException("a dynamic size starts at 1 or more")
+        declared = {size.name for size in self.sizes.data}
+        for op in (self, *ops_in(self.block)):
+            if isinstance(op, SizeOp | RepeatOp):
+                if op.found.data in declared:
+                    raise VerifyException(f"the size {op.found.data} is declared twice")
+                declared.add(op.found.data)
+            for type in self.block.arg_types if op is self else op.result_types:
+                if not isinstance(type, TensorType):
+                    raise VerifyException(f"{type} is not a tensor type")
+                for name in (v.name for extent in type.shape for v in extent.variables):
+                    if name not in declared:
+                        raise VerifyException(f"{type.text} uses the undeclared size {name}")
+
+    def print(self, printer: Printer) -> None:
+        def print_input(value: SSAValue) -> None:
+            printer.print_ssa_value(value)
+            printer.print_string(f": {type_of(value).text}")
+
+        printer.print_string(" @main")
+        with printer.in_parens():
+            printer.print_list(self.block.args, print_input)
+        if self.sizes.data:
+            printer.print_string(" sizes")
+            self.sizes.print_parameter(printer)
+        if self.arena is not None:
+            printer.print_string(f" arena({self.arena.data[0]})")
+        printer.print_string(" ")
+        printer.print_region(self.body, print_entry_block_args=False)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        def parse_input() -> Parser.Argument:
+            argument = parser.parse_argument(expect_type=False)
+            parser.parse_punctuation(":")
+            return argument.resolve(parse_tensor_type(parser))
+
+        parser.parse_symbol_name()
+        inputs = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parse_input)
+        sizes = SizesAttr.parse_parameter(parser) if parser.parse_optional_keyword("sizes") else ()
+        arena = None
+        if parser.parse_optional_keyword("arena"):
+            with parser.in_parens():
+                arena = ExprsAttr((parse_expr(parser),))
+        function = cls(parser.parse_region(inputs).detach_block(0), sizes)
+        function.arena = arena
+        return function
+
+
+class StoredOp(IRDLOperation):
+    """A tensor whose numbers stay out of the IR, in a table under `key`."""
+
+    key = prop_def(StringAttr)
+    result = result_def(TensorType)
+    traits = traits_def(Pure())
+
+    def __init__(self, key: str, type: TensorType) -> None:
+        super().__init__(result_types=[type], properties={"key": StringAttr(key)})
+
+    def verify_(self) -> None:
+        if any(extent.constant is None for extent in self.result.type.shape):
+            raise VerifyException(f"{self.name} needs a static shape")
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_string_literal(self.key.data)
+        printer.print_string(f" : {self.result.type.text}")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        key = parse_text(parser)
+        parser.parse_punctuation(":")
+        return cls(key, parse_tensor_type(parser))
+
+
+@irdl_op_definition
+class WeightOp(StoredOp):
+    """A constant."""
+
+    name = "graph.weight"
+
+
+@irdl_op_definition
+class StateOp(StoredOp):
+    """A buffer that the model writes. It keeps its value between calls; the table has the first."""
+
+    name = "graph.state"
+
+    traits = traits_def(HasParent(FuncOp))
+
+
+@irdl_op_definition
+class WriteOp(IRDLOperation):
+    """Overwrites an input or a state. Writes come last, and none may read what was overwritten."""
+
+    name = "graph.write"
+
+    value = operand_def(TensorType)
+    target = operand_def(TensorType)
+    traits = traits_def(HasParent(FuncOp))
+
+    def __init__(self, value: SSAValue, target: SSAValue) -> None:
+        super().__init__(operands=[value, target])
+
+    def verify_(self) -> None:
+        if not isinstance(self.target.owner, Block | StateOp):
+            raise VerifyException("only an input or a state can be written")
+        if self.value.type != self.target.type:
+            raise VerifyException("a write cannot change a shape or a dtype")
+        if not isinstance(self.next_op, WriteOp | ReturnOp):
+            raise VerifyException("writes come just before graph.return")
+        from .. import aliases  # which is written in terms of this file's ops
+
+        if len(aliases.overwrites(self.target)) > 1:
+            raise VerifyException("a tensor is written at most once")
+        if aliases.is_read_from(self, self.target):
+            raise VerifyException("memory is read after it was written; read a clone of it")
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_list(self.operands, printer.print_ssa_value, " to ")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        value = parse_value(parser)
+        parser.parse_keyword("to")
+        return cls(value, parse_value(parser))
+
+
+@irdl_op_definition
+class ReturnOp(EndOp):
+    name = "graph.return"
+
+    traits = traits_def(HasParent(FuncOp))

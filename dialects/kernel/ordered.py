@@ -1,0 +1,124 @@
+"""The kernels whose elements cannot be computed one by one, each on its own."""
+
+from __future__ import annotations
+
+from typing import ClassVar, Literal, Self, TypeAlias, get_args
+
+from xdsl.dialects.builtin import IntegerType, StringAttr, i64
+from xdsl.ir import Attribute, Block, SSAValue
+from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+from ..index import Shape
+from ..syntax import ExprsAttr, parse_expr, parse_value
+from ..tensor import DType, TensorType
+from .indexing import IndexOp, PositionOp
+from .kernels import TensorOp
+from .loops import parse_axes, parse_body
+from .reductions import Combiner
+
+ScanMode: TypeAlias = Literal[Combiner, "logsumexp"]
+ScatterMode: TypeAlias = Literal[Combiner, "set", "distinct"]
+SortMode: TypeAlias = Literal["stable", "stable_if_long", "unstable", "unordered", "nth"]
+
+
+def _require_mode(mode: StringAttr, modes: object) -> None:
+    if mode.data not in get_args(modes):
+        raise VerifyException(f"{mode.data} is none of {', '.join(get_args(modes))}")
+
+
+@irdl_op_definition
+class ScanOp(TensorOp):
+    """The running sums, or other reductions, along the last axis of what the body yields."""
+
+    name = "kernel.scan"
+
+    mode = prop_def(StringAttr)
+
+    def verify_body(self) -> None:
+        super().verify_body()
+        _require_mode(self.mode, ScanMode)
+        if not self.axes:
+            raise VerifyException("a scan needs an axis")
+
+
+@irdl_op_definition
+class ScatterOp(TensorOp):
+    """`base` with some elements set, or combined with a value, in the order of the axes.
+
+    The body yields a row-major position in `base`, in bounds by construction, and a value. With
+    `distinct`, the positions follow from the axes and none comes twice, so any order will do.
+    """
+
+    name = "kernel.scatter"
+    YIELDS: ClassVar[int] = 2
+
+    base = operand_def(TensorType)
+    mode = prop_def(StringAttr)
+
+    @classmethod
+    def into(cls, base: SSAValue, extents: Shape, block: Block, **properties: Attribute) -> Self:
+        op = cls.over(extents, block, [base.type], **properties)
+        op.operands = [base]
+        return op
+
+    def verify_body(self) -> None:
+        _require_mode(self.mode, ScatterMode)
+        yields = [value.type for value in self.yielded]
+        if self.result.type != self.base.type or yields != [i64, self.result.type.dtype.scalar]:
+            raise VerifyException("a scatter yields an i64 and an element of its base")
+        if self.mode.data == "distinct":
+            position = self.yielded[0].owner
+            if not isinstance(position, IndexOp) or any(
+                isinstance(axis.owner, PositionOp) for axis in position.axes
+            ):
+                raise VerifyException("distinct positions are a kernel.index of the axes")
+
+    def print_clauses(self, printer: Printer) -> None:
+        printer.print_string(" over ")
+        printer.print_ssa_value(self.base)
+        self.print_home(printer)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        mode = cls.parse_mode(parser)
+        axes, extents = parse_axes(parser)
+        parser.parse_keyword("over")
+        base, home = parse_value(parser), cls.parse_home(parser)
+        return cls.into(base, extents, parse_body(parser, axes), **mode, **home)
+
+
+@irdl_op_definition
+class SortOp(TensorOp):
+    """The positions along the last axis, from that of the least integer that the body yields up.
+
+    The mode says which of PyTorch's sorts it breaks ties like. With `first`, only so many positions
+    count. If `unordered` they may be in any order, and if `nth`, all but the last of them.
+    """
+
+    name = "kernel.sort"
+
+    mode = prop_def(StringAttr)
+    first = opt_prop_def(ExprsAttr)
+
+    def verify_body(self) -> None:
+        _require_mode(self.mode, SortMode)
+        is_integer = isinstance(self.yielded[0].type, IntegerType)
+        if (
+            not self.axes
+            or not is_integer
+            or self.result.type != TensorType.of(DType.i64, self.extents)
+        ):
+            raise VerifyException("a sort needs an axis, yields integers and gives i64")
+
+    def print_clauses(self, printer: Printer) -> None:
+        if self.first is not None:
+            printer.print_string(f" first {self.first.data[0]}")
+        super().print_clauses(printer)
+
+    @staticmethod
+    def parse_clauses(parser: Parser) -> dict[str, Attribute]:
+        is_partial = parser.parse_optional_keyword("first")
+        return {"first": ExprsAttr((parse_expr(parser),))} if is_partial else {}
