@@ -138,7 +138,7 @@ class _Function:
         head, body, done = (b.append_basic_block(f"while{part}") for part in ("", ".body", ".done"))
         b.branch(head)
         b.position_at_end(head)
-        b.cbranch(*self._block(op.before_region.block, []), body, done)
+        b.cbranch(self._block(op.before_region.block, [])[0], body, done)
         b.position_at_end(body)
         self._block(op.after_region.block, [])
         b.branch(head)

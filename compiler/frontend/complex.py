@@ -94,8 +94,8 @@ def import_complex(
     if name.startswith("_fft"):
         if isinstance(input := arguments["input"], Complex):
             arguments["input"] = input.real, input.imag
-        results = append_operator(g, node, arguments, types * (1 + example.is_complex()))
-        return Complex(*results) if example.is_complex() else results[0]
+        results = append_operator(g, node, arguments, types * (1 + examples[0].is_complex()))
+        return Complex(*results) if len(results) == 2 else results[0]
 
     real, imag = (append_operator(g, node, _part(g, arguments, p), types) for p in ("real", "imag"))
     if not examples[0].is_complex():

@@ -74,7 +74,8 @@ class ControlFlow:
 
         def with_condition(values: Sequence[SSAValue]) -> list[SSAValue]:
             with self.numbers.scope():
-                return [g.cast(*self.inline(test, [*values, *constants]), DType.bool), *values]
+                (goes_on,) = self.inline(test, [*values, *constants])
+                return [g.cast(goes_on, DType.bool), *values]
 
         initial = with_condition(first)
         block = Block(arg_types=list(map(type_of, initial)))

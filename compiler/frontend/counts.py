@@ -21,8 +21,9 @@ def _index(g: GraphBuilder, input: SSAValue, indices: list[SSAValue | None]) -> 
 
 def _slice(g: GraphBuilder, input: SSAValue, dim: int, start: Any, end: Any, step: Any) -> Expr:
     extent = shape_of(input)[dim]
-    is_open = end is None or (isinstance(end, int) and end >= 1 << 62)
-    last = extent if is_open else minimum(from_start(end, extent), extent)
+    if end is None or (isinstance(end, int) and end >= 1 << 62):
+        end = extent
+    last = minimum(from_start(end, extent), extent)
     return ceil_div(maximum(last - from_start(start or 0, extent), 0), step)
 
 

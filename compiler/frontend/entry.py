@@ -11,8 +11,9 @@ from ...runtime.signature import Signature
 from .capture import capture
 from .importer import import_graph
 from .interface import Interface
-from .size_one import admit_size_one, drop_needless_guards
+from .size_one import drop_needless_guards, extend_ranges
 from .sizes import Sizes
+from .trial import Trial
 
 
 def import_model(
@@ -26,7 +27,8 @@ def import_model(
     interface = Interface(captured)
     sizes = Sizes(captured, interface.inputs)
     function, guards = import_graph(captured.program, interface.inputs, sizes, compilation.weights)
-    compilation.remarks += admit_size_one(captured, interface.inputs, sizes)
-    drop_needless_guards(captured, interface.inputs, sizes, guards)
+    trial = Trial(captured, interface.inputs, sizes)
+    compilation.remarks += extend_ranges(trial)
+    drop_needless_guards(trial, guards)
     function.sizes = SizesAttr(tuple(sizes.ranges.values()))
     return ModuleOp([function]), interface.signature(function, sizes)

@@ -99,7 +99,7 @@ def prepare_examples(
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *given)
     args, kwargs = examples = pytree.tree_map(_own_copy, given)
     try:
-        named = inspect.signature(module.forward).bind(*args, **examples[1]).arguments
+        bound = inspect.signature(module.forward).bind(*args, **examples[1])
     except TypeError as error:
         raise CompileError(
             f"The example inputs do not fit the model: {error}. "
@@ -107,8 +107,10 @@ def prepare_examples(
         ) from None
 
     requests: dict[int, AxisRequests] = {}
+    if isinstance(dynamic_shapes, dict):
+        dynamic_shapes = _by_parameter(bound, dynamic_shapes)
     if isinstance(dynamic_shapes, dict | tuple | list):
-        dynamic_shapes = _read_requests(named, dynamic_shapes, requests)
+        dynamic_shapes = _read_requests(bound.arguments, dynamic_shapes, requests)
     elif not isinstance(dynamic_shapes, torch.export.AdditionalInputs | None):
         raise CompileError(f"dynamic_shapes cannot be a {type(dynamic_shapes).__name__}. {_HOW}")
     leaves, structure = pytree.tree_flatten(examples)
@@ -135,6 +137,23 @@ def _own_copy(leaf: Any) -> Any:
             "Example inputs must be dense tensors on the CPU. Use .cpu() or .to_dense()."
         )
     return leaf.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _by_parameter(bound: inspect.BoundArguments, by_name: dict[str, Any]) -> dict[str, Any]:
+    """Export wants an entry for every parameter, and those of `**kwargs` in one."""
+    by_name = dict(by_name)
+
+    def take(name: str, value: Any) -> Any:
+        return by_name.pop(name) if name in by_name else pytree.tree_map(lambda _: None, value)
+
+    entries = {
+        name: {key: take(key, item) for key, item in value.items()}
+        if bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+        and name not in by_name
+        else take(name, value)
+        for name, value in bound.arguments.items()
+    }
+    return entries | by_name
 
 
 def _read_requests(

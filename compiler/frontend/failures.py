@@ -76,7 +76,8 @@ def _without_dumps() -> Iterator[None]:
         for logger in map(logging.getLogger, _LOGGERS_OF_FAILURES):
             logger.addFilter(drop)
             undo.callback(logger.removeFilter, drop)
-        if "print" not in (names := vars(_trace)):
+        names: Any = vars(_trace)
+        if "print" not in names:
             names["print"] = lambda *_, **__: None
             undo.callback(names.pop, "print")
         yield

@@ -144,7 +144,7 @@ class _Importer:
         types = list(map(self.numbers.type, example if several else [example]))
         if isinstance(number := arguments.get(_FILLS.get(name, "")), SSAValue):
             return self.g.call("_to_copy", types[0].dtype, types[0].shape, input=number)
-        results = append_operator(self.g, node, arguments, types) if types else ()
+        results = append_operator(self.g, node, arguments, types) if types else []
         return results if several else results[0]
 
     def _assert_sizes(self, node: Node) -> None:

@@ -1,201 +1,88 @@
-"""Decides whether a dynamic size may be 1.
+"""Decides whether a dynamic size, or one that is derived from it, may be 1.
 
-Export traces as if every dynamic size were at least 2, and records nothing about that. Most graphs
-hold at 1 too, but not those from `x.squeeze()`, `x[:, :2]` or `if len(x) == 1`. So the graph is
-run at size 1, in PyTorch. Each tensor must get the shape that its type promises, and the results
-must be the model's. Otherwise the range starts at 2.
-
-That a derived size, such as a feature map's height, is not 1 is recorded as a guard. It is dropped
-after the same trial.
+Export traces as if none were. It starts the ranges so high, or records guards such as
+`h // 32 != 1`. Most graphs hold at 1 too, but not those from `x.squeeze()`, `x[:, :2]` or
+`if len(x) == 1`. So a range is extended, and a guard dropped, only after a trial at those sizes.
 """
 
-import copy
-import re
-from collections.abc import Sequence
+from bisect import bisect_left
 from contextlib import suppress
 from dataclasses import replace
-from operator import attrgetter
-from typing import Any
 
 import numpy as np
-import torch
-from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
-from torch.fx import Interpreter, Node
-from torch.utils import _pytree as pytree
 from xdsl.rewriter import Rewriter
 
-from ...dialects.graph import RequireOp, SizeRange
-from ...dialects.index import Var
-from ...dialects.source import Source
+from ...dialects.graph import RequireOp
+from ...dialects.index import Expr, Var
 from ...lowering.compilation import Remark
-from .calls import Unsupported
-from .capture import Captured, unchanged
-from .examples import resized
-from .inputs import TensorInput
-from .locations import source_of
-from .sizes import Sizes, as_affine
-from .stored import STATE_WRITES
+from .trial import Differs, Trial
 
-_MOST_STEPS_SEARCHED = 1024
+# A guard that fails only within half as many steps of the least sizes is about small sizes.
+_STEPS_SEARCHED = 2048
 
 
-class _Differs(Exception):
-    def __init__(self, why: str, source: Source) -> None:
-        self.why, self.source = why, source
-
-
-def admit_size_one(captured: Captured, inputs: Sequence[TensorInput], sizes: Sizes) -> list[Remark]:
-    """Extends the ranges in `sizes` down to 1 where that is right, and says where it is not."""
+def extend_ranges(trial: Trial) -> list[Remark]:
+    """Lowers each range as far as is right and was asked for, and says where it cannot."""
     remarks: list[Remark] = []
-    admitted: list[str] = []
-    for name in (name for name, wanted in sizes.may_be_one.items() if wanted):
-        try:
-            _try_out(captured, inputs, sizes, {name: 1})
-            if admitted:
-                _try_out(captured, inputs, sizes, dict.fromkeys([*admitted, name], 1))
-        except _Differs as difference:
-            message = f'"{name}" cannot be 1: {difference.why}'
-            remarks.append(Remark("import", False, message, difference.source.file_and_line))
+    ranges, lowered = trial.sizes.ranges, {}
+    for name, wanted in trial.sizes.least_wanted.items():
+        least = ranges[name].least
+        if wanted >= least or (least > 2 and trial.captured.module is None):
             continue
-        admitted.append(name)
-        sizes.ranges[name] = replace(sizes.ranges[name], least=1)
+
+        def difference(value: int) -> Differs | None:
+            try:
+                trial.run({name: value})
+                if lowered:
+                    trial.run(lowered | {name: value})
+            except Differs as found:
+                return found
+            return None
+
+        if (found := difference(least - 1)) is not None:
+            message = f'"{name}" cannot be {least - 1}: {found.why}'
+            remarks.append(Remark("import", False, message, found.source.file_and_line))
+            continue
+        below = range(wanted, least - 1)
+        lowered[name] = wanted + bisect_left(below, True, key=lambda n: difference(n) is None)
+        ranges[name] = replace(ranges[name], least=lowered[name])
     return remarks
 
 
-def drop_needless_guards(
-    captured: Captured, inputs: Sequence[TensorInput], sizes: Sizes, guards: dict[RequireOp, str]
-) -> None:
-    """Only with the model at hand: the guard may stand for a branch that the graph lacks."""
-    doubted = [
-        op
-        for op, text in guards.items()
-        if re.fullmatch(r"[^%]* != \d+", text) and op.is_known_ahead
-    ]
-    while doubted and captured.module is not None:
-        names = {v.name for op in doubted for v in op.slack.data[0].variables}
-        points = _smallest_sizes([sizes.ranges[name] for name in sorted(names)])
-        breaks = {op: op.slack.data[0].evaluate(points) < 0 for op in doubted}
-        broken = np.flatnonzero(breaks[doubted.pop(0)])
+def drop_needless_guards(trial: Trial, guards: dict[RequireOp, str]) -> None:
+    """Only with the model at hand: a guard may stand for a branch that the graph lacks."""
+    slacks = {
+        op: op.slack.data[0] for op, text in guards.items() if "!=" in text and op.is_known_ahead
+    }
+    names = {variable.name for slack in slacks.values() for variable in slack.variables}
+    ranges = {Var(name, is_size=True): trial.sizes.ranges[name] for name in sorted(names)}
+    line = {
+        v: np.clip(np.arange(_STEPS_SEARCHED) + r.least, None, r.most) for v, r in ranges.items()
+    }
+    failing = {op: np.flatnonzero(slack.evaluate(line) < 0) for op, slack in slacks.items()}
+    doubted = [op for op, at in failing.items() if len(at) and _is_one_early_run(at)]
+
+    def smallest(slack: Expr, step: int) -> dict[Var, int]:
+        point = {variable: int(values[step]) for variable, values in line.items()}
+        for variable, size in ranges.items():
+            if slack.evaluate(point | {variable: size.least}) < 0:
+                point[variable] = size.least
+        return point
+
+    while doubted and trial.captured.module is not None:
+        first = doubted.pop(0)
         # The smallest sizes break the most guards at once. The model may need larger ones, though.
-        for at in dict.fromkeys([*broken[:1], *broken[-1:]]):
-            with suppress(_Differs):
-                _try_out(captured, inputs, sizes, {v.name: int(x[at]) for v, x in points.items()})
-                for op in (op for op, where in breaks.items() if where[at]):
+        for step in dict.fromkeys(failing[first][[0, -1]]):
+            point = smallest(slacks[first], step)
+            with suppress(Differs):
+                trial.run({variable.name: value for variable, value in point.items()})
+                broken = [op for op in doubted if slacks[op].evaluate(point) < 0]
+                for op in (first, *broken):
                     Rewriter.erase_op(op)
-                doubted = [op for op in doubted if not breaks[op][at]]
+                doubted = [op for op in doubted if op not in broken]
                 break
 
 
-def _smallest_sizes(ranges: Sequence[SizeRange]) -> dict[Var, np.ndarray]:
-    steps = np.arange(_MOST_STEPS_SEARCHED)
-    return {Var(r.name, is_size=True): np.clip(steps + r.least, None, r.most) for r in ranges}
-
-
-def _try_out(
-    captured: Captured, inputs: Sequence[TensorInput], sizes: Sizes, chosen: dict[str, int]
-) -> None:
-    if not captured.examples:
-        raise _Differs("the exported program has no example inputs to try it with", Source())
-    program, leaves = captured.program, list(captured.examples)
-    values = _example_sizes(leaves, inputs, sizes)
-    values |= {Var(name, is_size=True): value for name, value in chosen.items()}
-    for input in inputs:
-        shape = (sizes.of(extent).evaluate(values) for extent in input.node.meta["val"].shape)
-        leaves[input.leaf] = _stirred(resized(leaves[input.leaf], [max(int(n), 0) for n in shape]))
-
-    assert program.call_spec.in_spec is not None
-    args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
-    checker = _ShapeChecker(program.graph_module, sizes, values)
-    try:
-        with torch.no_grad():
-            given, stored = iter(leaves), {**program.state_dict, **program.constants}
-            specs = program.graph_signature.input_specs
-            operands = [stored[spec.target] if spec.target else next(given) for spec in specs]
-            results = checker.run(*operands, enable_io_processing=False)
-            if captured.module is None:
-                return
-            by_name = {input.node.name: leaves[input.leaf] for input in inputs}
-            expected = _run_model(captured.module, program, args, kwargs, by_name)
-    except Exception as error:  # whatever goes wrong at size 1 is a reason to leave it out
-        why = error.why if isinstance(error, _Differs) else "PyTorch fails at that size"
-        raise _Differs(why, checker.source) from error
-    if len(results) != len(expected) or not all(map(_agree, results, expected)):
-        raise _Differs("the model then differs from its exported graph", checker.source)
-
-
-def _run_model(
-    model: torch.nn.Module, program: ExportedProgram, args: Any, kwargs: Any, inputs: dict[str, Any]
-) -> list[Any]:
-    """What the graph should give: the last value of all that is written, and then the results."""
-    specs = program.graph_signature.output_specs
-    writes = [(s.kind, s.target or "") for s in specs if s.kind is not OutputKind.USER_OUTPUT]
-    with unchanged(model):
-        for path, module in model.named_modules():  # the model writes to copies, which are dropped
-            for key, buffer in module._buffers.items():
-                module._buffers[key] = None if buffer is None else buffer.clone()
-            for key, parameter in module._parameters.items():
-                if (OutputKind.PARAMETER_MUTATION, f"{path}.{key}".lstrip(".")) in writes:
-                    module._parameters[key] = copy.deepcopy(parameter)
-        results = pytree.tree_leaves(model(*args, **kwargs))
-        written = [
-            attrgetter(name)(model) if kind in STATE_WRITES else inputs[name]
-            for kind, name in writes
-        ]
-    return written + results
-
-
-def _stirred(example: torch.Tensor) -> torch.Tensor:
-    """Examples are often all zeros or all ones, on which different formulas agree."""
-    stirred = example.detach().clone(memory_format=torch.contiguous_format)
-    if stirred.is_floating_point():
-        stirred += torch.rand(stirred.shape, generator=torch.Generator().manual_seed(0))
-    return stirred
-
-
-def _example_sizes(
-    leaves: list[Any], inputs: Sequence[TensorInput], sizes: Sizes
-) -> dict[Var, int]:
-    values: dict[Var, int] = {}
-    for input in inputs:
-        shapes = input.node.meta["val"].shape, leaves[input.leaf].shape
-        for symbolic, extent in zip(*shapes, strict=True):
-            if (found := as_affine(sizes.of(symbolic))) is not None:
-                size, scale, offset = found
-                values[size] = (extent - offset) // scale
-    return values
-
-
-class _ShapeChecker(Interpreter):
-    def __init__(self, module: torch.fx.GraphModule, sizes: Sizes, values: dict[Var, int]) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-        self.sizes, self.values, self.source = sizes, values, Source()
-
-    def run_node(self, n: Node) -> Any:
-        if n.op == "call_function":
-            self.source = source_of(n)
-        result = super().run_node(n)
-        if isinstance(result, torch.Tensor):
-            promised = n.meta["val"].shape
-            if len(promised) != result.ndim or not all(map(self._is, promised, result.shape)):
-                raise _Differs(f"{n.target} then gives the shape {list(result.shape)}", self.source)
-        return result
-
-    def _is(self, promised: Any, extent: int) -> bool:
-        try:
-            return self.sizes.of(promised).evaluate(self.values) == extent
-        except Unsupported:  # it is found during the call
-            return True
-
-
-def _agree(ours: Any, theirs: Any) -> bool:
-    if not isinstance(ours, torch.Tensor) or not isinstance(theirs, torch.Tensor):
-        return type(ours) is type(theirs) and ours == theirs
-    if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
-        return False
-    if not theirs.is_floating_point() or not theirs.numel():
-        return torch.equal(ours, theirs)
-    largest = float(theirs.nan_to_num(0, 0, 0).abs().max())
-    rounding = max(1e-5, 4 * torch.finfo(theirs.dtype).eps)
-    return torch.allclose(ours, theirs, rtol=0, atol=rounding * largest, equal_nan=True)
+def _is_one_early_run(steps: np.ndarray) -> bool:
+    """Unlike `n % 3 != 0`, for which no few trials could speak."""
+    return steps[-1] < _STEPS_SEARCHED // 2 and steps[-1] - steps[0] == len(steps) - 1

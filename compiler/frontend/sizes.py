@@ -67,7 +67,7 @@ class Sizes:
 
     def __init__(self, captured: Captured, inputs: Sequence[TensorInput]) -> None:
         self.ranges: dict[str, SizeRange] = {}
-        self.may_be_one: dict[str, bool] = {}
+        self.least_wanted: dict[str, int] = {}
         self.meanings: dict[str, Expr] = {}
         """For each of export's symbols."""
         self.own_sizes: dict[tuple[int, int], Expr] = {}
@@ -126,9 +126,7 @@ class Sizes:
         most = min(size.most or math.inf, most, asked_most)
         least = max(size.least, least, asked_least)
         self.ranges[known] = SizeRange(known, least, None if most == math.inf else int(most))
-        self.may_be_one[known] = (
-            self.may_be_one.get(known, True) and least == 2 and asked_least <= 1
-        )
+        self.least_wanted[known] = max(self.least_wanted.get(known, 1), asked_least)
         return index.size(known)
 
     def _new_size(self, name: str, least: int) -> str:

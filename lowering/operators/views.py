@@ -110,7 +110,7 @@ def strided_index(
     """Where the elements of a strided view lie. The frontend has put `storage` in memory order."""
 
     def position(*i: Index) -> Expr:
-        return sum((at * step for at, step in zip(i, stride, strict=True)), Expr.of(offset or 0))
+        return Expr.of(sum(at * step for at, step in zip(i, stride, strict=True)) + (offset or 0))
 
     if product(size) != 0:
         storage.builder.require(offset or 0, "a view that starts inside its tensor")

@@ -198,3 +198,21 @@ def test_a_range_that_the_model_cannot_serve():
     assert "n in 1 to 50" in stepwell.compile(function, r(9), None, [[Dim("n")]]).stages["import"]
     with pytest.raises(CompileError, match='allows "n" only from 2 to 50'):
         stepwell.compile(function, r(9), None, [[Dim("n", max=60)]])
+
+
+def test_axes_of_keyword_arguments_and_inputs_left_out():
+    def function(x, scale, **more):
+        return x * scale + more["y"]
+
+    example = {"x": r(3), "scale": 2, "y": r(3), "unused": r(2)}
+    compiled = stepwell.compile(function, (), example, {"x": ["n"], "y": ["n"]})
+    assert_matches(compiled, function, **example | {"x": r(5), "y": r(5)})
+
+
+def test_a_range_reaches_down_to_an_output_of_size_one():
+    model = nn.Sequential(nn.Conv1d(1, 4, 10, 5), nn.Conv1d(4, 4, 3, 2), nn.Flatten())
+    compiled = stepwell.compile(model, r(2, 1, 99), None, [{0: "batch", 2: "samples"}])
+    for batch, samples in ((1, 20), (3, 20), (1, 29), (2, 30)):
+        assert_matches(compiled, model, r(batch, 1, samples))
+    with pytest.raises(InputError, match="19"):
+        compiled(r(1, 1, 19))

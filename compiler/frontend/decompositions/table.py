@@ -47,6 +47,6 @@ def decompositions() -> Any:
     packets = (getattr(aten, name.partition(".")[2]) for name in _ROUNDED_AS_IN_EAGER)
     for whole in (*_WHOLE, *(op for packet in packets for op in packet.op_overloads())):
         table.pop(whole, None)
-    borrowed = get_decompositions([getattr(aten, name) for name in _BORROWED])
+    borrowed: Any = get_decompositions([getattr(aten, name) for name in _BORROWED])
     table.update({op: f for op, f in borrowed.items() if not op._schema.is_mutable} | _OWN)
     return table

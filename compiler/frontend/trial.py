@@ -1,0 +1,165 @@
+"""Runs the exported graph in PyTorch, at sizes that export has not vouched for.
+
+Each tensor must get the shape that its type promises, and the results must be the model's.
+"""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import Interpreter, Node
+from torch.utils import _pytree as pytree
+
+from ...dialects.index import Var
+from ...dialects.source import Source
+from .calls import Unsupported
+from .capture import Captured, unchanged
+from .examples import resized
+from .inputs import TensorInput
+from .locations import source_of
+from .sizes import Sizes, as_affine
+from .stored import STATE_WRITES
+
+# Of the largest output. Decomposed operators round differently, and a deep model adds that up.
+_SURELY_ROUNDING, _PERHAPS_ROUNDING = 1e-5, 1e-3
+
+
+class Differs(Exception):
+    def __init__(self, why: str, source: Source) -> None:
+        self.why, self.source = why, source
+
+
+@dataclass
+class Trial:
+    captured: Captured
+    inputs: Sequence[TensorInput]
+    sizes: Sizes
+
+    def run(self, chosen: Mapping[str, int]) -> None:
+        """Raises `Differs`. The other sizes are those of the example."""
+        error, source = self._error_at(chosen)
+        if error > _SURELY_ROUNDING and (
+            error > _PERHAPS_ROUNDING or error > 10 * self._usual_error
+        ):
+            raise Differs("the model then differs from its exported graph", source)
+
+    @cached_property
+    def _usual_error(self) -> float:
+        return self._error_at({})[0]
+
+    def _error_at(self, chosen: Mapping[str, int]) -> tuple[float, Source]:
+        captured, inputs, sizes = self.captured, self.inputs, self.sizes
+        if not captured.examples:
+            raise Differs("the exported program has no example inputs to try it with", Source())
+        program, leaves = captured.program, list(captured.examples)
+        values = _example_sizes(leaves, inputs, sizes)
+        values |= {Var(name, is_size=True): value for name, value in chosen.items()}
+        for input in inputs:
+            shape = (sizes.of(extent).evaluate(values) for extent in input.node.meta["val"].shape)
+            leaves[input.leaf] = _stirred(
+                resized(leaves[input.leaf], [max(int(n), 0) for n in shape])
+            )
+
+        assert program.call_spec.in_spec is not None
+        args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+        checker = _ShapeChecker(program.graph_module, sizes, values)
+        try:
+            with torch.no_grad():
+                given, stored = iter(leaves), {**program.state_dict, **program.constants}
+                specs = program.graph_signature.input_specs
+                operands = [stored[spec.target] if spec.target else next(given) for spec in specs]
+                results = checker.run(*operands, enable_io_processing=False)
+                if captured.module is None:
+                    return 0, checker.source
+                by_name = {input.node.name: leaves[input.leaf] for input in inputs}
+                expected = _run_model(captured.module, program, args, kwargs, by_name)
+        except Exception as error:  # whatever goes wrong at size 1 is a reason to leave it out
+            why = error.why if isinstance(error, Differs) else "PyTorch fails at that size"
+            raise Differs(why, checker.source) from error
+        errors = map(_error, results, expected) if len(results) == len(expected) else [math.inf]
+        return max(errors, default=0), checker.source
+
+
+def _run_model(
+    model: torch.nn.Module, program: ExportedProgram, args: Any, kwargs: Any, inputs: dict[str, Any]
+) -> list[Any]:
+    """What the graph should give: the last value of all that is written, and then the results."""
+    specs = program.graph_signature.output_specs
+    writes = [(s.kind, s.target or "") for s in specs if s.kind is not OutputKind.USER_OUTPUT]
+    with unchanged(model):
+        for path, module in model.named_modules():  # the model writes to copies, which are dropped
+            for key, buffer in module._buffers.items():
+                module._buffers[key] = None if buffer is None else buffer.clone()
+            for key, parameter in module._parameters.items():
+                if (OutputKind.PARAMETER_MUTATION, f"{path}.{key}".lstrip(".")) in writes:
+                    module._parameters[key] = copy.deepcopy(parameter)
+        results = pytree.tree_leaves(model(*args, **kwargs))
+        written = [
+            attrgetter(name)(model) if kind in STATE_WRITES else inputs[name]
+            for kind, name in writes
+        ]
+    return written + results
+
+
+def _stirred(example: torch.Tensor) -> torch.Tensor:
+    """Examples are often all zeros or all ones, on which different formulas agree."""
+    stirred = example.detach().clone(memory_format=torch.contiguous_format)
+    if stirred.is_floating_point():
+        stirred += torch.rand(stirred.shape, generator=torch.Generator().manual_seed(0))
+    return stirred
+
+
+def _example_sizes(
+    leaves: list[Any], inputs: Sequence[TensorInput], sizes: Sizes
+) -> dict[Var, int]:
+    values: dict[Var, int] = {}
+    for input in inputs:
+        shapes = input.node.meta["val"].shape, leaves[input.leaf].shape
+        for symbolic, extent in zip(*shapes, strict=True):
+            if (found := as_affine(sizes.of(symbolic))) is not None:
+                size, scale, offset = found
+                values[size] = (extent - offset) // scale
+    return values
+
+
+class _ShapeChecker(Interpreter):
+    def __init__(self, module: torch.fx.GraphModule, sizes: Sizes, values: dict[Var, int]) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.sizes, self.values, self.source = sizes, values, Source()
+
+    def run_node(self, n: Node) -> Any:
+        if n.op == "call_function":
+            self.source = source_of(n)
+        result = super().run_node(n)
+        if isinstance(result, torch.Tensor):
+            promised = n.meta["val"].shape
+            if len(promised) != result.ndim or not all(map(self._is, promised, result.shape)):
+                raise Differs(f"{n.target} then gives the shape {list(result.shape)}", self.source)
+        return result
+
+    def _is(self, promised: Any, extent: int) -> bool:
+        try:
+            return self.sizes.of(promised).evaluate(self.values) == extent
+        except Unsupported:  # it is found during the call
+            return True
+
+
+def _error(ours: Any, theirs: Any) -> float:
+    """The largest difference over the largest value, beyond a few roundings of the result."""
+    if not isinstance(ours, torch.Tensor) or not isinstance(theirs, torch.Tensor):
+        return 0 if type(ours) is type(theirs) and ours == theirs else math.inf
+    if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
+        return math.inf
+    differs = (ours != theirs) & ~(ours.isnan() & theirs.isnan())
+    if not theirs.is_floating_point() or not differs.any():
+        return math.inf if differs.any() else 0
+    error = (ours - theirs)[differs].double().abs().max() / theirs.nan_to_num(0, 0, 0).abs().max()
+    return float(error.nan_to_num(math.inf, math.inf)) - 4 * torch.finfo(theirs.dtype).eps
