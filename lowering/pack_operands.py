@@ -15,8 +15,9 @@ from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint
 
-from ..dialects.index import Expr, ceil_div, flatten, minimum
-from ..dialects.kernel import ContractOp, LoadOp, MapOp
+from ..dialects.graph import RepeatOp
+from ..dialects.index import Expr, ceil_div, flatten, minimum, size
+from ..dialects.kernel import ContractOp, LoadOp, MapOp, kernel_of
 from .axes import Axes, ProductAxes, extent_of
 from .compilation import Compilation, weight_name
 from .kernel_builder import KernelBuilder, Tensor
@@ -39,15 +40,18 @@ class PackRightFactor(Rewrite):
         _, rows, columns = roles.extents
         dtype = contract.rhs.source_type.dtype
         width = choose_panel_width(self.compilation.target, dtype, rows, columns)
-        packed = self._pack_weight(contract, roles, width, rewriter)
+        rounds = _rounds_read_by(contract.rhs)
+        packed = self._pack_weight(contract, roles, rounds, width, rewriter)
         if packed is None:
             packed = _pack_at_run_time(KernelBuilder(rewriter, kernel), contract, roles, width)
+            rounds = {}
 
         def merged(role: Sequence[SSAValue]) -> Expr:
             return flatten([axes[axis] for axis in role], list(map(extent_of, role)))
 
         panel, lane = divmod(merged(roles.columns), width)
-        index = [merged(roles.batch), panel, axes[contract.axes[0]], lane]
+        batch = flatten([*rounds, merged(roles.batch)], [*rounds.values(), roles.extents[0]])
+        index = [batch, panel, axes[contract.axes[0]], lane]
         terminator = contract.block.last_op
         assert terminator is not None
         load = LoadOp.of(packed, index, axes.by_variable)
@@ -55,25 +59,41 @@ class PackRightFactor(Rewrite):
         contract.packed = UnitAttr()
 
     def _pack_weight(
-        self, contract: ContractOp, roles: ProductAxes, width: int, rewriter: PatternRewriter
+        self,
+        contract: ContractOp,
+        roles: ProductAxes,
+        rounds: dict[Expr, Expr],
+        width: int,
+        rewriter: PatternRewriter,
     ) -> SSAValue | None:
         source, axes = contract.rhs.source, Axes()
         order = [*roles.batch, contract.axes[0], *roles.columns]
-        variables = [axes[axis] for axis in order]
-        offset = axes.offset(contract.rhs)
-        extents = [extent_of(axis).constant or 0 for axis in order]
+        variables = [*rounds, *(axes[axis] for axis in order)]
+        offset, leading = axes.offset(contract.rhs), len(rounds) + len(roles.batch)
+        extents = [extent.constant or 0 for extent in (*rounds.values(), *map(extent_of, order))]
         weight = self.weights.of(source)
-        if weight is None or not all(extents) or any(v.is_size for v in offset.variables):
+        sizes = {Expr.of(variable) for variable in offset.variables if variable.is_size}
+        if weight is None or not all(extents) or sizes - rounds.keys():
             return None
 
-        key = weight_name(source), offset, width, len(roles.batch), *extents
+        key = weight_name(source), offset, width, leading, *extents
         if key not in self.packed_weights:
             elements = _read(weight, offset, variables, extents)
-            batches, depth = math.prod(extents[: len(roles.batch)]), extents[len(roles.batch)]
+            batches, depth = math.prod(extents[:leading]), extents[leading]
             matrices = elements.reshape(batches, depth, -1)
             name = f"{weight_name(source)}.packed"
             self.packed_weights[key] = self.weights.store(name, _in_panels(matrices, width))
         return rewriter.insert(self.weights.op(self.packed_weights[key])).result
+
+
+def _rounds_read_by(load: LoadOp) -> dict[Expr, Expr]:
+    """The counter and the bound of the loop around, if each round reads a matrix of its own."""
+    kernel = kernel_of(load)
+    loop = kernel and kernel.parent_op()
+    if not isinstance(loop, RepeatOp) or loop.bound is None:
+        return {}
+    counter = size(loop.found.data)
+    return {counter: loop.bound.data[0]} if Axes().offset(load).depends_on(counter) else {}
 
 
 def _read(weight: np.ndarray, offset: Expr, axes: Sequence[Expr], extents: list[int]) -> np.ndarray:

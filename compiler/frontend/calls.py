@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
 
 from ...dialects.tensor import DType
 
@@ -25,6 +26,10 @@ def name_of(node: Node) -> str:
     packet = getattr(node.target, "overloadpacket", None)
     name = str(packet or getattr(node.target, "__name__", node.target))
     return "aten" + name.removeprefix("stepwell") if name.startswith("stepwell.") else name
+
+
+def graph_modules(program: ExportedProgram) -> list[GraphModule]:
+    return [module for module in program.graph_module.modules() if isinstance(module, GraphModule)]
 
 
 def outputs_of(nodes: Graph) -> Sequence[Any]:

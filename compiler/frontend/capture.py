@@ -21,10 +21,10 @@ from torch.utils import _pytree as pytree
 
 from ...errors import CompileError
 from .assignments import Assignments
-from .decompositions import decompositions, layers_as_loops, masks_broadcast
+from .decompositions import custom_operators, decompositions, layers_as_loops, masks_broadcast
 from .examples import AxisRequests, Examples, prepare_examples
 from .failures import explained
-from .functions import FunctionModule
+from .functions import FunctionModule, spell_out_keywords
 from .locations import full_stack_traces
 from .storage import addressed_inputs
 from .training import dropout_as_alias, refuse_training_modules, refuse_training_ops
@@ -115,6 +115,8 @@ def _export(module: torch.nn.Module, examples: Examples) -> ExportedProgram:
             layers_as_loops(module),
             masks_broadcast(),
         ):
+            if examples.dynamic_shapes is not None:
+                spell_out_keywords(module, examples.arguments[1])
             program = torch.export.export(
                 module, *examples.arguments, dynamic_shapes=examples.dynamic_shapes
             )
@@ -160,7 +162,13 @@ def _decompose(program: ExportedProgram) -> ExportedProgram:
         dropout_as_alias(program),
         masks_broadcast(),
     ):
-        decomposed = _remove_effect_tokens(program.run_decompositions(decompositions()))
+        decomposed = None
+        if custom := custom_operators(program):
+            with suppress(Exception):  # then they stay, and are reported as unsupported
+                decomposed = program.run_decompositions(decompositions(custom))
+        decomposed = _remove_effect_tokens(
+            decomposed or program.run_decompositions(decompositions())
+        )
     # Decomposing lists the guards anew, and so loses those of a program that came from a file.
     decomposed._guards_code = list(dict.fromkeys(program._guards_code + decomposed._guards_code))
     return decomposed

@@ -1,4 +1,4 @@
-"""`torch.cond` and `while_loop`, which become `graph.if` and `graph.repeat`."""
+"""`torch.cond` becomes `graph.if`, and `while_loop`, `scan` and `map` become `graph.repeat`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from torch.fx import Node
 from xdsl.ir import Block, SSAValue
 
 from ...dialects import graph
+from ...dialects.index import size
 from ...dialects.tensor import DType, shape_of, type_of
 from .builder import GraphBuilder
 from .calls import Unsupported
@@ -85,3 +86,42 @@ class ControlFlow:
                 raise Unsupported("a value that changes its shape")
             g.append(graph.YieldOp(following))
         return g.append(graph.RepeatOp(g.new_size_name("round"), None, initial, block))[1:]
+
+    def scan(self, node: Node) -> Sequence[SSAValue]:
+        body, first, sequences, constants = cast(Any, node.args)
+        return self._along(node, body, *map(self.read, (first, sequences, constants)))
+
+    def map_items(self, node: Node) -> Sequence[SSAValue]:
+        body, sequences, constants = cast(Any, node.args)
+        return self._along(node, body, (), self.read(sequences), self.read(constants))
+
+    def _along(
+        self,
+        node: Node,
+        body: Node,
+        first: Sequence[SSAValue],
+        sequences: Sequence[SSAValue],
+        constants: Sequence[Any],
+    ) -> Sequence[SSAValue]:
+        """Each round reads one item of the sequences, and writes one item of the later results."""
+        g, counter, carried = self.g, self.g.new_size_name("round"), len(first)
+        stacked = map(self.numbers.type, node.meta["val"][carried:])
+        initial = [*first, *(g.call("empty", t.dtype, t.shape, size=t.shape) for t in stacked)]
+        block = Block(arg_types=list(map(type_of, initial)))
+        with g.inside(block), self.numbers.scope():
+            items = [
+                g.call(
+                    "select", type_of(x).dtype, shape_of(x)[1:], input=x, dim=0, index=size(counter)
+                )
+                for x in sequences
+            ]
+            results = self.inline(body, [*block.args[:carried], *items, *constants])
+            at = g.call("scalar_tensor", DType.i64, [], s=size(counter))
+            written = [
+                g.call(
+                    "index_put", type_of(x).dtype, shape_of(x), input=x, indices=[at], values=item
+                )
+                for x, item in zip(block.args[carried:], results[carried:], strict=True)
+            ]
+            g.append(graph.YieldOp([*results[:carried], *written]))
+        return g.append(graph.RepeatOp(counter, shape_of(sequences[0])[0], initial, block))

@@ -107,10 +107,8 @@ def prepare_examples(
         ) from None
 
     requests: dict[int, AxisRequests] = {}
-    if isinstance(dynamic_shapes, dict):
-        dynamic_shapes = _by_parameter(bound, dynamic_shapes)
     if isinstance(dynamic_shapes, dict | tuple | list):
-        dynamic_shapes = _read_requests(bound.arguments, dynamic_shapes, requests)
+        dynamic_shapes = _read_requests(*_by_name(bound, dynamic_shapes), requests)
     elif not isinstance(dynamic_shapes, torch.export.AdditionalInputs | None):
         raise CompileError(f"dynamic_shapes cannot be a {type(dynamic_shapes).__name__}. {_HOW}")
     leaves, structure = pytree.tree_flatten(examples)
@@ -139,21 +137,16 @@ def _own_copy(leaf: Any) -> Any:
     return leaf.detach().clone(memory_format=torch.contiguous_format)
 
 
-def _by_parameter(bound: inspect.BoundArguments, by_name: dict[str, Any]) -> dict[str, Any]:
-    """Export wants an entry for every parameter, and those of `**kwargs` in one."""
-    by_name = dict(by_name)
-
-    def take(name: str, value: Any) -> Any:
-        return by_name.pop(name) if name in by_name else pytree.tree_map(lambda _: None, value)
-
-    entries = {
-        name: {key: take(key, item) for key, item in value.items()}
-        if bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-        and name not in by_name
-        else take(name, value)
-        for name, value in bound.arguments.items()
-    }
-    return entries | by_name
+def _by_name(bound: inspect.BoundArguments, shapes: Any) -> tuple[dict[str, Any], Any]:
+    """The arguments and their entries, with those of `**kwargs` among the others."""
+    named, parameters = dict(bound.arguments), bound.signature.parameters.values()
+    rest = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD and p.name in named), None)
+    named |= named.pop(rest) if rest else {}
+    if not isinstance(shapes, dict):
+        return named, shapes
+    shapes = dict(shapes)
+    shapes |= shapes.pop(rest) if rest in shapes and rest not in named else {}
+    return named, pytree.tree_map(lambda _: None, named) | shapes  # what is left out is static
 
 
 def _read_requests(

@@ -1,8 +1,9 @@
-"""A plain function as the module that torch.export needs."""
+"""Gives a function, or a `forward`, the form that torch.export needs."""
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from keyword import iskeyword
 from typing import Any
 
 import torch
@@ -38,3 +39,20 @@ def _named_by(function: Callable[..., Any]) -> dict[str, object]:
     except (TypeError, ValueError):  # it is no Python function, or a variable has no value yet
         return {}
     return {**variables.globals, **variables.nonlocals}
+
+
+def spell_out_keywords(module: torch.nn.Module, names: Iterable[str]) -> None:
+    """Replaces `forward`: export fails on dynamic axes that reach it through `**kwargs`."""
+    forward, signature = module.forward, inspect.signature(module.forward)
+    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    extra = [name for name in names if name not in {p.name for p in own}]
+    if not extra or not all(name.isidentifier() and not iskeyword(name) for name in extra):
+        return
+
+    @functools.wraps(forward)
+    def spelled_out(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    named = (inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in extra)
+    vars(spelled_out)["__signature__"] = signature.replace(parameters=[*own, *named])
+    module.forward = spelled_out

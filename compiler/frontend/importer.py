@@ -125,6 +125,10 @@ class _Importer:
                 return self.control.cond(node)
             case "while_loop":
                 return self.control.while_loop(node)
+            case "scan":
+                return self.control.scan(node)
+            case "map_impl":
+                return self.control.map_items(node)
             case "prims.copy_strided":  # strides are no part of a value
                 value = self._argument(node.args[0])
                 return self.g.append(aten.CloneOp(type_of(value), input=value))[0]

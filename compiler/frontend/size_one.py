@@ -6,7 +6,6 @@ Export traces as if none were. It starts the ranges so high, or records guards s
 """
 
 from bisect import bisect_left
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -31,13 +30,7 @@ def extend_ranges(trial: Trial) -> list[Remark]:
             continue
 
         def difference(value: int) -> Differs | None:
-            try:
-                trial.run({name: value})
-                if lowered:
-                    trial.run(lowered | {name: value})
-            except Differs as found:
-                return found
-            return None
+            return trial.difference({name: value}) or trial.difference(lowered | {name: value})
 
         if (found := difference(least - 1)) is not None:
             message = f'"{name}" cannot be {least - 1}: {found.why}'
@@ -51,9 +44,7 @@ def extend_ranges(trial: Trial) -> list[Remark]:
 
 def drop_needless_guards(trial: Trial, guards: dict[RequireOp, str]) -> None:
     """Only with the model at hand: a guard may stand for a branch that the graph lacks."""
-    slacks = {
-        op: op.slack.data[0] for op, text in guards.items() if "!=" in text and op.is_known_ahead
-    }
+    slacks = {op: op.slack.data[0] for op in guards if op.is_known_ahead}
     names = {variable.name for slack in slacks.values() for variable in slack.variables}
     ranges = {Var(name, is_size=True): trial.sizes.ranges[name] for name in sorted(names)}
     line = {
@@ -69,18 +60,21 @@ def drop_needless_guards(trial: Trial, guards: dict[RequireOp, str]) -> None:
                 point[variable] = size.least
         return point
 
+    def passes(point: dict[Var, int]) -> bool:
+        return trial.difference({variable.name: value for variable, value in point.items()}) is None
+
     while doubted and trial.captured.module is not None:
         first = doubted.pop(0)
+        ends = [smallest(slacks[first], step) for step in dict.fromkeys(failing[first][[0, -1]])]
+        if "!=" not in guards[first]:  # it may also keep out sizes that have no meaning
+            if all(map(passes, ends)):
+                Rewriter.erase_op(first)
         # The smallest sizes break the most guards at once. The model may need larger ones, though.
-        for step in dict.fromkeys(failing[first][[0, -1]]):
-            point = smallest(slacks[first], step)
-            with suppress(Differs):
-                trial.run({variable.name: value for variable, value in point.items()})
-                broken = [op for op in doubted if slacks[op].evaluate(point) < 0]
-                for op in (first, *broken):
-                    Rewriter.erase_op(op)
-                doubted = [op for op in doubted if op not in broken]
-                break
+        elif (point := next(filter(passes, ends), None)) is not None:
+            broken = [op for op in doubted if "!=" in guards[op] and slacks[op].evaluate(point) < 0]
+            for op in (first, *broken):
+                Rewriter.erase_op(op)
+            doubted = [op for op in doubted if op not in broken]
 
 
 def _is_one_early_run(steps: np.ndarray) -> bool:

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from ...errors import CompileError
-from .calls import named_arguments
+from .calls import graph_modules, named_arguments
 from .locations import list_places, source_of
 
 _MOST_LISTED = 5
@@ -33,7 +33,7 @@ def refuse_training_modules(model: torch.nn.Module) -> None:
 def refuse_training_ops(program: ExportedProgram) -> None:
     """Functional calls, and programs that come already exported, show it only in the graph."""
     found: list[str] = []
-    for node in (node for module in _graph_modules(program) for node in module.graph.nodes):
+    for node in (node for module in graph_modules(program) for node in module.graph.nodes):
         if not isinstance(node.target, torch._ops.OpOverload):
             continue
         name, arguments = str(node.target.overloadpacket), named_arguments(node)
@@ -50,7 +50,7 @@ def refuse_training_ops(program: ExportedProgram) -> None:
 def dropout_as_alias(program: ExportedProgram) -> Iterator[None]:
     """In eval mode, dropout returns its very input. Decomposed, it is a clone, and hides writes."""
     dropout, alias = torch.ops.aten.dropout.default, torch.ops.aten.alias.default
-    modules = _graph_modules(program)
+    modules = graph_modules(program)
     found = (module.graph.find_nodes(op="call_function", target=dropout) for module in modules)
     calls = {node: (dropout, node.args, node.kwargs) for nodes in found for node in nodes}
 
@@ -65,10 +65,6 @@ def dropout_as_alias(program: ExportedProgram) -> Iterator[None]:
         yield
     finally:
         rewrite(calls)  # the program may be the user's
-
-
-def _graph_modules(program: ExportedProgram) -> list[GraphModule]:
-    return [module for module in program.graph_module.modules() if isinstance(module, GraphModule)]
 
 
 def _refuse(parts: list[str]) -> None:

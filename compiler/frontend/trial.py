@@ -6,7 +6,7 @@ Each tensor must get the shape that its type promises, and the results must be t
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
@@ -41,14 +41,24 @@ class Trial:
     captured: Captured
     inputs: Sequence[TensorInput]
     sizes: Sizes
+    _known: dict[object, Differs | None] = field(default_factory=dict)
 
-    def run(self, chosen: Mapping[str, int]) -> None:
-        """Raises `Differs`. The other sizes are those of the example."""
+    def difference(self, chosen: Mapping[str, int]) -> Differs | None:
+        """What goes wrong, if anything. The other sizes are those of the example."""
+        if (key := frozenset(chosen.items())) not in self._known:
+            try:
+                self._known[key] = self._compare(chosen)
+            except Differs as found:
+                self._known[key] = Differs(found.why, found.source)  # without its tensors
+        return self._known[key]
+
+    def _compare(self, chosen: Mapping[str, int]) -> Differs | None:
         error, source = self._error_at(chosen)
-        if error > _SURELY_ROUNDING and (
-            error > _PERHAPS_ROUNDING or error > 10 * self._usual_error
+        if error <= _SURELY_ROUNDING or (
+            error <= _PERHAPS_ROUNDING and error <= 10 * self._usual_error
         ):
-            raise Differs("the model then differs from its exported graph", source)
+            return None
+        return Differs("the model then differs from its exported graph", source)
 
     @cached_property
     def _usual_error(self) -> float:

@@ -8,10 +8,11 @@ from xdsl.dialects import math as ops
 
 from ...dialects.aten import GemmPermuteOp
 from ...dialects.aten.call import Number
-from ...dialects.index import Expr, Index, Shape, flatten, unflatten, unpermute
+from ...dialects.index import Expr, Index, Shape, equal, flatten, unflatten, unpermute
 from ...dialects.tensor import DType
 from ..kernel_builder import Factors, Formula, KernelBuilder, Tensor
 from ..scalar import Scalar
+from .placements import padded
 from .reductions import Rows, softmax
 from .table import LOWERINGS, lowers
 
@@ -59,6 +60,28 @@ def linear(b: KernelBuilder, input: Tensor, weight: Tensor, bias: Tensor | None 
         return product if bias is None else product + bias[feature]
 
     return b.define(element)
+
+
+@lowers("grouped_mm")
+def grouped_mm(b: KernelBuilder, input: Tensor, mat2: Tensor, offs: Tensor) -> Tensor:
+    """A mixture of experts: the rows from `offs[n - 1]` below `offs[n]` meet `mat2[n]`."""
+    rows, columns = b.result.shape
+    b.check(offs, 0, rows + 1, "an offset")
+    bounds = padded(offs, [offs.shape[0] + 1], [1], 0)
+
+    def multiply(group: Expr, products: Tensor) -> list[Tensor]:
+        first = b.find_size(b.map([], lambda: bounds[group], DType.i64), "first")
+        count = b.find_size(b.map([], lambda: bounds[group + 1] - bounds[group], DType.i64), "rows")
+        part = b.map(
+            [count, columns],
+            lambda i, j: dot(b, input.shape[1], lambda k: (input[first + i, k], mat2[group, k, j])),
+        )
+        return [
+            b.scatter("distinct", products, part.shape, lambda i, j: ([first + i, j], part[i, j]))
+        ]
+
+    b.require(equal(offs.shape[0], mat2.shape[0]), "one offset for each matrix")
+    return b.repeat(mat2.shape[0], [b.fill([rows, columns], 0, b.result.dtype)], multiply)[0]
 
 
 @lowers("gemm_permute")

@@ -21,7 +21,7 @@ from .tiles import PORTS, multiply, piece_length, tile_height, tile_rows, tile_v
 # tall product with few panels still has a task for every thread.
 TILES_PER_BLOCK = 48
 # Adding n floats one by one loses up to n roundings, so a longer sum is made of partial sums.
-LONGEST_SUM = 4096
+LONGEST_SUM = 1024
 
 
 def schedule_contraction(f: KernelFunction, kernel: MapOp, contract: ContractOp) -> None:
@@ -49,7 +49,8 @@ class _Contraction:
         grid = self.batches, ceil_div(rows, block_rows), self.panels
         cycles = ceil_div(minimum(rows, block_rows) + 1, PORTS) * self.depth * self.vectors
         with b.tasks(*grid, cycles=cycles) as (batch, block, panel):
-            start = flatten([batch, panel, 0, 0], self.layout.shape)
+            point = self.roles.at(batch) | {self.contract.axes[0]: Expr()}
+            start = flatten([self.contract.rhs.index(point)[0], panel, 0, 0], self.layout.shape)
             tiles = ceil_div(piece_length(rows, block, block_rows), height)
             # While a panel is in use, its tiles together walk through the next one.
             pace = b.let(ceil_div(self.width, tiles), self.width + 1)
@@ -79,14 +80,15 @@ class _Contraction:
         zero = b.constant(0, VectorType(contract.result.type, [self.lanes]))
         slots = [(r * self.width + v.position, v) for r in range(len(rows)) for v in across]
         pieces = ceil_div(self.depth, LONGEST_SUM)
+        length = ceil_div(self.depth, pieces).constant or LONGEST_SUM
         if pieces != 1:
             for slot in slots:
                 b.store(zero, self.tile, *slot)
         with b.loop(pieces, "piece") as piece:
-            first = piece * LONGEST_SUM
+            first = piece * length
             sums = multiply(
                 b,
-                piece_length(self.depth, piece, LONGEST_SUM),
+                piece_length(self.depth, piece, length),
                 [zero] * len(slots),
                 scalars=lambda k: left(first + k),
                 vectors=lambda k: right(first + k),

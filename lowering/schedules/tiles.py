@@ -61,7 +61,7 @@ def tile_variants(b: LoopBuilder, remaining: Expr, total: Expr, height: int) -> 
     At run time, the lowest one that holds the `remaining` rows runs, or else the tallest.
     """
     if total.constant is None:
-        heights = {height, *(h for h in (1, 2, 4) if h < height)}
+        heights = {height, 1, *range(2, height, 2)}
     else:
         heights = {min(height, total.constant), total.constant % height} - {0}
     if len(heights) == 1:

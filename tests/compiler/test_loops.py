@@ -1,10 +1,11 @@
-"""Recurrent layers and `while_loop`, which become `graph.repeat`."""
+"""Recurrent layers, `while_loop`, `scan` and `map`, which become `graph.repeat`."""
 
 import pytest
 import torch
 from support import Model, assert_matches, assert_stages_parse_back, check
 from torch import nn
-from torch._higher_order_ops import while_loop
+from torch._higher_order_ops import map as map_items
+from torch._higher_order_ops import scan, while_loop
 
 import stepwell
 
@@ -73,3 +74,14 @@ def test_a_loop_in_a_loop():
         )
 
     check(model, r(6))
+
+
+def test_scan_and_map_over_any_length():
+    def model(x):
+        last, steps = scan(lambda h, item: ((h + item).tanh(), h * 2), x[0] * 0, x)
+        return last, map_items(lambda row, by: row.sort()[0] * by, steps, last)
+
+    compiled = stepwell.compile(model, r(5, 3), None, [{0: "n"}])
+    assert_stages_parse_back(compiled)
+    for length in (2, 9):
+        assert_matches(compiled, model, r(length, 3))

@@ -132,3 +132,19 @@ def test_any_name_stays_text(name):
     compiled = stepwell.compile(function, ({name: torch.arange(3)},), None, [({name: {0: name}},)])
     assert_matches(compiled, function, {name: torch.arange(5)})
     assert_stages_parse_back(compiled)
+
+
+def test_a_custom_operator_is_traced_if_it_can_be():
+    @torch.library.custom_op("tests::plain", mutates_args=())
+    def plain(x: torch.Tensor) -> torch.Tensor:
+        return x.sin() * 2
+
+    @torch.library.custom_op("tests::foreign", mutates_args=())
+    def foreign(x: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(x.numpy() * 2)
+
+    for operator in (plain, foreign):
+        operator.register_fake(torch.empty_like)
+    check(lambda x: plain(x) + 1, torch.randn(5))
+    with pytest.raises(stepwell.CompileError, match=r"tests.foreign, at test_models.py"):
+        stepwell.compile(lambda x: foreign(x), torch.randn(5))

@@ -73,6 +73,12 @@ FAMILIES = {
         ),
         text,
     ),
+    "mixtral": (
+        lambda: hf.MixtralModel(
+            hf.MixtralConfig(**ENCODER, num_key_value_heads=1, num_local_experts=4, use_cache=False)
+        ),
+        text,
+    ),
     "t5": (
         lambda: hf.T5ForConditionalGeneration(
             hf.T5Config(**SEQ2SEQ, d_kv=8, d_ff=40, num_layers=1, num_heads=3)

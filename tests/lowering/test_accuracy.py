@@ -24,6 +24,12 @@ def test_sums_are_as_accurate_as_pytorchs(dtype, length):
         assert our <= max(their, 2 * rounding)
 
 
+def test_a_long_product_is_made_of_partial_sums():
+    a, b = torch.rand(32, 3000), torch.rand(3000, 32)
+    exact = a.double() @ b.double()
+    assert (stepwell.compile(torch.mm, (a, b))(a, b) / exact - 1).square().mean().sqrt() < 4e-7
+
+
 def test_an_infinity_in_a_compensated_sum():
     x = torch.ones(3, 5000, dtype=torch.float64)
     x[0, 7], x[1, 7], x[1, 4000] = torch.inf, torch.inf, -torch.inf

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from support import INF
+from support import INF, Model
 from torch import nn
 
 from .inputs import r, special
@@ -120,5 +120,13 @@ CASES = {
     "distances": lambda: (lambda x: (torch.cdist(x, x[:2] + 1, 1.5), torch.pdist(x)), r(5, 9)),
     "spectra": lambda: (spectra, r(3, 60), r(60) / 4),
     "systems": lambda: (systems, r(2, 5, 5).double(), r(2, 5, 3).double()),
+    "experts": lambda: (
+        Model(
+            lambda m, x, ends: torch._grouped_mm(x, m.w.mT, ends).float(),
+            w=r(4, 24, 8).bfloat16().round(),
+        ),
+        r(19, 8).bfloat16().round(),
+        torch.tensor([3, 3, 17, 19], dtype=torch.int32),
+    ),
     "recurrent": lambda: (nn.LSTM(5, 7), r(4, 2, 5)),
 }

@@ -2,7 +2,15 @@
 
 from . import general, linalg
 from .counting import masks_broadcast
+from .custom import custom_operators
 from .recurrent import layers_as_loops
 from .table import decompositions
 
-__all__ = ["decompositions", "general", "layers_as_loops", "linalg", "masks_broadcast"]
+__all__ = [
+    "custom_operators",
+    "decompositions",
+    "general",
+    "layers_as_loops",
+    "linalg",
+    "masks_broadcast",
+]

@@ -1,6 +1,6 @@
 """The table that `run_decompositions` gets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -42,11 +42,12 @@ def decomposes(*overloads: Any) -> Callable[[Function], Function]:
     return register
 
 
-def decompositions() -> Any:
+def decompositions(more: Mapping[Any, Callable[..., Any]] | None = None) -> Any:
     table = torch.export.default_decompositions()
     packets = (getattr(aten, name.partition(".")[2]) for name in _ROUNDED_AS_IN_EAGER)
     for whole in (*_WHOLE, *(op for packet in packets for op in packet.op_overloads())):
         table.pop(whole, None)
     borrowed: Any = get_decompositions([getattr(aten, name) for name in _BORROWED])
     table.update({op: f for op, f in borrowed.items() if not op._schema.is_mutable} | _OWN)
+    table.update(dict(more or {}))
     return table

@@ -1,0 +1,61 @@
+"""Operators that a library or the user defines with `torch.library.custom_op`.
+
+Export keeps them whole. Most are written with PyTorch's operators, and can be traced.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._library.custom_ops import OPDEFS
+from torch.export import ExportedProgram
+
+from ..calls import graph_modules
+from .table import LIBRARY, aten, decomposes
+
+# ATen's can be traced only in bfloat16, and with aligned rows.
+LIBRARY.define("grouped_mm(Tensor input, Tensor mat2, Tensor offs) -> Tensor")
+
+
+@torch.library.register_fake("stepwell::grouped_mm", lib=LIBRARY)
+def _shape(input: Tensor, mat2: Tensor, offs: Tensor) -> Tensor:
+    return input.new_empty(input.shape[0], mat2.shape[2])
+
+
+@torch.library.impl(LIBRARY, "grouped_mm", "CPU")
+def _in_pytorch(input: Tensor, mat2: Tensor, offs: Tensor) -> Tensor:
+    """For the trial at size 1."""
+    *groups, rest = input.tensor_split(offs.tolist())
+    return torch.cat([*map(torch.mm, groups, mat2), rest.new_zeros(len(rest), mat2.shape[2])])
+
+
+@decomposes(aten._grouped_mm.default)
+def _grouped_mm(
+    input: Tensor,
+    weight: Tensor,
+    offs: Tensor | None = None,
+    bias: Any = None,
+    out_dtype: Any = None,
+) -> Any:
+    if (
+        (input.ndim, weight.ndim) != (2, 3)
+        or bias is not None
+        or out_dtype not in (None, input.dtype)
+    ):
+        return NotImplemented
+    return torch.ops.stepwell.grouped_mm(input, weight, offs)
+
+
+# These cannot be traced, but each stands in for an ATen operator.
+_STAND_INS = {"transformers::grouped_mm_fallback": _grouped_mm}
+
+
+def custom_operators(program: ExportedProgram) -> dict[Any, Callable[..., Any]]:
+    targets = {node.target for module in graph_modules(program) for node in module.graph.nodes}
+    names = {target: getattr(target, "_name", "") for target in targets}
+    return {
+        target: _STAND_INS.get(name) or OPDEFS[name]._init_fn
+        for target, name in names.items()
+        if name in OPDEFS
+    }
