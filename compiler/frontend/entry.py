@@ -1,14 +1,18 @@
 """The frontend's steps, in order."""
 
 from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 
-from ...dialects.graph import SizesAttr
-from ...lowering.compilation import Compilation
+from ...dialects.graph import FuncOp, RequireOp, SizesAttr
+from ...dialects.index import Var
+from ...errors import InputError
+from ...lowering.compilation import Compilation, Remark, Weights
 from ...runtime.signature import Signature
-from .capture import capture
+from .capture import Captured, captures, tracing
 from .importer import import_graph
 from .interface import Interface
 from .size_one import drop_needless_guards, extend_ranges
@@ -23,12 +27,46 @@ def import_model(
     dynamic_shapes: Any,
     compilation: Compilation,
 ) -> tuple[ModuleOp, Signature]:
-    captured = capture(model, args, kwargs, dynamic_shapes)
+    misfits: list[_Imported] = []
+    with tracing(), closing(captures(model, args, kwargs, dynamic_shapes)) as candidates:
+        for captured in candidates:
+            imported = _import(captured, compilation.weights)
+            if imported.takes_the_examples:
+                break
+            misfits.append(imported)
+        else:
+            imported = misfits[0]
+    compilation.remarks += imported.remarks
+    return ModuleOp([imported.function]), imported.signature
+
+
+@dataclass(frozen=True)
+class _Imported:
+    function: FuncOp
+    signature: Signature
+    remarks: list[Remark]
+    takes_the_examples: bool
+
+
+def _import(captured: Captured, weights: Weights) -> _Imported:
     interface = Interface(captured)
     sizes = Sizes(captured, interface.inputs)
-    function, guards = import_graph(captured.program, interface.inputs, sizes, compilation.weights)
+    function, guards = import_graph(captured.program, interface.inputs, sizes, weights)
     trial = Trial(captured, interface.inputs, sizes)
-    compilation.remarks += extend_ranges(trial)
+    remarks = extend_ranges(trial)
     drop_needless_guards(trial, guards)
     function.sizes = SizesAttr(tuple(sizes.ranges.values()))
-    return ModuleOp([function]), interface.signature(function, sizes)
+    signature, given = interface.signature(function, sizes), captured.given
+    fits = given is None or _takes(
+        signature, function, [given[x.leaf].shape for x in interface.inputs]
+    )
+    return _Imported(function, signature, remarks, fits)
+
+
+def _takes(signature: Signature, function: FuncOp, shapes: list[tuple[int, ...]]) -> bool:
+    try:
+        sizes = {Var(size.name, is_size=True): n for size, n in signature.solve(shapes).items()}
+    except InputError:
+        return False
+    known = (op for op in function.block.ops if isinstance(op, RequireOp) and op.is_known_ahead)
+    return all(op.slack.data[0].evaluate(sizes) >= 0 for op in known)

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -34,16 +34,20 @@ class Examples:
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return pytree.tree_unflatten(self.leaves, self.structure)
 
+    @property
+    def may_be_static(self) -> bool:
+        return any(getattr(dim, "type", None) is Dim.AUTO.type for _, _, dim in self._axes())
+
     def without_size_one(self) -> "Examples":
         """Export takes an axis of size 1 for a constant, so a dynamic one is lengthened."""
-        ones = {_root(dim, leaf, axis) for leaf, axis, dim in self._axes() if leaf.shape[axis] == 1}
-        return self._grown(lambda leaf, axis, dim: _root(dim, leaf, axis) in ones, 1)
+        ones = {_root(leaf, axis, dim) for leaf, axis, dim in self._axes() if leaf.shape[axis] == 1}
+        return self._grown(ones, 1) if ones else self
 
     def longer(self, steps: int, positions: Container[int] | None = None) -> "Examples":
         """With every dynamic size lengthened, or those that some input has at such an axis."""
         axes = (x for x in self._axes() if positions is None or x[1] in positions)
-        roots = {_root(dim, leaf, axis) for leaf, axis, dim in axes}
-        return self._grown(lambda leaf, axis, dim: _root(dim, leaf, axis) in roots, steps)
+        roots = {_root(leaf, axis, dim) for leaf, axis, dim in axes}
+        return self._grown(roots, steps)
 
     def with_ranges_left_open(self) -> "Examples":
         """Export refuses a declared range unless it can prove its own assumptions all over it."""
@@ -54,9 +58,9 @@ class Examples:
         for leaf, axes in zip(self.leaves, self.requests, strict=True):
             yield from ((leaf, axis, dim) for axis, dim in axes.items() if _is_dynamic(dim))
 
-    def _grown(self, is_chosen: Callable[..., bool], steps: int) -> "Examples":
+    def _grown(self, roots: set[object], steps: int) -> "Examples":
         shapes = {id(leaf): list(leaf.shape) for leaf, _, _ in self._axes()}
-        for leaf, axis, dim in (x for x in self._axes() if is_chosen(*x)):
+        for leaf, axis, dim in (x for x in self._axes() if _root(*x) in roots):
             scale = dim.fn(1) - dim.fn(0) if isinstance(dim, _DerivedDim) else 1
             longer = min(leaf.shape[axis] + steps * scale, asked_range(dim)[1])
             shapes[id(leaf)][axis] = max(int(longer), leaf.shape[axis])
@@ -82,7 +86,7 @@ def _is_dynamic(request: Any) -> bool:
     return isinstance(request, str | Dim) or kind in (Dim.DYNAMIC.type, Dim.AUTO.type)
 
 
-def _root(request: Any, leaf: torch.Tensor, axis: int) -> object:
+def _root(leaf: torch.Tensor, axis: int, request: Any) -> object:
     """Equal for axes whose sizes are tied by `dynamic_shapes`."""
     if isinstance(request, Dim):
         return getattr(request, "root", request).__name__

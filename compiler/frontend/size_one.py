@@ -48,7 +48,8 @@ def drop_needless_guards(trial: Trial, guards: dict[RequireOp, str]) -> None:
     names = {variable.name for slack in slacks.values() for variable in slack.variables}
     ranges = {Var(name, is_size=True): trial.sizes.ranges[name] for name in sorted(names)}
     line = {
-        v: np.clip(np.arange(_STEPS_SEARCHED) + r.least, None, r.most) for v, r in ranges.items()
+        v: np.clip(np.arange(_STEPS_SEARCHED, dtype=object) + r.least, None, r.most)
+        for v, r in ranges.items()
     }
     failing = {op: np.flatnonzero(slack.evaluate(line) < 0) for op, slack in slacks.items()}
     doubted = [op for op, at in failing.items() if len(at) and _is_one_early_run(at)]

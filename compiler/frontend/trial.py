@@ -20,8 +20,9 @@ from torch.utils import _pytree as pytree
 from ...dialects.index import Var
 from ...dialects.source import Source
 from .calls import Unsupported
-from .capture import Captured, unchanged
+from .capture import Captured
 from .examples import resized
+from .exporting import unchanged
 from .inputs import TensorInput
 from .locations import source_of
 from .sizes import Sizes, as_affine

@@ -89,11 +89,9 @@ def scatter(
     dim: int,
     index: Tensor,
     src: Tensor | None = None,
-    value: Tensor | Number = 0,
+    value: Number = 0,
     reduce: str | None = None,
 ) -> Tensor:
-    if isinstance(value, Tensor):  # a number that is computed during the call
-        src = b.map(index.shape, lambda *_: value[()], input.dtype)
     return _scatter(input, dim, index, value if src is None else src, reduce)
 
 

@@ -112,7 +112,7 @@ def _zeta(b: KernelBuilder, s: Scalar, q: Scalar) -> Scalar:
     """Hurwitz's. The terms at negative points are a difference of two series at positive ones."""
     zeta, start = partial(_zeta_of_positive, b, s), (q > 0).select(q, q - q.apply(ops.FloorOp))
     negative = s.like(-1).apply(ops.PowFOp, s) * (zeta(1 - start) - zeta(1 - q))
-    value = zeta(start) + (q > 0).select(0, negative)
+    value = zeta(start) + (q > 0).select(q - q, negative)  # PyTorch gives NaN at infinity
     is_pole = s.equals(1) | ((q <= 0) & _is_whole(q))
     return (s < 1).select(math.nan, is_pole.select(math.inf, value))
 
@@ -185,7 +185,10 @@ for order in (0, 1):
         f"special_modified_bessel_k{order}",
     )
 for function in ("j0", "j1", "y0", "y1"):
-    _special(lambda b, x, function=function: x.libm(function), f"special_bessel_{function}")
+    # x - x, since PyTorch gives NaN at the infinities.
+    _special(
+        lambda b, x, function=function: x.libm(function) + (x - x), f"special_bessel_{function}"
+    )
 
 
 def _spherical_bessel(b: KernelBuilder, x: Scalar) -> Scalar:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches, assert_stages_parse_back
+from support import assert_matches, assert_stages_parse_back, check
 from torch import nn
 from torch.export import Dim
 
@@ -216,3 +216,16 @@ def test_a_range_reaches_down_to_an_output_of_size_one():
         assert_matches(compiled, model, r(batch, 1, samples))
     with pytest.raises(InputError, match="19"):
         compiled(r(1, 1, 19))
+
+
+@pytest.mark.parametrize(
+    ("function", "example"),
+    [
+        (lambda x: x.split(3), r(5, 2)),  # a longer example would give more parts
+        (lambda x: x.chunk(5), r(5, 2)),
+        (lambda x: x + torch.ones(4, 3), r(1, 3)),  # and here it would not broadcast
+        (lambda x: x + torch.ones(2, 3), r(1, 3)),
+    ],
+)
+def test_the_example_itself_is_always_served(function, example):
+    check(function, example, dynamic_shapes=[{0: Dim.AUTO}])

@@ -31,6 +31,10 @@ def function(line):
         ("%y = aten.exp %x : f32[3, 4]\ngraph.write %x to %y", "only an input or a state"),
         ("%y = aten.alias %w : f32[6, 5]\ngraph.write %y to %w", "read after it was written"),
         ("graph.write %x to %w", "cannot change a shape"),
+        ("graph.size ?n = %x", "a single i64"),
+        ("%y = aten.nonzero %x : i64[?n, 2]", "undeclared size"),
+        ("%y = graph.repeat ?t < 3 (%h = %x) { graph.yield %w }", "take and yield"),
+        ("%y = graph.repeat ?t while (%h = %x) { graph.yield %h }", "single bool"),
         (
             "%y = aten.exp %w : f32[6, 5]\ngraph.write %y to %w\n%z = aten.exp %y : f32[6, 5]",
             "just before",

@@ -29,3 +29,10 @@ graph.func @main(%x: bf16[5]) {
   %y = aten._softmax %x, dim = 0 : bf16[5]
   graph.return %y
 }
+
+// -----
+// CHECK: aten._softmax
+graph.func @main(%x: f32[n - 1]) sizes(n in 1 to 8) {
+  %y = aten._softmax %x, dim = 0 : f32[n - 1]
+  graph.return %y
+}

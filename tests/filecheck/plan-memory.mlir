@@ -70,3 +70,17 @@ graph.func @main(%x: f32[4], %flag: bool[]) {
   }
   graph.return %y
 }
+
+// -----
+// What exists before a size is found lies below what follows, however small it is.
+// CHECK: arena(64)
+// CHECK: %total = kernel.map {{.*}} in arena[0]
+// CHECK: %range = kernel.map (%i < ?n) {{.*}} in arena[64]
+// CHECK: %y = kernel.map (%i < ?n) {{.*}} in arena[{{.*}}?n
+graph.func @main(%x: i64[]) {
+  %total = aten.neg %x : i64[]
+  graph.size ?n = %total
+  %range = aten.arange start = 0, end = ?n : i64[?n]
+  %y = aten.mul %range, %total : i64[?n]
+  graph.return %y
+}

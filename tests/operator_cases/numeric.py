@@ -99,7 +99,7 @@ CASES = {
     ),
     "bessel-j-and-y": lambda: (
         each("bessel_j0 bessel_j1 bessel_y0 bessel_y1", torch.special),
-        torch.linspace(0.1, 30, 40),
+        torch.cat([special()[:7], torch.linspace(0.1, 30, 40)]),
     ),
     "vector-norms": lambda: (
         lambda x: [torch.linalg.vector_norm(x, p, 1) for p in (0, 3, -1.5, INF, -INF)],
