@@ -9,12 +9,14 @@ from pathlib import Path
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.proxy import TracerBase
 
 from ...dialects.source import Source
 
 _TORCH = f"{Path(torch.__file__).parent}/"
 _FRONTEND = f"{Path(__file__).parent}/"
+_CALLED_BACK = f"{_FRONTEND}decompositions/"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _TRACER = ("<string>", 1, "<lambda>")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -30,10 +32,10 @@ def _inside_the_model(frames: Iterable[traceback.FrameSummary]) -> list[tracebac
     inside: list[traceback.FrameSummary] = []
     for frame in frames:
         # The tracer enters the model through a lambda that it makes with `eval`.
-        if (
-            frame.filename.startswith(_FRONTEND)
-            or (frame.filename, frame.lineno, frame.name) == _TRACER
-        ):
+        is_ours = frame.filename.startswith(_FRONTEND) and not frame.filename.startswith(
+            _CALLED_BACK
+        )
+        if is_ours or (frame.filename, frame.lineno, frame.name) == _TRACER:
             inside = []
         elif _is_users(frame.filename) or frame.name == "forward":
             inside.append(frame)
@@ -91,5 +93,21 @@ def list_places(places: Sequence[str], most: int) -> str:
 
 def user_line_of(error: BaseException) -> str | None:
     inside = _inside_the_model(traceback.extract_tb(error.__traceback__))
-    frames = [frame for frame in inside if _is_users(frame.filename)]
+    frames = [
+        frame for frame in inside or _where_sizes_were_fixed(error) if _is_users(frame.filename)
+    ]
     return Source(frames[-1].filename, frames[-1].lineno or 0).file_and_line if frames else None
+
+
+def _where_sizes_were_fixed(error: BaseException | None) -> list[traceback.FrameSummary]:
+    """Export complains of that only after tracing. Its table of sizes remembers the line."""
+    while error is not None:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if isinstance(sizes := frame.f_locals.get("self"), ShapeEnv):
+                fixed = (symbol for symbol, value in sizes.replacements.items() if value.is_number)
+                places = [sizes.replacements_slocs[symbol].framework_loc for symbol in fixed]
+                return [
+                    place for place in places[::-1] if isinstance(place, traceback.FrameSummary)
+                ]
+        error = error.__context__
+    return []

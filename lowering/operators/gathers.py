@@ -114,7 +114,7 @@ class AdvancedIndex:
         def position(axis: int) -> Expr:
             extent = self.input.shape[axis]
             value = self.indexed[axis].broadcast(*i[self.first : last]).to(DType.i64)
-            from_end = value + b.scalar(extent, DType.i64)
+            from_end = value + b.integer(extent)
             return b.position((value < 0).select(from_end, value), extent)
 
         others = iter(i[: self.first] + i[last:])

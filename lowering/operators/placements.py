@@ -5,7 +5,6 @@ from itertools import accumulate
 
 from ...dialects.aten.call import Number
 from ...dialects.index import Expr, Index, at_most, ceil_div, from_start, maximum, minimum, product
-from ...dialects.tensor import DType
 from ..kernel_builder import Formula, KernelBuilder, Tensor
 from ..scalar import Scalar
 from .table import lowers
@@ -137,7 +136,7 @@ def diagonal_scatter(
     def element(*i: Expr) -> Scalar:
         others = [at for n, at in enumerate(i) if n not in (dim1 % len(i), dim2 % len(i))]
         nearest = minimum(i[dim1] if offset >= 0 else i[dim2], length - 1)
-        miss = b.scalar(i[dim2] - i[dim1] - offset, DType.i64)
+        miss = b.integer(i[dim2] - i[dim1] - offset)
         return miss.select(input[i], src[[*others, nearest]])
 
     return b.define(element)

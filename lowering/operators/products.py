@@ -159,7 +159,7 @@ def attention(
             mask = attn_mask.broadcast(*i)
             score += mask.select(score.like(0), -math.inf) if mask.dtype is DType.bool else mask
         if is_causal:
-            is_future = b.scalar(column, DType.i64) > b.scalar(row, DType.i64)
+            is_future = b.integer(column) > b.integer(row)
             score = is_future.select(score.like(-math.inf), score)
         return score
 

@@ -118,6 +118,25 @@ def test_a_failed_export_names_the_line_and_a_remedy(function, remedy, capfd):
     assert capfd.readouterr().err == ""
 
 
+def test_the_line_that_fixes_a_dynamic_size_is_named():
+    def average(x):
+        total = x.sum()
+        return total / len(x)
+
+    message = refusal(average, r(3), dynamic_shapes=[["n"]])
+    assert line_of(average, "len(x)") in message
+    assert "Use .shape" in message
+
+
+def test_lines_are_found_in_a_model_with_recurrent_layers():
+    layer = nn.GRU(3, 3)
+
+    def model(x):
+        return torch.special.airy_ai(layer(x)[0])
+
+    assert line_of(model, "airy_ai") in refusal(model, r(2, 3))
+
+
 def test_as_strided_needs_an_input_that_is_no_view():
     def windows(x):
         return x.as_strided((2, 2), (1, 1), 1)
