@@ -13,7 +13,7 @@ from stepwell.lowering.operators import LOWERINGS
 
 MEANINGS = {
     "matching": "Every sample is within the tolerance",
-    "rounding": "A sample is outside it, but as near to the float64 result as eager is",
+    "rounding": "Outside it, but inside it against float64, or within twice eager's error there",
     "refused": "A sample gets a `CompileError`",
     "wrong": "A sample differs in any other way",
     "crash": "Any other error",
