@@ -442,8 +442,9 @@ def _recombine(expr: Expr) -> Expr:
 
 
 _NUMERIC: dict[Function, Any] = {
-    "div": np.floor_divide,
-    "mod": np.mod,
+    # As in the compiled code, a divisor of 0, which an empty tensor gives, counts as 1.
+    "div": lambda a, b: np.floor_divide(a, np.maximum(b, 1)),
+    "mod": lambda a, b: np.mod(a, np.maximum(b, 1)),
     "min": np.minimum,
     "max": np.maximum,
 }

@@ -6,12 +6,15 @@ import threading
 import warnings
 import zipfile
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch._export import utils as export_utils
 from torch.export import ExportedProgram
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.utils import _pytree as pytree
@@ -118,6 +121,7 @@ def _decompose(program: ExportedProgram) -> ExportedProgram:
         explained("PyTorch could not decompose the exported graph"),
         dropout_as_alias(program),
         masks_broadcast(),
+        _operators_listed_once(),
     ):
         decomposed = None
         if custom := custom_operators(program):
@@ -129,3 +133,9 @@ def _decompose(program: ExportedProgram) -> ExportedProgram:
     # Decomposing lists the guards anew, and so loses those of a program that came from a file.
     decomposed._guards_code = list(dict.fromkeys(program._guards_code + decomposed._guards_code))
     return decomposed
+
+
+def _operators_listed_once() -> AbstractContextManager[Any]:
+    """PyTorch lists them all again for each namespace, which is half of a small compilation."""
+    name = "_materialize_cpp_cia_ops"
+    return patch.object(export_utils, name, cache(getattr(export_utils, name)))

@@ -66,7 +66,7 @@ def _scatter(
         )
     result = b.scatter(mode, result, index.shape, of(source, input.dtype))
     if reduce != "mean":
-        return reshape(b, result)
+        return result if input.rank else reshape(b, result)
     counts = b.scatter(
         "sum", b.fill(result.shape, include_self, DType.i64), index.shape, of(1, DType.i64)
     )

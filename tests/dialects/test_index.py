@@ -82,3 +82,8 @@ def test_a_vector_inside_a_head_stays_contiguous():
     head, feature = divmod(vector * 8 + lane, 32)
     assert (head.stride(lane), feature.stride(lane)) == (0, 1)
     assert ((vector * 8 + lane) % 12).stride(lane) is None
+
+
+def test_a_divisor_of_zero_counts_as_one():
+    at_two = dict.fromkeys(seq.variables, 2)
+    assert [x.evaluate(at_two) for x in divmod(seq, seq // 3)] == [2, 0]

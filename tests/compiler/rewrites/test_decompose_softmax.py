@@ -44,9 +44,8 @@ def test_far_apart_masked_and_undefined_logits(dtype):
 
 @pytest.mark.parametrize("shape", [(), (1,), (0,), (3, 1), (3, 0), (0, 3), (1, 1, 2)])
 def test_short_axes(shape):
-    assert not any(
-        "softmax" in op for op in ops_in(check_on_and_off(PASS, both_forms, r(shape)), PASS)
-    )
+    ops = ops_in(check_on_and_off(PASS, both_forms, r(shape)), PASS)
+    assert sum("softmax" in op for op in ops) == 2 * shape.count(0)  # an empty axis has no max
 
 
 @pytest.mark.parametrize("head", [8, 600])
