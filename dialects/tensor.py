@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import math
 from collections.abc import Iterable
 from enum import Enum
 
@@ -59,6 +60,16 @@ class DType(Enum):
     @property
     def bits(self) -> int:
         return 8 * self.numpy.itemsize
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The least and the greatest value."""
+        if self.is_float:
+            return -math.inf, math.inf
+        if self is DType.bool:
+            return False, True
+        info = np.iinfo(self.numpy)
+        return info.min, info.max
 
     @property
     def as_integer(self) -> DType:

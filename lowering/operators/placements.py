@@ -57,9 +57,8 @@ def _written(part: Tensor, base: Tensor, starts: Sequence[Index], steps: Sequenc
 
     def update(*i: Expr) -> tuple[list[Expr], Scalar]:
         j = [at + first for at, first in zip(i, firsts, strict=True)]
-        return [at * step + start for at, start, step in zip(j, starts, steps, strict=True)], part[
-            j
-        ]
+        placing = zip(j, starts, steps, strict=True)
+        return [at * step + start for at, start, step in placing], part[j]
 
     return part.builder.scatter("distinct", base, extents, update)
 

@@ -1,6 +1,5 @@
 """Maxima and averages over windows of the last axes."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -86,7 +85,7 @@ class _Windows:
         """The maxima and their positions: of equal values the first, and of NaNs the last."""
         b, dtype = self.input.builder, self.input.dtype
         signed = DType.i32 if dtype.is_unsigned else dtype
-        lowest = -math.inf if dtype.is_float else 0 if dtype.is_unsigned else -(1 << dtype.bits - 1)
+        lowest, _ = dtype.limits
 
         def candidate(i: Shape, *taps: Expr) -> Scalar:
             value, _, counts = self.read(i, taps)

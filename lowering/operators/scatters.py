@@ -1,6 +1,5 @@
 """Operators that write at positions held in another tensor. Each checks those first."""
 
-import math
 from collections.abc import Sequence
 
 from ...dialects.aten.call import Number
@@ -31,11 +30,8 @@ def _widened(base: Tensor, mode: ScatterMode) -> Tensor:
 
 
 def _identity(mode: ScatterMode, dtype: DType) -> float:
-    if mode not in ("max", "min") or dtype is DType.bool:
-        return mode in ("prod", "min")
-    if dtype.is_float:
-        return -math.inf if mode == "max" else math.inf
-    return -(1 << dtype.bits - 1) if mode == "max" else (1 << dtype.bits - 1) - 1
+    lowest, highest = dtype.limits
+    return {"max": lowest, "min": highest}.get(mode, mode == "prod")
 
 
 def _scatter(

@@ -24,7 +24,7 @@ def _key(x: Scalar) -> Scalar:
         return x.to(DType.i16) if x.dtype.is_unsigned else x
     integer = x.dtype.computed.as_integer
     size = abs(x).reinterpreted(integer)
-    return x.is_nan.select((1 << integer.bits - 1) - 1, (x < 0).select(-size, size))
+    return x.is_nan.select(integer.limits[1], (x < 0).select(-size, size))
 
 
 def _order(
