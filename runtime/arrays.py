@@ -1,6 +1,7 @@
 """Turns what the caller passes, tensors or NumPy arrays, into memory that the code can read."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -81,7 +82,7 @@ def _wrong_dtype(input: Input, came: object) -> InputError:
     )
 
 
-def like_inputs(outputs: list[np.ndarray], inputs: list[Any]) -> list[Any]:
+def like_inputs(outputs: list[np.ndarray], inputs: Sequence[Any]) -> list[Any]:
     """Tensors, unless every input came as a NumPy array and NumPy has the output's dtype."""
     if "torch" not in sys.modules:
         return outputs

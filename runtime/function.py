@@ -3,7 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from ctypes import addressof
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -12,10 +12,11 @@ import numpy as np
 
 from ..errors import ArtifactError, InputError
 from . import jit, pool
-from .arrays import as_array, like_inputs
+from .arrays import BFLOAT16, as_array, like_inputs
 from .faults import FAULT_WORDS, Fault
-from .memory import address_of, allocate
+from .memory import address_of, allocate, first_byte
 from .signature import Signature
+from .trees import Leaf
 from .writes import require_writable, write_back
 
 # Calls through ctypes release the GIL.
@@ -51,7 +52,7 @@ class _Layout:
 
     sizes: list[int]
     arena_bytes: int
-    outputs: list[tuple[list[int], np.dtype]]
+    outputs: list[tuple[tuple[int, ...], np.dtype]]
 
 
 class _Workspace:
@@ -60,12 +61,23 @@ class _Workspace:
     def __init__(self, words: int, report_words: int) -> None:
         self.report = (ctypes.c_int64 * report_words)()
         self.frame = (ctypes.c_int64 * words)()
-        self.frame[5] = ctypes.addressof(self.report)
+        self.address = addressof(self.frame)
+        self.frame[5] = addressof(self.report)
         self.make_room(0)
 
     def make_room(self, arena_bytes: int) -> None:
         self.arena = allocate(arena_bytes)
         self.frame[3:5] = address_of(self.arena), arena_bytes
+
+
+def _one_at_a_time(main: Callable[[Any], int]) -> Callable[[Any], int]:
+    turn = threading.Lock()
+
+    def locked(frame: Any) -> int:
+        with turn:
+            return main(frame)
+
+    return locked
 
 
 class Function:
@@ -77,11 +89,16 @@ class Function:
         self._threads = threads or pool.usable_cores()
         self._layouts: dict[tuple[tuple[int, ...], ...], _Layout] = {}
         self._idle: list[_Workspace] = []
+        self._numbered_inputs = list(enumerate(program.signature.inputs))
+        self._usual_count = program.signature.count_if_flat
+        self._returns_one_array = (
+            type(program.signature.result) is Leaf
+            and program.signature.outputs[0].dtype != BFLOAT16
+        )
         self._written = [n for n, input in enumerate(program.signature.inputs) if input.written]
         self._found = [n for n, output in enumerate(program.signature.outputs) if output.is_found]
         self._state = allocate(len(program.state))
         self._state[:] = program.state
-        self._turn = threading.Lock() if len(program.state) else nullcontext()
         if not program.missing_features:
             entries = ["stepwell_measure", "stepwell_main"]
             self._library = jit.link(
@@ -89,40 +106,56 @@ class Function:
             )
             self._measure: Callable[[Any], int] = _NativeEntry(self._library["stepwell_measure"])
             self._main: Callable[[Any], int] = _NativeEntry(self._library["stepwell_main"])
+            if len(program.state):
+                self._main = _one_at_a_time(self._main)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        leaves = self._signature.leaves(args, kwargs)
-        inputs = list(map(as_array, leaves, self._signature.inputs))
-        shapes = tuple([array.shape for array in inputs])
+        """A small model runs in the time of a few Python calls, so the usual case makes none."""
+        signature, words, shapes = self._signature, [], ()
+        is_usual = len(args) == self._usual_count and not kwargs
+        leaves = args if is_usual else signature.leaves(args, kwargs)
+        inputs = [*leaves]
+        for n, input in self._numbered_inputs:
+            array = inputs[n]
+            if type(array) is np.ndarray and array.dtype is input.dtype and array.flags.carray:
+                words.append(addressof(first_byte(array)) if array.size else 0)
+            else:
+                array, is_usual = as_array(array, input), False
+                inputs[n] = array
+                words.append(address_of(array))
+            shapes += (array.shape,)
         layout = self._layouts.get(shapes) or self._lay_out(shapes)
         if self._written:
-            require_writable(self._written, leaves, self._signature.inputs)
-        outputs = [np.empty(shape, dtype) for shape, dtype in layout.outputs]
+            require_writable(self._written, leaves, signature.inputs)
+        outputs = []
+        for shape, dtype in layout.outputs:
+            outputs.append(array := np.empty(shape, dtype))
+            words.append(addressof(first_byte(array)) if array.size else 0)
 
-        workspace = self._workspace(layout)
-        addresses = *map(address_of, inputs), *map(address_of, outputs)
-        workspace.frame[_FIXED_WORDS:] = *addresses, *layout.sizes
-        with self._turn:
-            while status := self._main(workspace.frame):
-                self._recover(self._program.faults[status - 1], workspace, layout)
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = self._new_workspace(layout)
+        if len(workspace.arena) < layout.arena_bytes:
+            workspace.make_room(layout.arena_bytes)
+        workspace.frame[_FIXED_WORDS:] = words + layout.sizes
+        while status := self._main(workspace.address):
+            self._recover(self._program.faults[status - 1], workspace, layout)
         if self._found:
             self._take_found_outputs(workspace, outputs)
         self._idle.append(workspace)
         for n in self._written:
-            write_back(inputs[n], leaves[n], self._signature.inputs[n])
-        return self._signature.result.build(iter(like_inputs(outputs, leaves)))
+            write_back(inputs[n], leaves[n], signature.inputs[n])
+        if is_usual and self._returns_one_array:
+            return outputs[0]
+        return signature.result.build(iter(like_inputs(outputs, leaves)))
 
-    def _workspace(self, layout: _Layout) -> _Workspace:
-        try:
-            workspace = self._idle.pop()
-        except IndexError:
-            program, outputs = self._program, self._signature.outputs
-            words = _FIXED_WORDS + len(self._signature.inputs) + len(outputs) + len(layout.sizes)
-            found = len(program.found_sizes) + sum(1 + outputs[n].rank for n in self._found)
-            workspace = _Workspace(words, FAULT_WORDS + found)
-            workspace.frame[:3] = self._threads, *map(address_of, (program.weights, self._state))
-        if len(workspace.arena) < layout.arena_bytes:
-            workspace.make_room(layout.arena_bytes)
+    def _new_workspace(self, layout: _Layout) -> _Workspace:
+        program, outputs = self._program, self._signature.outputs
+        words = _FIXED_WORDS + len(self._signature.inputs) + len(outputs) + len(layout.sizes)
+        found = len(program.found_sizes) + sum(1 + outputs[n].rank for n in self._found)
+        workspace = _Workspace(words, FAULT_WORDS + found)
+        workspace.frame[:3] = self._threads, *map(address_of, (program.weights, self._state))
         return workspace
 
     def _recover(self, fault: Fault, workspace: _Workspace, layout: _Layout) -> None:
@@ -166,7 +199,9 @@ class Function:
                 came = ", ".join(f"{size.name} = {value}" for size, value in sizes.items())
                 advice = f", but got {came}.\nCompile for these sizes separately." if came else "."
                 raise InputError(requirement + advice)
-        shaped = [([0] if o.is_found else list(islice(numbers, o.rank)), o.dtype) for o in outputs]
+        shaped = [
+            ((0,) if o.is_found else tuple(islice(numbers, o.rank)), o.dtype) for o in outputs
+        ]
         if len(self._layouts) >= _MOST_REMEMBERED_SHAPES:
             self._layouts.clear()
         layout = self._layouts[shapes] = _Layout(list(sizes.values()), arena_bytes, shaped)

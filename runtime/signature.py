@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from .trees import Tree
+from .trees import Leaf, Tree
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,13 @@ class Signature:
     sizes: Sequence[Size]
     result: Tree
     outputs: Sequence[Output]
+
+    @property
+    def count_if_flat(self) -> int | None:
+        """The number of arguments, if there are any, and passed by position they are the inputs."""
+        are_tensors = all(isinstance(tree, Leaf) for tree in self.parameters.values())
+        is_flat = are_tensors and list(self.positional) == list(self.parameters)
+        return len(self.positional) if is_flat and self.positional else None
 
     def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The value for each of `inputs`."""
