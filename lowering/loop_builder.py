@@ -14,6 +14,7 @@ from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
     IndexType,
     MemRefType,
+    UnitAttr,
     VectorType,
     bf16,
     f16,
@@ -30,6 +31,8 @@ from .emitter import Emitter, element_type, lanes_of
 
 INDEX = IndexType()
 HALVES = f16, bf16
+# Marks a loop for LLVM to unroll, which is much cheaper than building each copy here.
+UNROLL = "unroll"
 
 
 def buffer_type(element: Attribute) -> MemRefType:
@@ -154,6 +157,7 @@ class LoopBuilder(Emitter):
         initial: Sequence[SSAValue],
         step: Callable[[Expr, Sequence[SSAValue]], Sequence[SSAValue]],
         name: str = "k",
+        unroll: bool = False,
     ) -> Sequence[SSAValue]:
         """A loop that carries values in registers: `step` gets them, and returns the next ones."""
         if count == 0:
@@ -161,6 +165,8 @@ class LoopBuilder(Emitter):
         if count == 1:
             return step(Expr(), initial)
         loop = self._for(self.index(0), self.index(count), initial, name)
+        if unroll:
+            loop.attributes[UNROLL] = UnitAttr()
         position, *carried = loop.body.block.args
         with self._inside(loop.body.block):
             self.emit(scf.YieldOp(*step(self.bind(position, count), carried)))
@@ -192,6 +198,28 @@ class LoopBuilder(Emitter):
         with self._inside(block):
             position = index.unflatten(self.bind(block.args[0], self.task_split.count), extents)
             yield tuple(map(self.let, position, extents))
+
+    @contextmanager
+    def runs_of_tasks(self, *extents: Index, most: int, cycles: Index) -> Iterator[Shape]:
+        """Like `tasks`, but takes up to `most` neighbours along the last axis at once.
+
+        Gives the position of the first, and then their number.
+        """
+        if most == 1:
+            with self.tasks(*extents, cycles=cycles) as position:
+                yield *position, Expr.of(1)
+            return
+        count = index.product(extents)
+        self.task_split = Tasks(count, Expr.of(cycles))
+        begin, end = (self.bind(limit, count + 1) for limit in self.entry.args[:2])
+        task = Cell(self, "task", begin, count)
+        with self.as_long_as(lambda: self.compare("slt", self.index(task.get()), self.index(end))):
+            first = self.let(task.get(), count)
+            position = tuple(map(self.let, index.unflatten(first, extents), extents))
+            left = index.minimum(end - first, extents[-1] - position[-1])
+            length = self.let(index.minimum(left, most), most + 1)
+            yield *position, length
+            task.set(first + length)
 
     # Vectors
 

@@ -21,8 +21,8 @@ from ..dialects.kernel import TensorOp
 from ..dialects.syntax import ExprsAttr
 from ..dialects.tensor import TensorType, type_of
 from .homes import Timeline, holders, place_outside_the_arena, settle, writers
+from .target import CACHE_LINE
 
-CACHE_LINE = 64
 TYPICAL_SIZE = 128
 
 

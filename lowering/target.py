@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from ..dialects.tensor import DType
 from ..errors import CompileError
+
+CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,8 @@ class Target:
     """LLVM's names for the instruction sets that the code may use."""
     vector_bytes: int
     vector_registers: int
+    cache_bytes: int
+    """The size of one core's second-level cache."""
 
     @property
     def has_fma(self) -> bool:
@@ -45,12 +50,13 @@ class Target:
 
     @staticmethod
     def describe(architecture: str, cpu: str, features: frozenset[str]) -> Target:
+        """The cache is the smallest that is common among such CPUs."""
         if architecture == "aarch64":
-            return Target(architecture, cpu, features, vector_bytes=16, vector_registers=32)
+            return Target(architecture, cpu, features, 16, 32, cache_bytes=512 << 10)
         if "avx512f" in features:
-            return Target(architecture, cpu, features, vector_bytes=64, vector_registers=32)
+            return Target(architecture, cpu, features, 64, 32, cache_bytes=1 << 20)
         width = 32 if "avx2" in features else 16
-        return Target(architecture, cpu, features, vector_bytes=width, vector_registers=16)
+        return Target(architecture, cpu, features, width, 16, cache_bytes=256 << 10)
 
 
 _V2 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"})
@@ -82,7 +88,16 @@ def host() -> Target:
     if (architecture := host_architecture()) not in ("x86_64", "aarch64"):
         raise CompileError(f"Stepwell generates code for x86-64 and AArch64, not {architecture}.")
     features = frozenset(name for name, present in host_features().items() if present)
-    return Target.describe(architecture, llvm.get_host_cpu_name(), features)
+    typical = Target.describe(architecture, llvm.get_host_cpu_name(), features)
+    return replace(typical, cache_bytes=_host_cache_bytes() or typical.cache_bytes)
+
+
+def _host_cache_bytes() -> int | None:
+    try:
+        kibibytes = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return int(kibibytes.strip().removesuffix("K")) << 10
+    except (OSError, ValueError):  # only Linux has the file, and not on every machine
+        return None
 
 
 def named(name: str | None) -> Target:

@@ -14,6 +14,7 @@ from xdsl.ir import Block, SSAValue
 
 from ..dialects import native
 from .llvm_instructions import I64, POINTER, RULES, Builder, llvm_type
+from .loop_builder import UNROLL
 from .target import Target
 
 
@@ -66,6 +67,13 @@ def _entry_by_frame(callee: Any, name: str, direct: int) -> ir.Function:
     result = b.call(callee, arguments)
     b.ret_void() if isinstance(result.type, ir.VoidType) else b.ret(result)
     return entry
+
+
+def _loop_hint(module: ir.Module, hint: str) -> Any:
+    """A loop's metadata refers to itself, which llvmlite's constructors cannot express."""
+    node = ir.MDValue(module, [module.add_metadata([hint])], name=str(len(module.metadata)))
+    node.operands = node, *node.operands
+    return node
 
 
 class _Function:
@@ -129,7 +137,9 @@ class _Function:
         for phi, first, next_value in zip(phis, (start, *initial), following, strict=True):
             phi.add_incoming(first, before)
             phi.add_incoming(next_value, b.block)
-        b.branch(head)
+        latch = b.branch(head)
+        if UNROLL in op.attributes:
+            latch.set_metadata("llvm.loop", _loop_hint(b.module, "llvm.loop.unroll.full"))
         b.position_at_end(done)
         return carried
 

@@ -105,7 +105,8 @@ define void @stepwell_forget_workers() nounwind {
   ret void
 }
 
-; Runs tasks until none is left, from this thread's range first.
+; Runs tasks until none is left, from this thread's range first. It claims half of what is left in
+; a range: long lots let a kernel reuse its cache, and the short ones at the end even out the load.
 define internal void @work(i64 %self) nounwind {
 entry:
   %job = load %Job, ptr @job
@@ -123,12 +124,20 @@ range:
   br label %claim
 
 claim:
-  %first = atomicrmw add ptr %next.at, i64 %grain monotonic
+  %seen = load atomic i64, ptr %next.at monotonic, align 8
+  %left = sub i64 %end, %seen
+  %any = icmp sgt i64 %left, 0
+  br i1 %any, label %take, label %exhausted
+
+take:
+  %half = lshr i64 %left, 1
+  %lot = call i64 @llvm.umax.i64(i64 %half, i64 %grain)
+  %first = atomicrmw add ptr %next.at, i64 %lot monotonic
   %claimed = icmp ult i64 %first, %end
   br i1 %claimed, label %run, label %exhausted
 
 run:
-  %past = add i64 %first, %grain
+  %past = add i64 %first, %lot
   %last = call i64 @llvm.umin.i64(i64 %past, i64 %end)
   call void %function(i64 %first, i64 %last, ptr %frame)
   br label %claim

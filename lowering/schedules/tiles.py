@@ -18,6 +18,12 @@ from ..target import Target
 MOST_ROWS = 8
 # Two multiply-adds and two loads start each cycle, and a multiply-add takes four.
 PORTS, FMA_LATENCY = 2, 4
+# The vectors stream in from the second-level cache, which keeps up about this many bytes a cycle.
+CACHE_BYTES_PER_CYCLE = 16
+# A load takes a slot from the front end even when a port is free.
+CYCLES_PER_LOAD = 0.15
+# Steps that share one count, one branch and one prefetch.
+STEPS_PER_ROUND = 4
 # Stands for a dynamic extent. Every height and width divides it, so no tile wins by luck.
 MANY = 840 * 16
 
@@ -27,22 +33,24 @@ def tile_height(target: Target, vectors: int) -> int:
     return min((target.vector_registers - vectors - 1) // vectors, MOST_ROWS)
 
 
-def step_cycles(height: int, vectors: int) -> float:
-    return max(height * vectors / PORTS, (height + vectors) / PORTS, FMA_LATENCY)
+def step_cycles(target: Target, height: int, vectors: int) -> float:
+    loads, streaming = height + vectors, vectors * target.vector_bytes / CACHE_BYTES_PER_CYCLE
+    bound = max(height * vectors / PORTS, loads / PORTS, FMA_LATENCY, streaming)
+    return bound + loads * CYCLES_PER_LOAD
 
 
 def choose_panel_width(target: Target, dtype: DType, rows: Expr, columns: Expr) -> int:
-    """The width that takes the fewest cycles, padding included, and then the fewest loads."""
+    """The width that takes the fewest cycles, padding included."""
     lanes, row_count = target.lanes(dtype), rows.constant or MANY
 
-    def cost(vectors: int) -> tuple[float, float]:
+    def cycles(vectors: int) -> float:
         height = min(tile_height(target, vectors), row_count)
         tiles, last = divmod(row_count, height)
         panels = -(-(columns.constant or MANY) // (vectors * lanes))
-        cycles = tiles * step_cycles(height, vectors) + (last and step_cycles(last, vectors))
-        return panels * cycles, panels * (tiles + bool(last)) * (height + vectors)
+        whole, rest = (step_cycles(target, tall, vectors) for tall in (height, last))
+        return panels * (tiles * whole + (last and rest))
 
-    return lanes * min(range(1, target.vector_registers // 2), key=cost)
+    return lanes * min(range(1, target.vector_registers // 2), key=cycles)
 
 
 def piece_length(length: Expr, piece: Expr, most: int, width: int = 1) -> Expr:
@@ -87,12 +95,22 @@ def multiply(
     zeros: Sequence[SSAValue],
     scalars: Callable[[Expr], Sequence[SSAValue]],
     vectors: Callable[[Expr], Sequence[SSAValue]],
+    prefetch: Callable[[Expr, int], None] | None = None,
 ) -> Sequence[SSAValue]:
-    """The sum over k of scalars(k)[r] * vectors(k)[v], for each r and then each v."""
+    """The sum over k of scalars(k)[r] * vectors(k)[v], for each r and then each v.
+
+    `prefetch(k, steps)` is called once for each round of that many steps.
+    """
+    steps = STEPS_PER_ROUND if Expr.of(depth) % STEPS_PER_ROUND == 0 else 1
 
     def step(k: Expr, sums: Sequence[SSAValue]) -> list[SSAValue]:
         loaded, running = vectors(k), iter(sums)
         splats = (b.splat(scalar, lanes_of(loaded[0])) for scalar in scalars(k))
         return [b.fma(splat, vector, next(running)) for splat in splats for vector in loaded]
 
-    return b.fold(depth, zeros, step)
+    def one_round(n: Expr, sums: Sequence[SSAValue]) -> Sequence[SSAValue]:
+        if prefetch is not None:
+            prefetch(n * steps, steps)
+        return b.fold(steps, sums, lambda k, sums: step(n * steps + k, sums), "step", unroll=True)
+
+    return b.fold(Expr.of(depth) // steps, zeros, one_round)
