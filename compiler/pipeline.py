@@ -6,6 +6,7 @@ from xdsl.passes import ModulePass
 from xdsl.transforms.common_subexpression_elimination import CommonSubexpressionElimination
 
 from ..lowering.expand_math import ExpandMath
+from ..lowering.fusion.attention import FuseAttention
 from ..lowering.fusion.elementwise import FuseElementwise
 from ..lowering.fusion.epilogues import FuseEpilogues
 from ..lowering.fusion.rows import FuseRows
@@ -44,6 +45,7 @@ PIPELINE = (
     Step(FuseElementwise(), "join chains of element-wise kernels"),
     Step(FuseEpilogues(), "move what follows a product into it"),
     Step(FuseRows(), "join reductions with their users"),
+    Step(FuseAttention(), "product + softmax + product -> attention, with its mask"),
     Step(PackOperands(), "lay weights out in panels", optional=False),
     Step(
         PlanMemory(),

@@ -1,12 +1,13 @@
 """Level 3 is xDSL's func, scf, arith, math, vector and memref. These ops add what those lack."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import (
     I64,
     FlatSymbolRefAttrConstr,
+    Float32Type,
     IndexType,
     IntegerAttr,
     MemRefType,
@@ -19,7 +20,9 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Dialect, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
+    VarConstraint,
     irdl_op_definition,
+    irdl_to_attr_constraint,
     operand_def,
     opt_operand_def,
     opt_prop_def,
@@ -238,6 +241,23 @@ class LibmOp(IRDLOperation):
 
 
 @irdl_op_definition
+class NormalCdfOp(IRDLOperation):
+    """(1 + erf(x / sqrt(2))) / 2 in float32, for GELU. Only its absolute error is small."""
+
+    name = "native.normal_cdf"
+
+    T: ClassVar = VarConstraint("T", irdl_to_attr_constraint(Float32Type | VectorType[Float32Type]))
+
+    input = operand_def(T)
+    result = result_def(T)
+    traits = traits_def(Pure())
+    assembly_format = "$input attr-dict `:` type($result)"
+
+    def __init__(self, input: SSAValue) -> None:
+        super().__init__(operands=[input], result_types=[input.type])
+
+
+@irdl_op_definition
 class FailIfOp(IRDLOperation):
     """If the condition holds, the function returns `status` at once.
 
@@ -274,5 +294,16 @@ class FailIfOp(IRDLOperation):
 
 Native = Dialect(
     "native",
-    [LanewiseOp, LanesOp, GatherOp, ScatterOp, PrefetchOp, ParallelOp, WeightOp, LibmOp, FailIfOp],
+    [
+        LanewiseOp,
+        LanesOp,
+        GatherOp,
+        ScatterOp,
+        PrefetchOp,
+        ParallelOp,
+        WeightOp,
+        LibmOp,
+        NormalCdfOp,
+        FailIfOp,
+    ],
 )

@@ -11,6 +11,9 @@ from ..dialects import index
 from ..dialects.index import Expr, Index, Shape, Var
 from ..dialects.kernel import AttendOp, KernelOp, LoadOp, LoopOp, MapOp, PositionOp
 
+# The attention schedule keeps a block of queries and of results on the stack.
+LARGEST_FUSED_HEAD = 512
+
 
 def extent_of(axis: SSAValue) -> Expr:
     if isinstance(axis.owner, PositionOp):
@@ -82,6 +85,10 @@ def row_axes(kernel: KernelOp) -> list[SSAValue]:
     return [axis for axis in kernel.axes if axis in varying]
 
 
+def fits_a_head(extent: Expr) -> bool:
+    return 0 < (extent.constant or 0) <= LARGEST_FUSED_HEAD
+
+
 @dataclass(frozen=True)
 class ProductAxes:
     """A product's axes, as those of a batch of matrix products."""
@@ -98,10 +105,13 @@ class ProductAxes:
         if isinstance(product, AttendOp):
             right |= axes_behind(product.similarity.rhs.result)  # all rows share the keys too
         axes = proper_axes(kernel)
+        columns = [axis for axis in axes if axis in right and axis not in left]
+        while isinstance(product, AttendOp) and not fits_a_head(count_points(columns)):
+            del columns[0]  # values that share their queries and keys
         return ProductAxes(
-            batch=[axis for axis in axes if axis in right and axis in left],
+            batch=[axis for axis in axes if axis in right and axis not in columns],
             rows=[axis for axis in axes if axis not in right],
-            columns=[axis for axis in axes if axis in right and axis not in left],
+            columns=columns,
         )
 
     @property

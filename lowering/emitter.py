@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias, TypeVar
 
 from xdsl.dialects import arith, func, math, vector
-from xdsl.dialects.builtin import AnyFloat, IntegerAttr, VectorType, i1, i64
+from xdsl.dialects.builtin import AnyFloat, DenseArrayBase, IntegerAttr, VectorType, i1, i64
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from ..dialects import native
@@ -131,6 +131,22 @@ class Emitter:
 
     def at_most(self, x: SSAValue, bound: Operand) -> SSAValue:
         return self.select(self.compare("ogt", x, bound), bound, x)
+
+    def transpose(self, rows: Sequence[SSAValue]) -> list[SSAValue]:
+        """Transposes a square of vectors, by swapping ever smaller blocks across the diagonal."""
+        rows, n = list(rows), len(rows)
+        for block in (n >> step for step in range(1, n.bit_length())):
+            first = [lane + n - block if lane & block else lane for lane in range(n)]
+            for row in (row for row in range(n) if not row & block):
+                pair = rows[row], rows[row + block]
+                rows[row] = self.shuffle(*pair, first)
+                rows[row + block] = self.shuffle(*pair, [lane + block for lane in first])
+        return rows
+
+    def shuffle(self, a: SSAValue, b: SSAValue, lanes: Sequence[int]) -> SSAValue:
+        """The chosen lanes, counted through `a` and then `b`."""
+        type, mask = VectorType(element_type(a), [len(lanes)]), DenseArrayBase.from_list(i64, lanes)
+        return self.emit(vector.ShuffleOp(a, b, mask, result_type=type)).result
 
 
 def _are_floats(operands: Sequence[Operand]) -> bool:

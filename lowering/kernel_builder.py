@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeAlias, cast
 
 from xdsl.builder import Builder
-from xdsl.dialects.builtin import IndexType, ModuleOp, StringAttr, i64
+from xdsl.dialects.builtin import IndexType, ModuleOp, StringAttr, UnitAttr, i64
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint
 
@@ -163,13 +163,20 @@ class KernelBuilder:
         return self._product(kernel.ContractOp, depth, factors, "k")
 
     def attend(self, keys: Expr, score_and_value: Factors) -> Scalar:
-        return self._product(kernel.AttendOp, keys, score_and_value, "key")
+        return self._product(kernel.AttendOp, keys, score_and_value, "key", safe=UnitAttr())
 
     def _product(
-        self, op: type[kernel.ProductOp], extent: Expr, factors: Factors, axis_name: str
+        self,
+        op: type[kernel.ProductOp],
+        extent: Expr,
+        factors: Factors,
+        axis_name: str,
+        **flags: UnitAttr,
     ) -> Scalar:
         block, (first, _) = self._block((extent,), factors, axis_name)
-        return self._scalar(op.over((extent,), block, [first.value.type]), first.dtype.computed)
+        return self._scalar(
+            op.over((extent,), block, [first.value.type], **flags), first.dtype.computed
+        )
 
     def load(self, tensor: Tensor, index: Sequence[Index]) -> Scalar:
         exprs = [Expr.of(position) for position in index]

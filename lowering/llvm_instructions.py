@@ -238,6 +238,12 @@ def _extract(b: Builder, op: vector.ExtractOp, type: Any, x: Any) -> Any:
     return b.extract_element(x, I32(op.static_position.get_values()[0]))
 
 
+@_rule("vector.shuffle")
+def _shuffle(b: Builder, op: vector.ShuffleOp, type: Any, x: Any, y: Any) -> Any:
+    lanes = list(op.mask.get_values())
+    return b.shuffle_vector(x, y, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
+
+
 @_rule("vector.create_mask")
 def _mask(b: Builder, op: Operation, type: Any, count: Any) -> Any:
     # 32-bit lanes match the floats that most masks are for.

@@ -1,4 +1,4 @@
-"""float32 exp, erf and tanh as branch-free polynomials, which run on vectors.
+"""float32 exp, erf, tanh and the normal CDF as branch-free polynomials, which run on vectors.
 
 The coefficients are minimax fits, rounded to float32 one at a time, on the ranges given beside
 them. docs/numerics.md states the errors, and the tests hold them to it.
@@ -12,6 +12,7 @@ from xdsl.dialects import math as ops
 from xdsl.dialects.builtin import f32, i32
 from xdsl.ir import Operation, SSAValue
 
+from ..dialects.native import NormalCdfOp
 from .emitter import Emitter
 
 # (exp(r) - 1 - r) / r², for |r| <= log(2) / 2
@@ -30,6 +31,20 @@ ERF_NEAR_ZERO = (
 LOG_ERFC = (-1.8496056, -2.63896, -0.8432181, -0.04104715, 0.009046319, -0.0011569681)
 # (tanh(x) - x) / x³ in powers of x², for |x| <= 0.625
 TANH_NEAR_ZERO = (-0.3333328, 0.13331406, -0.053736515, 0.020628167, -0.005692296)
+# log2 of the normal distribution's tail beyond x, for 0 <= x <= 6.5. It keeps falling after that.
+LOG2_TAIL = (
+    -1,
+    -1.151106,
+    -0.4591986,
+    -0.052532777,
+    0.0071257856,
+    -0.00019095709,
+    -0.0001615754,
+    3.3792203e-05,
+    -2.339142e-06,
+)
+# 2^r, for |r| <= 1 / 2
+EXP2 = (1, 0.693147, 0.24022247, 0.055507112, 0.009671295, 0.0013269424)
 
 # log(2) in two parts. The first has few bits, so that its product with an exponent is exact.
 LOG2_HIGH = 355 / 512
@@ -65,9 +80,17 @@ def _exp_in_range(b: Emitter, x: SSAValue) -> SSAValue:
     return b.mul(mantissa, _power_of_two(b, biased))
 
 
+def _exp2_of_nonpositive(b: Emitter, x: SSAValue) -> SSAValue:
+    # At the lower bound the power of two has no bit set, so all that is smaller gives exactly 0.
+    x = b.at_least(x, -EXPONENT_BIAS)
+    rounded = b.add(x, ROUNDER)
+    mantissa = _polynomial(b, b.sub(x, b.sub(rounded, ROUNDER)), EXP2)
+    return b.mul(mantissa, _power_of_two(b, b.apply(arith.BitcastOp, rounded, result=i32)))
+
+
 def exp_of_nonpositive(b: Emitter, x: SSAValue) -> SSAValue:
-    """For softmax weights, where the largest is 1 and a subnormal one may as well be 0."""
-    return b.select(b.compare("olt", x, -87), 0, _exp_in_range(b, x))
+    """For softmax weights, where the largest is 1 and only the absolute error counts."""
+    return _exp2_of_nonpositive(b, b.mul(x, 1 / math.log(2)))
 
 
 def exp(b: Emitter, x: SSAValue) -> SSAValue:
@@ -96,8 +119,15 @@ def tanh(b: Emitter, x: SSAValue) -> SSAValue:
     return b.apply(ops.CopySignOp, b.select(b.compare("ogt", size, 0.625), far, near), x)
 
 
+def normal_cdf(b: Emitter, x: SSAValue) -> SSAValue:
+    """Half the work of erf, which needs a second polynomial to keep its precision near 0."""
+    tail = _exp2_of_nonpositive(b, _polynomial(b, b.apply(ops.AbsFOp, x), LOG2_TAIL))
+    return b.select(b.compare("olt", x, 0), tail, b.sub(1, tail))
+
+
 EXPANSIONS: dict[type[Operation], Callable[[Emitter, SSAValue], SSAValue]] = {
     ops.ExpOp: exp,
     ops.ErfOp: erf,
     ops.TanhOp: tanh,
+    NormalCdfOp: normal_cdf,
 }

@@ -57,6 +57,8 @@ class ProductOp(LoopOp):
     """A sum over one axis that is computed in register tiles, from two yielded factors."""
 
     YIELDS: ClassVar[int] = 2
+    FLAG: ClassVar[str]
+    """The name of its unit property."""
 
     result = result_def(AnyFloat)
     traits = traits_def(Pure())
@@ -72,16 +74,16 @@ class ProductOp(LoopOp):
         return _load_of(self.yielded[1])
 
     def print(self, printer: Printer) -> None:
-        printer.print_string(" packed" if "packed" in self.properties else "")
+        printer.print_string(f" {self.FLAG}" if self.FLAG in self.properties else "")
         self.print_axes(printer)
         self.print_body(printer)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        packed = {"packed": UnitAttr()} if parser.parse_optional_keyword("packed") else {}
+        flag = {cls.FLAG: UnitAttr()} if parser.parse_optional_keyword(cls.FLAG) else {}
         axes, extents = parse_axes(parser)
         block = parse_body(parser, axes)
-        return cls.over(extents, block, [first_yielded(block).type], **packed)
+        return cls.over(extents, block, [first_yielded(block).type], **flag)
 
 
 @irdl_op_definition
@@ -93,6 +95,7 @@ class ContractOp(ProductOp):
     """
 
     name = "kernel.contract"
+    FLAG: ClassVar[str] = "packed"
 
     packed = opt_prop_def(UnitAttr)
     traits = traits_def(Pure())
@@ -113,12 +116,15 @@ class ContractOp(ProductOp):
 
 @irdl_op_definition
 class AttendOp(ProductOp):
-    """The sum of `softmax(score) * value`, or 0 where every score is -inf.
+    """The sum of `softmax(score) * value`. Where every score is -inf it is NaN, or 0 if `safe`.
 
     The score is any formula around one `kernel.contract`, of a query and a key.
     """
 
     name = "kernel.attend"
+    FLAG: ClassVar[str] = "safe"
+
+    safe = opt_prop_def(UnitAttr)
 
     @property
     def similarity(self) -> ContractOp:

@@ -9,6 +9,7 @@ from xdsl.ir import Operation
 
 from ...dialects.aten.call import AtenOp
 from ...dialects.index import Expr
+from ...dialects.native import NormalCdfOp
 from ...dialects.tensor import DType
 from ..kernel_builder import KernelBuilder, Tensor
 from ..scalar import Scalar
@@ -124,6 +125,8 @@ def gelu(input: Scalar, approximate: str = "none") -> Scalar:
     if approximate == "tanh":
         inner = math.sqrt(2 / math.pi) * (input + 0.044715 * (input * input * input))
         return 0.5 * input * (1 + inner.apply(ops.TanhOp))
+    if input.dtype.computed is DType.f32:
+        return input * input.apply(NormalCdfOp)
     return 0.5 * input * (1 + (input * math.sqrt(0.5)).apply(ops.ErfOp))
 
 

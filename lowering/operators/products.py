@@ -10,14 +10,12 @@ from ...dialects.aten import GemmPermuteOp
 from ...dialects.aten.call import Number
 from ...dialects.index import Expr, Index, Shape, equal, flatten, unflatten, unpermute
 from ...dialects.tensor import DType
+from ..axes import fits_a_head
 from ..kernel_builder import Factors, Formula, KernelBuilder, Tensor
 from ..scalar import Scalar
 from .placements import padded
 from .reductions import Rows, softmax
 from .table import LOWERINGS, lowers
-
-# The attention schedule keeps a block of queries and of results on the stack.
-LARGEST_FUSED_HEAD = 512
 
 
 def dot(b: KernelBuilder, depth: Expr, factors: Factors) -> Scalar:
@@ -167,7 +165,7 @@ def attention(
         *batch, row, feature = i
         return lambda n: (factor(*batch, row, n), read(value, *batch, n, feature))
 
-    if all(0 < (head.constant or 0) <= LARGEST_FUSED_HEAD for head in (depth, value.shape[-1])):
+    if fits_a_head(depth) and fits_a_head(value.shape[-1]):
         return b.define(lambda *i: b.attend(keys, with_value(score, i)))
     weights = _softmax_or_zeros(b, b.map([*b.result.shape[:-1], keys], score))
     return b.define(lambda *i: dot(b, keys, with_value(weights.broadcast, i)))

@@ -4,7 +4,7 @@ Each lane is one query. So the softmax needs no sums across lanes, and keys and 
 broadcast scalars, in whatever layout they have. Only the queries and the results are transposed.
 
     for each task: a block of queries
-        for each block of keys
+        for each block of keys, up to the last key that one of these queries sees
             scores  = keys @ queries
             weights = exp(scores - the largest score so far)
             sums    = sums * (the correction for a new largest score) + values @ weights
@@ -13,17 +13,19 @@ broadcast scalars, in whatever layout they have. Only the queries and the result
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from xdsl.dialects import math as ops
 from xdsl.dialects.builtin import VectorType, f32
 from xdsl.ir import SSAValue
 
-from ...dialects.index import Expr, Index, ceil_div
+from ...dialects.index import Expr, Index, at_most, ceil_div, minimum
 from ...dialects.kernel import AttendOp, MapOp
 from ..axes import ProductAxes
 from ..loop_builder import Lanes
 from ..vector_math import exp_of_nonpositive
 from .body import KernelFunction
+from .masked_keys import keys_in_sight
 from .tiles import PORTS, multiply, piece_length, tile_height, tile_rows, tile_variants
 
 # A block's scores stay in the first-level cache.
@@ -44,30 +46,37 @@ class _Attention:
         self.keys, self.depth = attend.extents[0], self.similarity.extents[0]
 
         self.lanes = f.target.lanes(attend.rhs.source_type.dtype)
-        self.width = REGISTERS_PER_ROW * self.lanes
-        self.height = tile_height(f.target, REGISTERS_PER_ROW)
+        self.registers = 1 if at_most(self.queries, self.lanes) else REGISTERS_PER_ROW
+        self.width = self.registers * self.lanes
+        self.height = tile_height(f.target, self.registers)
         self.block_keys = MOST_KEYS_PER_BLOCK // self.height * self.height
         self.row = self.b.lanes(0, self.width, self.width)
         self.vector = VectorType(attend.result.type, [self.width])
         self.zero = self.b.constant(0, self.vector)
 
         self.transposed = self._scratch("queries", self.depth)
-        self.scores = self._scratch("scores", self.block_keys)
+        self.scores = self._scratch("scores", self.block_keys + 1)
         self.sums = self._scratch("sums", self.features)
+        self.square = self.b.scratch(attend.result.type, self.lanes**2, "square")
 
     def emit(self) -> None:
         b, blocks = self.b, ceil_div(self.queries, self.width)
-        cycles = self.keys * (self.depth + self.features) * (REGISTERS_PER_ROW // PORTS)
+        cycles = self.keys * ceil_div((self.depth + self.features) * self.registers, PORTS)
         with b.tasks(self.batches, blocks, cycles=cycles) as (batch, block):
             first, present = block * self.width, piece_length(self.queries, block, self.width)
             queries = b.lanes(first, self.width, present)
-            self._transpose_queries(batch, first, present)
+            self._transpose_queries(batch, first)
+            seen = keys_in_sight(self.f, self.roles, self.attend, batch, queries, first, present)
+            needed = self.keys
+            if seen is not None:  # in whole tiles
+                whole = ceil_div(seen, self.height) * self.height
+                needed = b.let(minimum(whole, self.keys), self.keys + 1)
             with b.loop(self.features, "feature") as feature:
                 self._store(self.zero, self.sums, feature)
 
             def add_keys(key_block: Expr, state: Sequence[SSAValue]) -> list[SSAValue]:
                 first_key = key_block * self.block_keys
-                keys = piece_length(self.keys, key_block, self.block_keys)
+                keys = piece_length(needed, key_block, self.block_keys)
                 previous, total = state
                 self._multiply_keys(batch, first_key, keys)
                 largest = self._score(batch, queries, first_key, keys, previous)
@@ -79,17 +88,21 @@ class _Attention:
                 return [largest, total]
 
             nothing = [b.constant(-math.inf, self.vector), self.zero]
-            _, total = b.fold(ceil_div(self.keys, self.block_keys), nothing, add_keys, "key_block")
+            _, total = b.fold(ceil_div(needed, self.block_keys), nothing, add_keys, "key_block")
             self._finish(batch, first, present, total)
 
-    def _transpose_queries(self, batch: Expr, first: Expr, present: Expr) -> None:
-        b = self.b
-        if present != self.width:
-            with b.loop(self.depth, "k") as k:
-                self._store(self.zero, self.transposed, k)
-        with b.loop(present, "query") as q, b.loop(self.depth, "k") as k:
-            body = self.f.at(self.roles.at(batch, first + q) | {self.similarity.axes[0]: k})
-            b.store(body[self.similarity.lhs.result], self.transposed, k * self.width + q)
+    def _transpose_queries(self, batch: Expr, first: Expr) -> None:
+        """Lanes past the last query repeat it, and their results are dropped."""
+        b, n, (k,) = self.b, self.lanes, self.similarity.axes
+        with b.loop(self.registers, "register") as register:
+            rows = [minimum(first + register * n + r, self.queries - 1) for r in range(n)]
+            points = [self.roles.at(batch, b.let(row, self.queries)) for row in rows]
+            for v in b.vectors(self.depth, n):
+                bodies = (self.f.at(point | {k: v.position}, v) for point in points)
+                square = [b.splat(body[self.similarity.lhs.result], n) for body in bodies]
+                for step, column in enumerate(b.transpose(square)):
+                    offset = (v.position - v.lane + step) * self.width + register * n
+                    b.store(column, self.transposed, offset + v.lane, replace(v, mask=None))
 
     def _multiply_keys(self, batch: Expr, first_key: Expr, keys: Expr) -> None:
         b = self.b
@@ -124,14 +137,24 @@ class _Attention:
         return self.b.fold(keys, [previous], step, "key")[0]
 
     def _exponentiate(self, keys: Expr, shift: SSAValue) -> SSAValue:
-        """Turn the scores into weights, in place. Returns their total."""
+        """Turn the scores into weights, in place. Returns their total.
 
-        def step(key: Expr, total: Sequence[SSAValue]) -> list[SSAValue]:
-            weight = self._exp(self.b.sub(self._load(self.scores, key), shift))
-            self._store(weight, self.scores, key)
-            return [self.b.add(total[0], weight)]
+        It takes two keys at once, since each step of exp waits for the one before.
+        """
+        b, both = self.b, range(2 * self.width)
+        pair, shifts = b.lanes(0, len(both), len(both)), b.shuffle(shift, shift, both)
+        if keys % 2 != 0:
+            self._store(b.constant(-math.inf, self.vector), self.scores, keys)
 
-        return self.b.fold(keys, [self.zero], step, "key")[0]
+        def step(n: Expr, total: Sequence[SSAValue]) -> list[SSAValue]:
+            offset = n * pair.width + pair.lane
+            weights = self._exp(b.sub(b.load(self.scores, offset, pair), shifts))
+            b.store(weights, self.scores, offset, pair)
+            return [b.add(total[0], weights)]
+
+        (totals,) = b.fold(ceil_div(keys, 2), [b.constant(0, shifts.type)], step, "pair")
+        halves = both[: self.width], both[self.width :]
+        return b.add(*(b.shuffle(totals, totals, half) for half in halves))
 
     def _multiply_values(
         self, batch: Expr, first_key: Expr, keys: Expr, correction: SSAValue
@@ -152,15 +175,24 @@ class _Attention:
                     self._store(b.fma(self._load(self.sums, row), correction, part), self.sums, row)
 
     def _finish(self, batch: Expr, first: Expr, present: Expr, total: SSAValue) -> None:
-        b = self.b
-        scale = b.select(b.compare("oeq", total, 0), 0, b.div(1, total))
+        b, n = self.b, self.lanes
+        scale = b.div(1, total)
+        if self.attend.safe:
+            scale = b.select(b.compare("oeq", total, 0), 0, scale)
         with b.loop(self.features, "feature") as feature:
             self._store(b.mul(self._load(self.sums, feature), scale), self.sums, feature)
-        with b.loop(present, "query") as q:
-            for v in b.vectors(self.features, self.lanes):
-                average = b.load(self.sums, v.position * self.width + q, v)
-                body = self.f.at(self.roles.at(batch, first + q, v.position), v)
-                body.given(self.attend.result, average).store_result()
+        with b.loop(ceil_div(present, n), "register") as register:
+            for v in b.vectors(self.features, n):
+                whole, start = replace(v, mask=None), (v.position - v.lane) * self.width
+                offsets = (start + step * self.width + register * n + v.lane for step in range(n))
+                square = [b.load(self.sums, offset, whole) for offset in offsets]
+                for q, row in enumerate(b.transpose(square)):
+                    b.store(row, self.square, q * n + v.lane, whole)
+                with b.loop(piece_length(present, register, n), "query") as q:
+                    query = b.let(first + register * n + q, self.queries)
+                    body = self.f.at(self.roles.at(batch, query, v.position), v)
+                    average = b.load(self.square, q * n + v.lane, whole)
+                    body.given(self.attend.result, average).store_result()
 
     def _tile(
         self, depth: Expr, height: int, scalars: Callable[[Expr], list[SSAValue]], scratch: SSAValue
@@ -169,7 +201,7 @@ class _Attention:
         return multiply(self.b, depth, zeros, scalars, lambda k: [self._load(scratch, k)])
 
     def _scratch(self, name: str, rows: Index) -> SSAValue:
-        count = Expr.of(rows).constant
+        count = (ceil_div(rows, self.lanes) * self.lanes).constant  # transposed in whole squares
         assert count is not None, "a fused head has a static size"
         return self.b.scratch(self.attend.result.type, count * self.width, name)
 

@@ -44,6 +44,15 @@ class Combiner:
             "min": Combiner(arith.MinSIOp, kind.MINSI, half - 1),
         }[name]
 
+    def join_lanes(self, b: Emitter, value: SSAValue) -> SSAValue:
+        if not lanes_of(value):
+            return value
+        kind = {"kind": vector.CombiningKindAttr(self.across_lanes)}
+        joined = vector.ReductionOp.create(
+            operands=[value], result_types=[element_type(value)], properties=kind
+        )
+        return b.emit(joined).dest
+
 
 def log_add_exp(b: Emitter, x: SSAValue, y: SSAValue) -> SSAValue:
     high, low = b.apply(arith.MaximumfOp, x, y), b.apply(arith.MinimumfOp, x, y)
@@ -85,10 +94,6 @@ class Accumulator:
         b, total = self.b, state[0]
         if self.compensates:  # after an infinity, the errors are NaN
             total = b.select(b.compare("ord", state[1], state[1]), b.add(total, state[1]), total)
-        if across_lanes and lanes_of(total):
-            kind = {"kind": vector.CombiningKindAttr(self.combiner.across_lanes)}
-            joined = vector.ReductionOp.create(
-                operands=[total], result_types=[element_type(total)], properties=kind
-            )
-            total = b.emit(joined).dest
+        if across_lanes:
+            total = self.combiner.join_lanes(b, total)
         return b.apply(arith.TruncFOp, total, result=f32) if self.widens else total

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import INF, NAN
 
 import stepwell
@@ -10,6 +11,7 @@ from stepwell.lowering.target import NAMED_TARGETS
 MOST_ULPS = {"exp": 1.1, "erf": 1.3, "tanh": 1.4}
 # Without fused multiply-add, every step rounds twice.
 MOST_ULPS_WITHOUT_FMA = 1.5
+MOST_GELU_ERROR = 1.5e-7
 
 
 def compiled(name, target=None):
@@ -50,6 +52,17 @@ def test_special_values_are_exact(name):
     actual, expected = compiled(name)(x), getattr(torch, name)(x)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(actual[:4].signbit(), expected[:4].signbit())
+
+
+def test_gelu_against_float64():
+    function = stepwell.compile(lambda x: F.gelu(x), torch.ones(9), dynamic_shapes=[{0: "n"}])
+    x = torch.cat([floats(-(2**31), 2**31, 1021), torch.linspace(-15, 15, 1_000_001)])
+    x = x[x.isfinite() & (x.abs() > 1e-30)]
+    exact = x.double() * torch.special.ndtr(x.double())
+    assert ((function(x) - exact) / x).abs().max() <= MOST_GELU_ERROR
+    special = torch.tensor([0.0, -0.0, INF, -INF, NAN, 3e38, -3e38, -20])
+    expected = torch.tensor([0.0, -0.0, INF, NAN, NAN, 3e38, -0.0, -0.0])
+    torch.testing.assert_close(function(special), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.sweep

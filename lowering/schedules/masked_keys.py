@@ -1,0 +1,130 @@
+"""Finds the keys that attention may skip: the last ones, as far as a block of queries sees none.
+
+The mask is evaluated and not recognised, so this serves causal masks and padding, however they are
+spelled. It changes no result. A NaN or an infinity gets through a mask, as NaN, so keys are only
+skipped if they, their values and the queries are of moderate size.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from xdsl.dialects import arith
+from xdsl.dialects import math as ops
+from xdsl.dialects.builtin import VectorType, i1
+from xdsl.ir import SSAValue
+
+from ...dialects.index import Expr, Index, ceil_div, maximum
+from ...dialects.kernel import AttendOp
+from ..axes import ProductAxes
+from ..loop_builder import Cell, Lanes
+from .body import VECTORS_IN_FLIGHT, KernelFunction
+from .combiners import Combiner
+from .tiles import piece_length
+
+# A bound on the sum of squares of all those numbers, and so on each product of a query and a key.
+MODERATE = 1e30
+_MONOTONE = (arith.AddfOp, arith.SubfOp, arith.MulfOp, arith.ExtFOp, arith.TruncFOp, ops.TanhOp)
+
+
+def keys_in_sight(
+    f: KernelFunction,
+    roles: ProductAxes,
+    attend: AttendOp,
+    batch: Expr,
+    queries: Lanes,
+    first: Expr,
+    present: Expr,
+) -> Expr | None:
+    """How many keys `present` queries from `first` need. None if that is known to be all."""
+    if not _has_mask(attend) or not _is_monotone(attend):
+        return None
+    b, keys, similarity = f.b, attend.extents[0], attend.similarity
+    (key,), (k,) = attend.axes, similarity.axes
+    count = Cell(b, "keys", keys, keys)
+
+    def last_is_hidden() -> SSAValue:
+        """A monotone score that is -inf at both ends is so between them."""
+        last, hidden = b.let(maximum(count.get() - 1, 0), keys), b.constant(1, i1)
+        for end in (-MODERATE, MODERATE):
+            body = f.at(roles.at(batch, queries.position) | {key: last}, queries)
+            body.given(similarity.result, b.constant(end, attend.result.type))
+            is_hidden = b.compare("oeq", body[attend.yielded[0]], -math.inf)
+            hidden = b.apply(arith.AndIOp, hidden, is_hidden)
+        if queries.mask is not None:
+            hidden = b.select(queries.mask, hidden, 1)
+        everywhere = Combiner.of("min", i1).join_lanes(b, hidden)
+        return b.apply(arith.AndIOp, everywhere, b.compare("sgt", b.index(count.get()), 0))
+
+    with b.as_long_as(last_is_hidden):
+        count.set(count.get() - 1)
+
+    seen = count.get()
+    with b.when(b.compare("slt", b.index(seen), b.index(keys))):
+
+        def query_at(n: Expr, v: Lanes) -> SSAValue:
+            point = roles.at(batch, b.let(first + n, roles.extents[1])) | {k: v.position}
+            return f.at(point, v)[similarity.lhs.result]
+
+        def key_at(n: Expr, v: Lanes) -> SSAValue:
+            point = roles.at(batch) | {key: b.let(seen + n, keys), k: v.position}
+            return f.at(point, v)[similarity.rhs.result]
+
+        def value_at(n: Expr, v: Lanes) -> SSAValue:
+            point = roles.at(batch, column=v.position) | {key: b.let(seen + n, keys)}
+            return f.at(point, v)[attend.rhs.result]
+
+        width = VECTORS_IN_FLIGHT * f.target.lanes(attend.rhs.source_type.dtype)
+        total = b.constant(0, VectorType(attend.result.type, [width]))
+        total = _add_squares(f, total, width, present, similarity.extents[0], query_at)
+        total = _add_squares(f, total, width, keys - seen, similarity.extents[0], key_at)
+        total = _add_squares(f, total, width, keys - seen, roles.extents[2], value_at)
+        with b.when(
+            b.compare("ugt", Combiner.of("sum", attend.result.type).join_lanes(b, total), MODERATE)
+        ):
+            count.set(keys)
+    return count.get()
+
+
+def _add_squares(
+    f: KernelFunction,
+    total: SSAValue,
+    width: int,
+    rows: Index,
+    length: Expr,
+    element: Callable[[Expr, Lanes], SSAValue],
+) -> SSAValue:
+    b = f.b
+
+    def add_row(row: Expr, state: Sequence[SSAValue]) -> Sequence[SSAValue]:
+        def add_part(part: Expr, state: Sequence[SSAValue]) -> list[SSAValue]:
+            x = element(row, b.lanes(part * width, width, piece_length(length, part, width)))
+            return [b.fma(x, x, state[0])]
+
+        return b.fold(ceil_div(length, width), state, add_part, "part")
+
+    return b.fold(rows, [total], add_row, "row")[0]
+
+
+def _has_mask(attend: AttendOp) -> bool:
+    """Whether the score depends on the key other than through its product with the query."""
+    users = {use.operation for use in attend.axes[0].uses}
+    return bool(users - {attend.rhs, attend.similarity.rhs})
+
+
+def _is_monotone(attend: AttendOp) -> bool:
+    """Whether the score only rises, or only falls, with the product of the query and the key."""
+    varying: set[SSAValue] = {attend.similarity.result}
+    for op in attend.block.ops:
+        places = [n for n, operand in enumerate(op.operands) if operand in varying]
+        if not places or op is attend.block.last_op:
+            continue
+        if isinstance(op, arith.SelectOp):
+            keeps_order = 0 not in places
+        elif isinstance(op, arith.DivfOp):
+            keeps_order = places == [0]
+        else:
+            keeps_order = isinstance(op, _MONOTONE) and len(places) == 1
+        if not keeps_order:
+            return False
+        varying.update(op.results)
+    return True

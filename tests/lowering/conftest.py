@@ -1,0 +1,19 @@
+from dataclasses import replace
+
+import pytest
+
+from stepwell.lowering import target as targets
+
+
+@pytest.fixture(params=list(targets.NAMED_TARGETS))
+def target(request, monkeypatch):
+    """A target that this CPU lacks still gets its own tiles and vector width, which LLVM splits."""
+    wanted = targets.NAMED_TARGETS[request.param]
+    if wanted.missing_on_host():
+        stand_in = replace(
+            targets.host(),
+            vector_bytes=wanted.vector_bytes,
+            vector_registers=wanted.vector_registers,
+        )
+        monkeypatch.setitem(targets.NAMED_TARGETS, request.param, stand_in)
+    return request.param
