@@ -2,7 +2,8 @@
 
     w[column, k]  ->  packed[batch, div(column, width), k, mod(column, width)]
 
-A weight is packed now, with NumPy. Anything else is packed by a kernel on every call.
+A weight is packed now, with NumPy. Anything else is packed by a kernel on every call. An embedding
+that is tied to a packed weight is then looked up there, so that the weight is stored once.
 """
 
 import math
@@ -17,7 +18,8 @@ from xdsl.rewriter import InsertPoint
 
 from ..dialects.graph import RepeatOp
 from ..dialects.index import Expr, ceil_div, flatten, minimum, size
-from ..dialects.kernel import ContractOp, LoadOp, MapOp, kernel_of
+from ..dialects.kernel import ContractOp, LoadOp, MapOp, PositionOp, kernel_of
+from ..dialects.tensor import shape_of
 from .axes import Axes, ProductAxes, extent_of
 from .compilation import Compilation, weight_name
 from .kernel_builder import KernelBuilder, Tensor
@@ -83,7 +85,37 @@ class PackRightFactor(Rewrite):
             matrices = elements.reshape(batches, depth, -1)
             name = f"{weight_name(source)}.packed"
             self.packed_weights[key] = self.weights.store(name, _in_panels(matrices, width))
-        return rewriter.insert(self.weights.op(self.packed_weights[key])).result
+        packed = rewriter.insert(self.weights.op(self.packed_weights[key])).result
+        if leading == 0 and len(roles.columns) == 1:
+            self._redirect_lookups(contract, roles.columns[0], packed, rewriter)
+        return packed
+
+    def _redirect_lookups(
+        self, contract: ContractOp, column: SSAValue, packed: SSAValue, rewriter: PatternRewriter
+    ) -> None:
+        """Only if the product takes each row as a column, and all other readers are lookups."""
+        axes, factor, (_, _, depth, width) = Axes(), contract.rhs, shape_of(packed)
+        if factor.source_type.shape != (extent_of(column), depth):
+            return
+        if factor.index(axes) != (axes[column], axes[contract.axes[0]]):
+            return
+        others = [use.operation for use in factor.source.uses if use.operation is not factor]
+        lookups = [op for op in others if isinstance(op, LoadOp) and _is_lookup(op)]
+        if not lookups or lookups != others:
+            return
+        for lookup in lookups:
+            row, k = lookup.index(axes)
+            panel, lane = divmod(row, width)
+            weight, reader = self.weights.op(weight_name(packed)), kernel_of(lookup)
+            assert reader is not None
+            rewriter.insert(weight, InsertPoint.before(reader))
+            rewriter.replace(
+                lookup, LoadOp.of(weight.result, [Expr(), panel, k, lane], axes.by_variable)
+            )
+
+
+def _is_lookup(load: LoadOp) -> bool:
+    return any(isinstance(axis.owner, PositionOp) for axis in load.axes)
 
 
 def _rounds_read_by(load: LoadOp) -> dict[Expr, Expr]:

@@ -18,9 +18,11 @@ def test_a_workload_matches_eager(name):
     rewritten = compiled.stages["decompose-softmax"]
     assert "aten.linear" in rewritten
     assert not any(op in rewritten for op in ("aten.addmm", "batch_norm", "softmax %"))
+    stored = sum(parameter.nbytes for parameter in model.parameters())
+    assert compiled._program.weights.nbytes <= 1.1 * stored
     if name == "bert-base-s128":
         assert max(len(text.encode()) for text in compiled.stages.values()) < 1_000_000
-        assert_stages_parse_back(compiled)
+        assert_stages_parse_back(compiled, ["import", "plan-memory", "expand-math"])
         # Four products, attention and two norms in each layer, and all layers share their code.
         assert count_kernels(compiled) <= 12 * 7 + 4
         assert compiled.stages["lower-to-loops"].count("func.func private @matmul") == 4
@@ -51,6 +53,7 @@ def test_a_hugging_face_model_as_it_comes(attention):
     shapes = {name: {0: "batch", 1: "seq"} for name in example}
     compiled = stepwell.compile(model, kwargs=example, dynamic_shapes=shapes)
     assert_stages_parse_back(compiled)
+    assert "seq * seq" not in compiled.stages["plan-memory"]
     for inputs in (batch(1, 1), batch(1, 17), batch(5, 1), batch(3, 150), batch(2, 512)):
         assert_close_overall(compiled(**inputs), model(**inputs))
     with pytest.raises(stepwell.InputError, match=r'has 600 at axis 1 \("seq"\), .* 1 to 512'):

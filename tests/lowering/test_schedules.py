@@ -9,27 +9,17 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from attention_cases import attention, attention_inputs
 from support import INF, NAN, Model, assert_matches, check, count_kernels, randomised
 from torch import nn
 
 import stepwell
+from stepwell.dialects.index import Expr, size
+from stepwell.dialects.tensor import DType
 from stepwell.lowering import target as targets
+from stepwell.lowering.schedules.blocking import Blocking
 
 r = torch.randn
-
-
-@pytest.fixture(params=list(targets.NAMED_TARGETS))
-def target(request, monkeypatch):
-    """A target that this CPU lacks still gets its own tiles and vector width, which LLVM splits."""
-    wanted = targets.NAMED_TARGETS[request.param]
-    if wanted.missing_on_host():
-        stand_in = replace(
-            targets.host(),
-            vector_bytes=wanted.vector_bytes,
-            vector_registers=wanted.vector_registers,
-        )
-        monkeypatch.setitem(targets.NAMED_TARGETS, request.param, stand_in)
-    return request.param
 
 
 def feed_forward(inner, outer):
@@ -61,56 +51,54 @@ def test_every_extent_of_a_product_dynamic(target):
         assert_matches(compiled, torch.bmm, r(b, m, k), r(b, k, n))
 
 
+def test_blocks_pieces_and_runs(target):
+    """Several of each, the last one short, on any number of threads."""
+    model, x = randomised(nn.Linear(2052, 419)), r(3, 2052)
+    one, seven = (
+        stepwell.compile(model, x, None, [{0: "rows"}], threads, target=target)
+        for threads in (1, 7)
+    )
+    for rows in (1, 95, 223, 447, 701):
+        x = r(rows, 2052)
+        assert_matches(seven, model, x)
+        assert torch.equal(one(x), seven(x))
+
+
+def test_a_product_whose_extents_may_be_zero():
+    def products(x, y):
+        chosen = x[y[:, 0] > 0]
+        return chosen.T @ chosen + 1, chosen @ y[:8]
+
+    compiled = check(products, r(9, 8), r(9, 8), threads=2)
+    assert_matches(compiled, products, r(9, 8), -torch.rand(9, 8))
+
+
+@pytest.mark.parametrize("cache_bytes", [256 << 10, 512 << 10, 2 << 20])
+@pytest.mark.parametrize("name", targets.NAMED_TARGETS)
+def test_a_block_fits_its_stack_and_its_cache(name, cache_bytes):
+    target = replace(targets.NAMED_TARGETS[name], cache_bytes=cache_bytes)
+    dynamic = Blocking.of(target, DType.f32, size("rows"), Expr.of(3072), 6, 16)
+    (variable,) = size("rows").variables
+    assert (
+        dynamic.block_rows.evaluate({variable: np.arange(1, 5000)}).max() <= dynamic.most_block_rows
+    )
+    static = Blocking.of(target, DType.f32, Expr.of(197), Expr.of(3072), 6, 16)
+    assert (static.most_block_rows + 2 * 16) * static.piece_depth * 4 <= cache_bytes
+
+
+def test_a_tied_embedding_is_stored_once():
+    table = r(101, 20)
+    tied = Model(lambda m, ids: F.linear(F.embedding(ids, m.table).tanh(), m.table), table=table)
+    compiled = check(tied, torch.tensor([[0, 100, 37, 99, 16]]))
+    assert set(re.findall(r'graph.weight "(.*?)"', compiled.stages["plan-memory"])) == {
+        "table.packed"
+    }
+
+
 def test_a_long_product_keeps_its_precision():
     x, y = torch.rand(3, 2_000_001) + 1, torch.rand(2_000_001, 2) + 1
     exact = (x.double() @ y.double()).float()
     torch.testing.assert_close(stepwell.compile(torch.mm, (x, y))(x, y), exact, rtol=2e-6, atol=0)
-
-
-def attention(q, k, v, keep, bias):
-    sdpa = F.scaled_dot_product_attention
-    return sdpa(q, k, v, keep), sdpa(q, k, v, bias, scale=0.2), sdpa(q, k, v, is_causal=True)
-
-
-def attention_inputs(queries, keys, depth=12):
-    keep = torch.rand(2, 1, queries, keys) > 0.3
-    keep[0, :, 0] = False
-    keep[1, :, -1, :-1] = False  # whole blocks of keys are masked before the one that counts
-    bias = (r(3, queries, keys) * 3).masked_fill(~keep[0], -INF)
-    return r(2, 3, queries, depth), r(2, 3, keys, depth), r(2, 3, keys, depth), keep, bias
-
-
-def test_attention_with_dynamic_lengths(target):
-    shapes = [{2: "q"}, {2: "k"}, {2: "k"}, {2: "q", 3: "k"}, {1: "q", 2: "k"}]
-    compiled = stepwell.compile(attention, attention_inputs(5, 7), None, shapes, target=target)
-    for queries, keys in [(1, 1), (1, 150), *((n + 14, n) for n in range(2, 10)), (70, 301)]:
-        assert_matches(compiled, attention, *attention_inputs(queries, keys))
-
-
-@pytest.mark.parametrize(("queries", "keys"), [(32, 144), (37, 295)])
-def test_attention_with_static_lengths(target, queries, keys):
-    compiled = check(attention, *attention_inputs(queries, keys), target=target)
-    assert count_kernels(compiled) == 3
-
-
-def test_attention_with_a_head_too_large_to_fuse():
-    compiled = check(attention, *attention_inputs(5, 7, depth=520))
-    assert "kernel.attend" not in compiled.stages["plan-memory"]
-
-
-def test_grouped_query_attention():
-    check(
-        lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True),
-        r(2, 6, 9, 8),
-        r(2, 2, 11, 8),
-        r(2, 2, 11, 8),
-    )
-
-
-def test_attention_passes_nan_on():
-    q, k, v = r(3, 1, 2, 20, 8)
-    q[0, 0, 3, 1] = k[0, 1, 5, 2] = NAN
-    assert check(F.scaled_dot_product_attention, q, k, v)(q, k, v)[0, 1].isnan().all()
 
 
 def test_rows_of_any_length(target):
@@ -131,12 +119,12 @@ def test_softmax_on_far_apart_logits():
 
 def before_a_guard_page(tensor):
     """A copy that ends where readable memory does."""
-    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    block = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    room = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    block = np.frombuffer(mmap.mmap(-1, room + mmap.PAGESIZE), np.uint8)
     assert (
-        ctypes.CDLL(None).mprotect(ctypes.c_void_p(block.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+        ctypes.CDLL(None).mprotect(ctypes.c_void_p(block.ctypes.data + room), mmap.PAGESIZE, 0) == 0
     )
-    array = block[size - tensor.nbytes : size].view(tensor.numpy().dtype).reshape(tensor.shape)
+    array = block[room - tensor.nbytes : room].view(tensor.numpy().dtype).reshape(tensor.shape)
     return torch.from_numpy(array).copy_(tensor)
 
 
