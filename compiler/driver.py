@@ -78,8 +78,9 @@ def compile(
     module.verify()
     recorder.record("import", print_module(module))
     for step in steps:
+        if dump is not None or not step.optional:  # verifying takes longer than most passes
+            module.verify()
         step.run.apply(compilation, module)
-        module.verify()
         recorder.record(step.run.name, print_module(module))
 
     llvm_ir = machine_code.optimise(

@@ -1,5 +1,13 @@
+import gc
+
 import pytest
 import torch
+
+
+def pytest_collection_finish():
+    """PyTorch and transformers hold millions of objects, which each full collection would visit."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

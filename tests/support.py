@@ -135,8 +135,8 @@ def run_passes(names, text):
     return print_module(module), compilation.remarks
 
 
-def assert_stages_parse_back(compiled):
-    names = [name for name in compiled.stages if name not in ("llvm", "asm")]
+def assert_stages_parse_back(compiled, names=None):
+    names = names or [name for name in compiled.stages if name not in ("llvm", "asm")]
     assert names
     for text in dict.fromkeys(compiled.stages[name] for name in names):
         assert print_module(parse(text)) == text

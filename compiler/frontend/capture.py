@@ -3,10 +3,11 @@
 import inspect
 import os
 import threading
+import typing
 import warnings
 import zipfile
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -121,7 +122,7 @@ def _decompose(program: ExportedProgram) -> ExportedProgram:
         explained("PyTorch could not decompose the exported graph"),
         dropout_as_alias(program),
         masks_broadcast(),
-        _operators_listed_once(),
+        _quick_set_up(),
     ):
         decomposed = None
         if custom := custom_operators(program):
@@ -135,7 +136,16 @@ def _decompose(program: ExportedProgram) -> ExportedProgram:
     return decomposed
 
 
-def _operators_listed_once() -> AbstractContextManager[Any]:
-    """PyTorch lists them all again for each namespace, which is half of a small compilation."""
-    name = "_materialize_cpp_cia_ops"
-    return patch.object(export_utils, name, cache(getattr(export_utils, name)))
+@contextmanager
+def _quick_set_up() -> Iterator[None]:
+    """Two things that PyTorch repeats would be most of a small compilation.
+
+    It lists all operators again for each namespace, and builds the same type annotation for each
+    kernel that it registers. `typing` caches its annotations, and `collections.abc` does not.
+    """
+    listing = "_materialize_cpp_cia_ops"
+    with (
+        patch.object(export_utils, listing, cache(getattr(export_utils, listing))),
+        patch("torch._ops.Callable", typing.Callable),
+    ):
+        yield

@@ -29,6 +29,14 @@ def run_case(name, seen):
 
 @pytest.mark.parametrize("name", CASES)
 def test_matches_eager_and_parses_back(name, seen):
+    """Parsing is slow, so this takes the stages that show each op's syntax at its level."""
+    loops = ["expand-math"] * (list(CASES).index(name) % 8 == 0)
+    assert_stages_parse_back(run_case(name, seen), ["import", "plan-memory", *loops])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", CASES)
+def test_every_stage_parses_back(name, seen):
     assert_stages_parse_back(run_case(name, seen))
 
 
