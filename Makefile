@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint sweep conformance zoo bench bench-rewrites bench-dynamic
+.PHONY: demo test lint sweep conformance zoo bench bench-rewrites bench-dynamic bench-memory bench-scaling
 
 demo: .venv/demo
 	$(BIN)/python examples/semantic_search.py
@@ -29,6 +29,12 @@ zoo: .venv/zoo .venv/media
 # For example: make bench ARGS="minilm-s128 --threads 1"
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-memory: .venv/bench
+	$(BIN)/python benchmarks/memory.py $(ARGS)
+
+bench-scaling: .venv/demo
+	$(BIN)/python benchmarks/scaling.py $(ARGS)
 
 bench-rewrites: .venv/demo
 	$(BIN)/python benchmarks/rewrites.py $(ARGS)

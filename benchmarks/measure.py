@@ -1,19 +1,21 @@
 """Measures one workload on every engine, in one process."""
 
-import ctypes
-import gc
 import logging
+import multiprocessing
 import os
 import re
 import statistics
 import tempfile
 import time
 import warnings
-from contextlib import suppress
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
+import resident
 import torch
 import workloads
 from engines import ENGINES, READ_ONNX, Job, Run
@@ -26,6 +28,8 @@ TOLERANCE = 1e-4
 # Long enough for each engine's workers to stop spinning. Intel's OpenMP takes 0.2 s.
 PAUSE_SECONDS = 0.25
 BURST_SECONDS = 0.3
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -49,10 +53,25 @@ class Measurement:
     flops: int = 0
     peak_flops: float = 0
 
+    def lead(self, engine: str) -> float | None:
+        """The latency of Stepwell's fastest peer over this engine's."""
+        timed = {name: result.latency for name, result in self.results.items() if result.rounds}
+        peers = [latency for name, latency in timed.items() if name != "stepwell"]
+        return min(peers) / timed[engine] if peers and engine in timed else None
 
-def measure(workload: str, engines: list[str], threads: int, rounds: int) -> Measurement:
+
+def in_a_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
+    """So that no measurement inherits another's caches or memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _be_quiet) as process:
+        return process.submit(function, *arguments).result()
+
+
+def _be_quiet() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+
+
+def measure(workload: str, engines: list[str], threads: int, rounds: int) -> Measurement:
     torch.set_num_threads(threads)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder  # every compilation starts cold
@@ -85,11 +104,11 @@ def _set_up(job: Job, engines: list[str]) -> tuple[dict[str, Result], dict[str, 
             if name in READ_ONNX:
                 export_seconds = export_seconds or job.export_onnx()
                 result.compile_seconds = export_seconds
-            before, start = _reset_peak_memory(), time.perf_counter()
+            before, start = resident.reset_peak(), time.perf_counter()
             run = ENGINES[name](job)
             output = np.asarray(run())
             result.compile_seconds += time.perf_counter() - start
-            result.peak_bytes = None if before is None else _memory("VmHWM") - before
+            result.peak_bytes = None if before is None else resident.peak() - before
         except stepwell.CompileError as error:
             operators = re.findall(r"^  (.*?), at ", str(error), re.MULTILINE)
             result.failure = f"does not compile: {', '.join(operators) or error}"
@@ -133,22 +152,6 @@ def _count_flops(job: Job) -> int:
     with FlopCounterMode(display=False, custom_mapping=on_cpu) as counter:
         job.model(*job.inputs)
     return counter.get_total_flops()
-
-
-def _reset_peak_memory() -> int | None:
-    """Returns the resident bytes now, or None where the system keeps no peak that can be reset."""
-    gc.collect()
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
-    try:
-        Path("/proc/self/clear_refs").write_text("5")
-    except OSError:
-        return None
-    return _memory("VmRSS")
-
-
-def _memory(counter: str) -> int:
-    return 1024 * int(Path("/proc/self/status").read_text().split(f"{counter}:")[1].split()[0])
 
 
 def ratio_quartiles(above: Run, below: Run, rounds: int) -> str:

@@ -1,13 +1,13 @@
 """Runs the workloads on Stepwell and its peers. docs/performance.md explains the method."""
 
 import argparse
-import multiprocessing
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 from engines import ENGINES
-from measure import Measurement, measure
-from workloads import BUILDERS
+from measure import Measurement, in_a_fresh_process, measure
+from plot import draw
+from workloads import ALL, BUILDERS, SWEEP
 
 from stepwell.lowering.target import host
 from stepwell.runtime.pool import usable_cores
@@ -22,12 +22,11 @@ def report(workload: str, measured: Measurement) -> None:
         work, peak = measured.flops / 1e9, measured.peak_flops / 1e9
         print(f"  {work:.3g} GFLOP; the FMA peak is {peak:.0f} GFLOP/s")
         _print_row(*HEADINGS)
-        best = min((r.latency for name, r in timed.items() if name != "stepwell"), default=None)
         for name, result in timed.items():
             _print_row(
                 name,
                 f"{result.latency * 1e3:.4g}",
-                f"{best / result.latency:.2f}" if best else "-",
+                f"{lead:.2f}" if (lead := measured.lead(name)) else "-",
                 f"{measured.flops / result.latency / measured.peak_flops:.0%}",
                 "-" if name == "eager" else f"{result.compile_seconds:.1f}",
                 "-" if result.peak_bytes is None else f"{result.peak_bytes / 1e6:.0f}",
@@ -50,26 +49,32 @@ def main() -> int:
     peers = [name for name in ENGINES if name != "stepwell"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(BUILDERS)}")
+    parser.add_argument("--sweep", action="store_true", help=f"run {', '.join(SWEEP)}")
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
-    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--threads", type=int, nargs="+", default=[usable_cores()])
     parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--plot", type=Path, help="an .svg or .png file for the ratios")
     options = parser.parse_args()
-    if unknown := set(options.workloads) - set(BUILDERS):
-        parser.error(f"no workload {', '.join(sorted(unknown))}; choose from {', '.join(BUILDERS)}")
-    if min(options.threads, options.rounds) < 1:
+    if unknown := set(options.workloads) - set(ALL):
+        parser.error(f"no workload {', '.join(sorted(unknown))}; choose from {', '.join(ALL)}")
+    if min(*options.threads, options.rounds) < 1:
         parser.error("--threads and --rounds must be 1 or more")
+    if (plot := options.plot) and not (plot.suffix in (".svg", ".png") and plot.parent.is_dir()):
+        parser.error("--plot must be an .svg or .png file in a folder that exists")
 
-    print(f"{host().cpu}, {host().vector_bytes * 8}-bit vectors, {options.threads} thread(s)")
-    wrong = False
-    for workload in options.workloads or BUILDERS:
-        # A fresh process for each workload, so that none inherits another's caches or memory.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            engines = ["stepwell", *options.peers]
-            measured = process.submit(
-                measure, workload, engines, options.threads, options.rounds
-            ).result()
-        report(workload, measured)
-        wrong |= (measured.results["stepwell"].failure or "").startswith("WRONG")
+    chosen = [*options.workloads, *(SWEEP if options.sweep else ())] or BUILDERS
+    engines, wrong = ["stepwell", *options.peers], False
+    leads: dict[int, dict[str, float]] = {}
+    for threads in options.threads:
+        print(f"\n{host().cpu}, {host().vector_bytes * 8}-bit vectors, {threads} thread(s)")
+        for workload in chosen:
+            measured = in_a_fresh_process(measure, workload, engines, threads, options.rounds)
+            report(workload, measured)
+            wrong |= (measured.results["stepwell"].failure or "").startswith("WRONG")
+            if lead := measured.lead("stepwell"):
+                leads.setdefault(threads, {})[workload] = lead
+    if plot and leads:
+        draw(leads, host().cpu, plot)
     return int(wrong)
 
 
