@@ -13,7 +13,7 @@ from xdsl.dialects import math as ops
 from xdsl.dialects.builtin import VectorType, i1
 from xdsl.ir import SSAValue
 
-from ...dialects.index import Expr, Index, ceil_div, maximum
+from ...dialects.index import Expr, Index, at_most, ceil_div, maximum
 from ...dialects.kernel import AttendOp
 from ..axes import ProductAxes
 from ..loop_builder import Cell, Lanes
@@ -36,9 +36,9 @@ def keys_in_sight(
     present: Expr,
 ) -> Expr | None:
     """How many keys `present` queries from `first` need. None if that is known to be all."""
-    if not _has_mask(attend) or not _is_monotone(attend):
-        return None
     b, keys, similarity = f.b, attend.extents[0], attend.similarity
+    if not (at_most(1, keys) and _has_mask(attend) and _is_monotone(attend)):
+        return None
     (key,), (k,) = attend.axes, similarity.axes
     count = Cell(b, "keys", keys, keys)
 
