@@ -103,19 +103,19 @@ class RecomputeMask(Rewrite):
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, kernel: MapOp, rewriter: PatternRewriter) -> None:
-        attend = kernel.product
-        while isinstance(attend, AttendOp):
-            loads = (
-                op for op in attend.block.ops if isinstance(op, LoadOp) and op is not attend.rhs
-            )
-            for load in loads:
-                mask = load.source.owner
-                if len(load.axes) > 1 and isinstance(mask, MapOp) and _is_outer_product(mask):
-                    if fits_into(mask, kernel):
-                        inline(mask, [load], rewriter)
-                        break
-            else:
-                return
+        if isinstance(attend := kernel.product, AttendOp):
+            while found := _next_mask(kernel, attend):
+                mask, load = found
+                inline(mask, [load], rewriter)
+
+
+def _next_mask(kernel: MapOp, attend: AttendOp) -> tuple[MapOp, LoadOp] | None:
+    for op in attend.block.ops:
+        if isinstance(op, LoadOp) and op is not attend.rhs and len(op.axes) > 1:
+            mask = op.source.owner
+            if isinstance(mask, MapOp) and _is_outer_product(mask) and fits_into(mask, kernel):
+                return mask, op
+    return None
 
 
 def _is_outer_product(kernel: MapOp, levels: int = _MOST_KERNELS_IN_A_MASK) -> bool:

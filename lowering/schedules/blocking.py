@@ -48,6 +48,7 @@ class Blocking:
         ideal = ROWS_PER_LANE * target.lanes(dtype)
         blocks = maximum((rows + ideal // 2) // (2 * ideal) * 2, 1)
         block_rows = maximum(ceil_div(ceil_div(rows, blocks), height), 1) * height
+        # The tallest blocks are one pair, just short of 3.5 times the ideal together.
         most_rows = block_rows.constant or -(-ideal * 7 // (4 * height)) * height
 
         # The cache holds the block's piece, this panel's, and the next one's as it arrives.
