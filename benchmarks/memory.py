@@ -1,7 +1,6 @@
 """Measures the memory that compiling and running take, beside ONNX Runtime's. Linux only."""
 
 import argparse
-import re
 import tempfile
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -10,12 +9,13 @@ import resident
 import torch
 import workloads
 from engines import ENGINES, READ_ONNX, Job, Run
+from live_set import arena_and_live_bytes
 from measure import in_a_fresh_process
 
 import stepwell
 from stepwell.runtime.pool import usable_cores
 
-HEADINGS = "weights", "arena", "compiling", "running", "ONNX Runtime"
+HEADINGS = "weights", "arena", "alive", "compiling", "running", "ONNX Runtime"
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Usage:
 
     weights: int
     arena: int
+    alive: int
     compiling: int
     running: int
 
@@ -43,24 +44,26 @@ def _usage(workload: str, engine: str, threads: int) -> Usage:
             torch.export.export(job.model, job.inputs).run_decompositions()
         if (before := resident.reset_peak()) is None:
             raise SystemExit("This system keeps no peak of resident memory that can be reset.")
-        run, arena = _with_stepwell(job) if engine == "stepwell" else (ENGINES[engine](job), 0)
+        run, plan = _with_stepwell(job) if engine == "stepwell" else (ENGINES[engine](job), None)
         compiling = resident.peak() - before
         resident.reset_peak()
         for _ in range(3):
             run()
         weights = sum(parameter.nbytes for parameter in job.model.parameters())
-        return Usage(weights, arena, compiling, resident.peak() - before)
+        running = resident.peak() - before
+        arena, alive = arena_and_live_bytes(plan) if plan else (0, 0)
+        return Usage(weights, arena, alive, compiling, running)
 
 
-def _with_stepwell(job: Job) -> tuple[Run, int]:
+def _with_stepwell(job: Job) -> tuple[Run, str]:
     function = stepwell.compile(job.model, job.inputs, threads=job.threads, cache=False)
-    (arena,) = re.findall(r"arena\((\d+)\)", function.stages["plan-memory"])
-    return lambda: function(*job.arrays), int(arena)
+    return lambda: function(*job.arrays), function.stages["plan-memory"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=[*workloads.BUILDERS, *workloads.LENGTHS])
+    usual = workloads.BUILDERS | workloads.LENGTHS | workloads.CONVOLUTIONS | workloads.PIXELS
+    parser.add_argument("workloads", nargs="*", default=list(usual))
     parser.add_argument("--threads", type=int, default=usable_cores())
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(workloads.ALL):

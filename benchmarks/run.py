@@ -7,7 +7,7 @@ from pathlib import Path
 from engines import ENGINES
 from measure import Measurement, in_a_fresh_process, measure
 from plot import draw
-from workloads import ALL, BUILDERS, SWEEP
+from workloads import ALL, BUILDERS, CONVOLUTIONS, SWEEP
 
 from stepwell.lowering.target import host
 from stepwell.runtime.pool import usable_cores
@@ -48,7 +48,8 @@ def _print_row(engine: str, *cells: str) -> None:
 def main() -> int:
     peers = [name for name in ENGINES if name != "stepwell"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(BUILDERS)}")
+    usual = BUILDERS | CONVOLUTIONS
+    parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(usual)}")
     parser.add_argument("--sweep", action="store_true", help=f"run {', '.join(SWEEP)}")
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--threads", type=int, nargs="+", default=[usable_cores()])
@@ -62,7 +63,7 @@ def main() -> int:
     if (plot := options.plot) and not (plot.suffix in (".svg", ".png") and plot.parent.is_dir()):
         parser.error("--plot must be an .svg or .png file in a folder that exists")
 
-    chosen = [*options.workloads, *(SWEEP if options.sweep else ())] or BUILDERS
+    chosen = [*options.workloads, *(SWEEP if options.sweep else ())] or usual
     engines, wrong = ["stepwell", *options.peers], False
     leads: dict[int, dict[str, float]] = {}
     for threads in options.threads:

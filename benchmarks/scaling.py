@@ -1,9 +1,11 @@
-"""Measures how latency falls with threads, and how compile time grows with layers."""
+"""Measures how latency falls with threads and grows with pixels, and compile time with layers."""
 
 import argparse
 import time
+from pathlib import Path
 
 import workloads
+from engines import Job, Run, with_stepwell
 from measure import in_a_fresh_process, ratio_quartiles
 
 import stepwell
@@ -15,6 +17,14 @@ def speed_up(workload: str, threads: int, rounds: int) -> str:
     arrays = [tensor.numpy() for tensor in inputs]
     one, many = (stepwell.compile(model, inputs, threads=n) for n in (1, threads))
     return ratio_quartiles(lambda: one(*arrays), lambda: many(*arrays), rounds)
+
+
+def slow_down(larger: str, threads: int, rounds: int) -> str:
+    def prepare(workload: str) -> Run:
+        model, inputs = workloads.build(workload)
+        return with_stepwell(Job(model, inputs, threads, Path()))
+
+    return ratio_quartiles(prepare(larger), prepare(larger.removesuffix("-x10")), rounds)
 
 
 def compile_seconds(workload: str) -> float:
@@ -39,6 +49,10 @@ def main() -> None:
     print(f"Latency on 1 thread over that on {options.threads}: the median, and its quartiles.")
     for workload in options.workloads:
         ratio = in_a_fresh_process(speed_up, workload, options.threads, options.rounds)
+        print(f"  {workload:<20}{ratio}", flush=True)
+    print("Latency with ten times the pixels over the usual.")
+    for workload in workloads.PIXELS:
+        ratio = in_a_fresh_process(slow_down, workload, options.threads, options.rounds)
         print(f"  {workload:<20}{ratio}", flush=True)
     print("Compile time in seconds.")
     for workload in workloads.DEPTHS:
