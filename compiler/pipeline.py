@@ -5,16 +5,21 @@ from dataclasses import dataclass
 from xdsl.passes import ModulePass
 from xdsl.transforms.common_subexpression_elimination import CommonSubexpressionElimination
 
+from ..lowering.bands.fusion import FuseBands
 from ..lowering.expand_math import ExpandMath
 from ..lowering.fusion.attention import FuseAttention
 from ..lowering.fusion.elementwise import FuseElementwise
 from ..lowering.fusion.epilogues import FuseEpilogues
 from ..lowering.fusion.rows import FuseRows
 from ..lowering.fusion.views import FoldViews
+from ..lowering.layout.channels_last import ChooseLayouts
+from ..lowering.layout.concatenation import WriteInPlace
+from ..lowering.layout.padding import FoldPadding
 from ..lowering.pack_operands import PackOperands
 from ..lowering.plan_memory import PlanMemory
 from ..lowering.to_kernels import LowerToKernels
 from ..lowering.to_loops import LowerToLoops
+from ..lowering.winograd.choice import UseWinograd
 from .rewrites.decompose_softmax import DecomposeSoftmax
 from .rewrites.fold_batch_norm import FoldBatchNorm
 from .rewrites.form_linear import FormLinear
@@ -28,6 +33,8 @@ class Step:
     run: ModulePass
     summary: str
     optional: bool = True
+    verified: bool = False
+    """Whether its input is always verified. That takes longer than most passes."""
 
 
 PIPELINE = (
@@ -40,19 +47,25 @@ PIPELINE = (
     Step(MergeLinears(), "Linears on one input -> one product"),
     Step(DecomposeSoftmax(), "softmax -> max, sub, exp, sum, reciprocal, mul"),
     # Level 2, kernel: a formula for each tensor
-    Step(LowerToKernels(), "replace each operator by its formula", optional=False),
+    Step(LowerToKernels(), "replace each operator by its formula", optional=False, verified=True),
     Step(FoldViews(), "turn views into the indices of their readers"),
+    Step(ChooseLayouts(), "keep the channels last from one convolution to the next"),
     Step(FuseElementwise(), "join chains of element-wise kernels"),
     Step(FuseEpilogues(), "move what follows a product into it"),
     Step(FuseRows(), "join reductions with their users"),
     Step(FuseAttention(), "product + softmax + product -> attention, with its mask"),
+    Step(FoldPadding(), "let convolutions pad without a copy"),
+    Step(UseWinograd(), "3x3 convolutions -> Winograd's, where that pays"),
     Step(PackOperands(), "lay weights out in panels", optional=False),
+    Step(WriteInPlace(), "compute the parts of a concatenation where they belong"),
+    Step(FuseBands(), "run chains of kernels on large images band by band"),
     Step(
         PlanMemory(),
         "place each tensor in the arena, an output or what it overwrites",
         optional=False,
+        verified=True,
     ),
     # Level 3, loops: func, scf, arith, math, vector, memref
-    Step(LowerToLoops(), "tile, vectorise and split into tasks", optional=False),
+    Step(LowerToLoops(), "tile, vectorise and split into tasks", optional=False, verified=True),
     Step(ExpandMath(), "exp, erf, tanh and half conversions -> arithmetic", optional=False),
 )

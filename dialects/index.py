@@ -294,6 +294,11 @@ def at_most(a: Index, b: Index) -> bool:
     return least is not None and least >= 0
 
 
+def lies_within(position: Expr, extent: Expr) -> bool:
+    """Whether `0 <= position < extent` is proved."""
+    return position == 0 or (at_most(0, position) and at_most(position + 1, extent))
+
+
 def _call(function: Function, lhs: Index, rhs: Index) -> Expr:
     return Expr.of(Call(function, Expr.of(lhs), Expr.of(rhs)))
 
@@ -403,7 +408,7 @@ def _divide(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     if len(rest.terms) > len(dividend.terms):
         whole, rest = Expr(), dividend
 
-    if _is_remainder(rest, divisor):
+    if lies_within(rest, divisor):
         return whole, rest
     if at_most(rest, -1) and at_most(-divisor, rest):
         return whole - 1, rest + divisor
@@ -414,7 +419,7 @@ def _divide(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr]:
             common = _share(monomial, leading[0])[0], math.gcd(coefficient, leading[1])
             factor = Expr((common,))
             high, low = _split(rest, common)
-            if factor != 1 and _is_remainder(low, factor):
+            if factor != 1 and lies_within(low, factor):
                 quotient, remainder = divmod(high, _split(divisor, common)[0])
                 return whole + quotient, remainder * factor + low
 
@@ -422,10 +427,6 @@ def _divide(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr]:
         case (((Call("div", inner, by),), 1),):
             return whole + inner // (by * divisor), _call("mod", rest, divisor)
     return whole + _call("div", rest, divisor), _call("mod", rest, divisor)
-
-
-def _is_remainder(rest: Expr, divisor: Expr) -> bool:
-    return rest == 0 or (at_most(0, rest) and at_most(rest + 1, divisor))
 
 
 def _recombine(expr: Expr) -> Expr:

@@ -9,7 +9,7 @@ from xdsl.ir import Block, BlockArgument, SSAValue
 
 from ..dialects import index
 from ..dialects.index import Expr, Index, Shape, Var
-from ..dialects.kernel import AttendOp, KernelOp, LoadOp, LoopOp, MapOp, PositionOp
+from ..dialects.kernel import AttendOp, KernelOp, LoadOp, LoopOp, PositionOp
 
 # The attention schedule keeps a block of queries and of results on the stack.
 LARGEST_FUSED_HEAD = 512
@@ -98,7 +98,7 @@ class ProductAxes:
     columns: list[SSAValue]
 
     @staticmethod
-    def of(kernel: MapOp) -> ProductAxes:
+    def of(kernel: KernelOp) -> ProductAxes:
         product = kernel.product
         assert product is not None
         left, right = map(axes_behind, product.yielded)
@@ -124,3 +124,19 @@ class ProductAxes:
             | unflatten(row, self.rows)
             | unflatten(column, self.columns)
         )
+
+
+def is_depthwise(kernel: KernelOp) -> bool:
+    """Whether it is a convolution in which each channel has a window of its own and no other."""
+    if (convolution := kernel.convolution) is None or convolution.extents[-1] != 1:
+        return False
+    roles = ProductAxes.of(kernel)
+    return bool(roles.batch) and not roles.columns
+
+
+def innermost_axis(kernel: KernelOp) -> SSAValue | None:
+    """The axis along which a convolution's inner loop, or its vectors, walk the input."""
+    assert kernel.convolution is not None
+    if is_depthwise(kernel):
+        return ProductAxes.of(kernel).batch[-1]
+    return kernel.convolution.axes[-1] if kernel.convolution.extents[-1] != 1 else None

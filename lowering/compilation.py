@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain, count
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from xdsl.context import Context
 from xdsl.dialects import arith, builtin, func, math, memref, scf, vector
 from xdsl.ir import SSAValue
 
 from ..dialects import aten, graph, kernel, native
+from ..dialects.index import Expr
 from ..dialects.syntax import identifier
 from ..dialects.tensor import DType, TensorType
 from .target import Target, host
@@ -62,6 +65,24 @@ def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
 def weight_name(value: SSAValue) -> str:
     assert isinstance(value.owner, graph.WeightOp)
     return value.owner.key.data
+
+
+def read_weight(
+    weight: np.ndarray, offset: Expr, axes: Sequence[Expr], extents: list[int]
+) -> np.ndarray:
+    """The weight's element at `offset`, for every point of `axes`."""
+    flat = np.ascontiguousarray(weight).reshape(-1)
+    variables = [variable for axis in axes for variable in axis.variables]
+    strides = [offset.stride(axis) for axis in axes]
+    steps = [
+        s.constant * flat.itemsize for s in strides if s is not None and s.constant is not None
+    ]
+    if len(steps) == len(axes):
+        first = offset.evaluate(dict.fromkeys(variables, 0))
+        return as_strided(flat[first:], extents, steps, writeable=False)
+    grids = np.indices(extents, sparse=True)
+    points = {v: grid for axis, grid in zip(axes, grids, strict=True) for v in axis.variables}
+    return np.broadcast_to(flat[offset.evaluate(points)], extents)
 
 
 @dataclass

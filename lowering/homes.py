@@ -58,7 +58,7 @@ def _taken_over_by(value: SSAValue) -> list[SSAValue]:
     if not isinstance(value, OpResult):
         return []
     match value.op:
-        case ScatterOp(base=base):
+        case ScatterOp(base=SSAValue() as base):
             return [base]
         case IfOp(yields=yields):
             return [end.values[value.index] for end in yields]

@@ -24,7 +24,7 @@ from .axes import Axes
 from .scalar import Scalar
 
 Formula: TypeAlias = Callable[..., Scalar]
-Factors: TypeAlias = Callable[[Expr], tuple[Scalar, Scalar]]
+Factors: TypeAlias = Callable[..., tuple[Scalar, Scalar]]
 Update: TypeAlias = Callable[..., tuple[Sequence[Index], Scalar]]
 Step: TypeAlias = Callable[..., Sequence["Tensor"]]
 
@@ -111,18 +111,22 @@ class KernelBuilder:
         return Tensor(self, self._outer.insert(op).result)
 
     def scatter(
-        self, mode: kernel.ScatterMode, base: Tensor, extents: Shape, update: Update
+        self, mode: kernel.ScatterMode, base: Tensor | TensorType, extents: Shape, update: Update
     ) -> Tensor:
-        """`base`, after each point of `extents` has set an element or combined with it."""
+        """`base`, after each point of `extents` has set an element or combined with it.
+
+        A type stands for an empty base.
+        """
 
         def position_and_value(*point: Expr) -> list[Scalar]:
             index, value = update(*point)
             return [self._index(flatten(index, base.shape)), value.to(base.dtype)]
 
-        if product(extents) == 0:
+        if product(extents) == 0 and isinstance(base, Tensor):
             return base
         block, _ = self._block(extents, position_and_value, "i")
-        op = kernel.ScatterOp.into(base.value, extents, block, mode=StringAttr(mode))
+        start = base.value if isinstance(base, Tensor) else base
+        op = kernel.ScatterOp.into(start, extents, block, mode=StringAttr(mode))
         return Tensor(self, self._outer.insert(op).result)
 
     def repeat(self, rounds: Index, initial: Sequence[Tensor], step: Step) -> list[Tensor]:
@@ -159,28 +163,28 @@ class KernelBuilder:
         dtype = dtype.computed
         return self.reduce("sum", tuple(map(Expr.of, extents)), lambda *k: formula(*k).to(dtype))
 
-    def contract(self, depth: Expr, factors: Factors) -> Scalar:
-        return self._product(kernel.ContractOp, depth, factors, "k")
+    def contract(self, extents: Shape, factors: Factors) -> Scalar:
+        return self._product(kernel.ContractOp, extents, factors, "k")
 
     def attend(self, keys: Expr, score_and_value: Factors) -> Scalar:
-        return self._product(kernel.AttendOp, keys, score_and_value, "key", safe=UnitAttr())
+        return self._product(kernel.AttendOp, (keys,), score_and_value, "key", safe=UnitAttr())
 
     def _product(
         self,
         op: type[kernel.ProductOp],
-        extent: Expr,
+        extents: Shape,
         factors: Factors,
         axis_name: str,
         **flags: UnitAttr,
     ) -> Scalar:
-        block, (first, _) = self._block((extent,), factors, axis_name)
+        block, (first, _) = self._block(extents, factors, axis_name)
         return self._scalar(
-            op.over((extent,), block, [first.value.type], **flags), first.dtype.computed
+            op.over(extents, block, [first.value.type], **flags), first.dtype.computed
         )
 
-    def load(self, tensor: Tensor, index: Sequence[Index]) -> Scalar:
-        exprs = [Expr.of(position) for position in index]
-        load = kernel.LoadOp.of(tensor.value, exprs, self._axes.by_variable)
+    def load(self, tensor: Tensor, index: Sequence[Index], padded: bool = False) -> Scalar:
+        exprs, flag = [Expr.of(position) for position in index], UnitAttr() if padded else None
+        load = kernel.LoadOp.of(tensor.value, exprs, self._axes.by_variable, flag)
         return self._scalar(load, tensor.dtype)
 
     def scalar(self, number: Number, dtype: DType) -> Scalar:

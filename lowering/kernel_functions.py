@@ -13,6 +13,7 @@ from xdsl.ir import SSAValue
 
 from ..dialects.kernel import (
     AttendOp,
+    BandsOp,
     CheckOp,
     ContractOp,
     KernelOp,
@@ -24,14 +25,18 @@ from ..dialects.kernel import (
 )
 from ..dialects.syntax import ExprsAttr
 from ..dialects.tensor import shape_of
+from .axes import is_depthwise
 from .loop_builder import INDEX, LoopBuilder, Tasks, buffer_for, buffer_type
 from .schedules.attention import schedule_attention
+from .schedules.bands import schedule_bands
 from .schedules.body import KernelFunction
 from .schedules.check import schedule_check
 from .schedules.contraction import schedule_contraction
+from .schedules.depthwise import schedule_depthwise
 from .schedules.rows import schedule_rows
 from .schedules.sequential import schedule_scan, schedule_scatter
 from .schedules.sort import schedule_sort
+from .schedules.winograd import schedule_winograd
 from .target import Target
 
 
@@ -72,31 +77,45 @@ class KernelFunctions:
         *buffers, output = (argument for argument in b.entry.args if argument.type != INDEX)
         f = KernelFunction(kernel, b, dict(zip(inputs, buffers, strict=True)), output, self._target)
 
-        results: list[SSAValue] = []
-        match kernel:
-            case CheckOp():
-                kind, results = "check", [schedule_check(f, kernel)]
-            case ScanOp():
-                kind = "scan"
-                schedule_scan(f, kernel)
-            case SortOp():
-                kind = "sort"
-                schedule_sort(f, kernel)
-            case ScatterOp() if kernel.mode.data != "distinct":
-                kind = "scatter"
-                schedule_scatter(f, kernel)
-            case MapOp(product=ContractOp() as contract):
-                kind = "matmul"
-                schedule_contraction(f, kernel, contract)
-            case MapOp(product=AttendOp() as attend):
-                kind = "attention"
-                schedule_attention(f, kernel, attend)
-            case _:
-                kind = "reduce" if kernel.reductions else "map"
-                schedule_rows(f, kernel)
+        if isinstance(kernel, CheckOp):
+            kind, results = "check", [schedule_check(f, kernel)]
+        else:
+            kind, results = _run_schedule(f), []
         function = b.function(f"{kind}_{len(self._scheduled)}", results, private=True)
         function.location = kernel.location
         return Scheduled(function, b.task_split, sizes)
+
+
+def _run_schedule(f: KernelFunction) -> str:
+    """Returns the kind of kernel, which names its function."""
+    match f.kernel, f.kernel.product:
+        case ScanOp() as scan, _:
+            schedule_scan(f, scan)
+            return "scan"
+        case SortOp() as sort, _:
+            schedule_sort(f, sort)
+            return "sort"
+        case ScatterOp() as scatter, _ if scatter.mode.data != "distinct":
+            schedule_scatter(f, scatter)
+            return "scatter"
+        case BandsOp() as bands, _:
+            schedule_bands(f, bands, _run_schedule)
+            return "bands"
+        case MapOp() as kernel, AttendOp() as attend:
+            schedule_attention(f, kernel, attend)
+            return "attention"
+        case _, ContractOp() as contract if contract.tiled:
+            schedule_winograd(f, contract)
+            return "winograd"
+        case kernel, ContractOp() as contract if is_depthwise(kernel):
+            schedule_depthwise(f, contract)
+            return "depthwise"
+        case _, ContractOp() as contract:
+            schedule_contraction(f, contract)
+            return "convolution" if contract.is_convolution else "matmul"
+        case kernel, _:
+            schedule_rows(f, kernel)
+            return "reduce" if kernel.reductions else "map"
 
 
 def _found_sizes(kernel: KernelOp) -> list[str]:

@@ -283,6 +283,11 @@ def _view(b: Builder, op: memref.ViewOp, type: Any, base: Any, offset: Any, size
     return b.address(op.source.type, base, offset)
 
 
+@_rule("memref.cast")
+def _cast(b: Builder, op: Operation, type: Any, buffer: Any) -> Any:
+    return buffer
+
+
 @_rule("native.weight")
 def _weight(b: Builder, op: native.WeightOp, type: Any, base: Any) -> Any:
     return b.address(op.block.type, base, I64(op.offset.value.data))

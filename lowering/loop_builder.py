@@ -5,9 +5,9 @@ tell a contiguous vector access from a broadcast or a gather.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import reduce
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 from xdsl.dialects import arith, memref, scf, vector
 from xdsl.dialects.builtin import (
@@ -136,18 +136,21 @@ class LoopBuilder(Emitter):
         self.block, self._known = outer
 
     def _for(
-        self, start: SSAValue, stop: SSAValue, carried: Sequence[SSAValue], name: str
+        self, start: SSAValue, stop: SSAValue, carried: Sequence[SSAValue], name: str, unroll: bool
     ) -> scf.ForOp:
         block = Block(arg_types=[INDEX, *(value.type for value in carried)])
         block.args[0].name_hint = name
-        return self.emit(scf.ForOp(start, stop, self.index(1), carried, block))
+        loop = self.emit(scf.ForOp(start, stop, self.index(1), carried, block))
+        if unroll and isinstance(stop.owner, arith.ConstantOp):
+            loop.attributes[UNROLL] = UnitAttr()
+        return loop
 
     @contextmanager
-    def loop(self, count: Index, name: str = "i") -> Iterator[Expr]:
+    def loop(self, count: Index, name: str = "i", unroll: bool = False) -> Iterator[Expr]:
         if count == 1:
             yield Expr()
             return
-        block = self._for(self.index(0), self.index(count), [], name).body.block
+        block = self._for(self.index(0), self.index(count), [], name, unroll).body.block
         with self._inside(block):
             yield self.bind(block.args[0], count)
 
@@ -164,9 +167,7 @@ class LoopBuilder(Emitter):
             return initial
         if count == 1:
             return step(Expr(), initial)
-        loop = self._for(self.index(0), self.index(count), initial, name)
-        if unroll:
-            loop.attributes[UNROLL] = UnitAttr()
+        loop = self._for(self.index(0), self.index(count), initial, name, unroll)
         position, *carried = loop.body.block.args
         with self._inside(loop.body.block):
             self.emit(scf.YieldOp(*step(self.bind(position, count), carried)))
@@ -191,10 +192,19 @@ class LoopBuilder(Emitter):
 
     @contextmanager
     def tasks(self, *extents: Index, cycles: Index) -> Iterator[Shape]:
-        """The outermost loop, over the range of tasks in the function's first two parameters."""
+        """The outermost loop, over the range of tasks in the function's first two parameters.
+
+        Inside a task, it is a plain loop over all of them, and adds to that task's cost.
+        """
+        if self.task_split is not None:
+            total = self.task_split.cycles + index.product(extents) * cycles
+            self.task_split = replace(self.task_split, cycles=total)
+            with ExitStack() as loops:
+                yield tuple(loops.enter_context(self.loop(extent)) for extent in extents)
+            return
         self.task_split = Tasks(index.product(extents), Expr.of(cycles))
         begin, end = self.entry.args[:2]
-        block = self._for(begin, end, [], "task").body.block
+        block = self._for(begin, end, [], "task", unroll=False).body.block
         with self._inside(block):
             position = index.unflatten(self.bind(block.args[0], self.task_split.count), extents)
             yield tuple(map(self.let, position, extents))
@@ -208,6 +218,11 @@ class LoopBuilder(Emitter):
         if most == 1:
             with self.tasks(*extents, cycles=cycles) as position:
                 yield *position, Expr.of(1)
+            return
+        if self.task_split is not None:
+            runs = index.ceil_div(extents[-1], most)
+            with self.tasks(*extents[:-1], runs, cycles=cycles * most) as (*position, run):
+                yield *position, run * most, index.minimum(extents[-1] - run * most, most)
             return
         count = index.product(extents)
         self.task_split = Tasks(count, Expr.of(cycles))
@@ -232,7 +247,9 @@ class LoopBuilder(Emitter):
         mask = self.emit(vector.CreateMaskOp([self.index(count)], VectorType(i1, [width])))
         return Lanes(lane + first, lane, width, mask.mask_vector)
 
-    def vectors(self, count: Index, width: int, group: int = 1) -> Iterator[Lanes]:
+    def vectors(
+        self, count: Index, width: int, group: int = 1, unroll: bool = False
+    ) -> Iterator[Lanes]:
         """A loop that takes `group` vectors at a time, then single vectors, then a masked rest.
 
         The body of the `for` statement is emitted once for each of those parts that can occur.
@@ -241,7 +258,7 @@ class LoopBuilder(Emitter):
         for lanes in dict.fromkeys([group * width, width]):
             steps, rest = divmod(rest, lanes)
             if steps != 0:
-                with self.loop(steps, "vector") as v:
+                with self.loop(steps, "vector", unroll) as v:
                     yield self.lanes(done + v * lanes, lanes, lanes)
             done += steps * lanes
         if rest != 0:
@@ -256,6 +273,20 @@ class LoopBuilder(Emitter):
         buffer.name_hint = name
         return buffer
 
+    def zeros(self, like: SSAValue, count: int, width: int) -> SSAValue:
+        """A buffer of zeros on the stack, which a `select` can put in the place of `like`."""
+        assert isinstance(like.type, MemRefType)
+        buffer = self.scratch(like.type.element_type, count, "zeros")
+        zero = self.constant(0, f32 if like.type.element_type in HALVES else like.type.element_type)
+        for lanes in self.vectors(count, width):
+            self.store(zero, buffer, lanes.position, lanes)
+        return self.as_parameter(buffer)
+
+    def as_parameter(self, buffer: SSAValue) -> SSAValue:
+        """Scratch, with the type that a tensor's buffer has."""
+        assert isinstance(buffer.type, MemRefType)
+        return self.emit(memref.CastOp.get(buffer, buffer_type(buffer.type.element_type))).dest
+
     def _varies(self, offset: Expr) -> bool:
         return any(lanes_of(self._variables[variable]) for variable in offset.variables)
 
@@ -268,6 +299,32 @@ class LoopBuilder(Emitter):
         value = self._load(buffer, Expr.of(offset), lanes)
         is_half = element_type(value) in HALVES
         return self.apply(arith.ExtFOp, value, result=f32) if is_half else value
+
+    def load_padded(
+        self,
+        buffer: SSAValue,
+        at: Shape,
+        shape: Shape,
+        unproved: Sequence[int],
+        lanes: Lanes | None,
+    ) -> SSAValue:
+        """An element of a tensor, or 0 if the index is outside in one of some dimensions."""
+        inside, offset = self.is_inside(at, shape, unproved), index.flatten(at, shape)
+        if lanes is not None and lanes_of(inside) and self._varies(offset):
+            mask = inside if lanes.mask is None else self.apply(arith.AndIOp, lanes.mask, inside)
+            return self.load(buffer, offset, replace(lanes, mask=mask))
+        nearest = list(at)
+        for n in unproved:
+            nearest[n] = index.minimum(index.maximum(at[n], 0), shape[n] - 1)
+        value = self.load(buffer, index.flatten(nearest, shape), lanes)
+        if (width := lanes_of(value)) and not lanes_of(inside):  # a mask needs no branch
+            count = self.select(inside, self.index(width), 0)
+            inside = self.emit(vector.CreateMaskOp([count], VectorType(i1, [width]))).mask_vector
+        return self.select(inside, value, 0)
+
+    def is_inside(self, at: Shape, shape: Shape, dimensions: Sequence[int]) -> SSAValue:
+        tests = (self.compare("ult", self.index(at[n]), self.index(shape[n])) for n in dimensions)
+        return reduce(partial(self.apply, arith.AndIOp), tests)
 
     def _load(self, buffer: SSAValue, offset: Expr, lanes: Lanes | None) -> SSAValue:
         if lanes is None or not self._varies(offset):

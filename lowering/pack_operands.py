@@ -10,22 +10,22 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint
 
 from ..dialects.graph import RepeatOp
-from ..dialects.index import Expr, ceil_div, flatten, minimum, size
+from ..dialects.index import Expr, ceil_div, flatten, minimum, product, size
 from ..dialects.kernel import ContractOp, LoadOp, MapOp, PositionOp, kernel_of
 from ..dialects.tensor import shape_of
-from .axes import Axes, ProductAxes, extent_of
-from .compilation import Compilation, weight_name
+from .axes import Axes, ProductAxes, extent_of, is_depthwise, unflatten
+from .compilation import Compilation, read_weight, weight_name
 from .kernel_builder import KernelBuilder, Tensor
 from .rewriting import Rewrite, RewritePass
 from .scalar import Scalar
 from .schedules.tiles import choose_panel_width
+from .winograd.tiling import Tiling
 
 
 class PackRightFactor(Rewrite):
@@ -41,7 +41,13 @@ class PackRightFactor(Rewrite):
         roles, axes = ProductAxes.of(kernel), Axes()
         _, rows, columns = roles.extents
         dtype = contract.rhs.source_type.dtype
-        width = choose_panel_width(self.compilation.target, dtype, rows, columns)
+        if is_depthwise(kernel):  # its vectors run over the channels
+            roles = ProductAxes([], roles.rows, roles.batch)
+            width = self.compilation.target.lanes(dtype)
+        else:
+            if contract.tiled:
+                rows = Tiling.of(kernel).block_for(self.compilation.target)
+            width = choose_panel_width(self.compilation.target, dtype, rows, columns)
         rounds = _rounds_read_by(contract.rhs)
         packed = self._pack_weight(contract, roles, rounds, width, rewriter)
         if packed is None:
@@ -53,7 +59,7 @@ class PackRightFactor(Rewrite):
 
         panel, lane = divmod(merged(roles.columns), width)
         batch = flatten([*rounds, merged(roles.batch)], [*rounds.values(), roles.extents[0]])
-        index = [batch, panel, axes[contract.axes[0]], lane]
+        index = [batch, panel, merged(contract.axes), lane]
         terminator = contract.block.last_op
         assert terminator is not None
         load = LoadOp.of(packed, index, axes.by_variable)
@@ -69,7 +75,7 @@ class PackRightFactor(Rewrite):
         rewriter: PatternRewriter,
     ) -> SSAValue | None:
         source, axes = contract.rhs.source, Axes()
-        order = [*roles.batch, contract.axes[0], *roles.columns]
+        order = [*roles.batch, *contract.axes, *roles.columns]
         variables = [*rounds, *(axes[axis] for axis in order)]
         offset, leading = axes.offset(contract.rhs), len(rounds) + len(roles.batch)
         extents = [extent.constant or 0 for extent in (*rounds.values(), *map(extent_of, order))]
@@ -78,15 +84,15 @@ class PackRightFactor(Rewrite):
         if weight is None or not all(extents) or sizes - rounds.keys():
             return None
 
-        key = weight_name(source), offset, width, leading, *extents
+        key = weight_name(source), offset, width, leading, len(roles.columns), *extents
         if key not in self.packed_weights:
-            elements = _read(weight, offset, variables, extents)
-            batches, depth = math.prod(extents[:leading]), extents[leading]
+            elements = read_weight(weight, offset, variables, extents)
+            batches, depth = math.prod(extents[:leading]), product(contract.extents).evaluate({})
             matrices = elements.reshape(batches, depth, -1)
             name = f"{weight_name(source)}.packed"
             self.packed_weights[key] = self.weights.store(name, _in_panels(matrices, width))
         packed = rewriter.insert(self.weights.op(self.packed_weights[key])).result
-        if leading == 0 and len(roles.columns) == 1:
+        if leading == 0 and len(roles.columns) == len(contract.axes) == 1:
             self._redirect_lookups(contract, roles.columns[0], packed, rewriter)
         return packed
 
@@ -128,22 +134,6 @@ def _rounds_read_by(load: LoadOp) -> dict[Expr, Expr]:
     return {counter: loop.bound.data[0]} if Axes().offset(load).depends_on(counter) else {}
 
 
-def _read(weight: np.ndarray, offset: Expr, axes: Sequence[Expr], extents: list[int]) -> np.ndarray:
-    """The weight's element at `offset`, for every point of `axes`."""
-    flat = np.ascontiguousarray(weight).reshape(-1)
-    variables = [variable for axis in axes for variable in axis.variables]
-    strides = [offset.stride(axis) for axis in axes]
-    steps = [
-        s.constant * flat.itemsize for s in strides if s is not None and s.constant is not None
-    ]
-    if len(steps) == len(axes):
-        first = offset.evaluate(dict.fromkeys(variables, 0))
-        return as_strided(flat[first:], extents, steps, writeable=False)
-    grids = np.indices(extents, sparse=True)
-    points = {v: grid for axis, grid in zip(axes, grids, strict=True) for v in axis.variables}
-    return np.broadcast_to(flat[offset.evaluate(points)], extents)
-
-
 def _in_panels(matrices: np.ndarray, width: int) -> np.ndarray:
     batch, depth, columns = matrices.shape
     packed = np.zeros((batch, -(-columns // width), depth, width), matrices.dtype)
@@ -159,10 +149,11 @@ def _pack_at_run_time(
 
     def element(batch: Expr, panel: Expr, k: Expr, lane: Expr) -> Scalar:
         column = minimum(panel * width + lane, columns - 1)
-        index = contract.rhs.index(roles.at(batch, column=column) | {contract.axes[0]: k})
+        index = contract.rhs.index(roles.at(batch, column=column) | unflatten(k, contract.axes))
         return Tensor(b, contract.rhs.source)[index]
 
-    packed = b.map([batches, ceil_div(columns, width), contract.extents[0], width], element).value
+    depth = product(contract.extents)
+    packed = b.map([batches, ceil_div(columns, width), depth, width], element).value
     packed.name_hint = "packed"
     return packed
 

@@ -39,6 +39,11 @@ class Target:
             return llvm.get_process_triple()
         return f"{self.architecture}-unknown-linux-gnu"
 
+    @property
+    def scratch_bytes(self) -> int:
+        """What a kernel can keep on its stack and in the cache, while weights stream past."""
+        return min(self.cache_bytes // 2, 768 << 10)
+
     def lanes(self, dtype: DType = DType.f32) -> int:
         return self.vector_bytes // dtype.computed.numpy.itemsize
 

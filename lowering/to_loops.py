@@ -131,7 +131,7 @@ class _Main:
         return self.buffers[op.result]
 
     def _place(self, tensor: SSAValue) -> None:
-        if isinstance(tensor.owner, ScatterOp):
+        if isinstance(tensor.owner, ScatterOp) and tensor.owner.base is not None:
             self.buffers[tensor] = self.buffers[tensor.owner.base]
         elif (home := _home_of(tensor)).space == "arena":
             if (end := home.position + padded_bytes(type_of(tensor))).is_found:

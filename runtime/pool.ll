@@ -172,7 +172,7 @@ start:  ; if the system refuses the thread, the others do its share
   call i32 @pthread_mutex_init(ptr %mutex, ptr null)
   call i32 @pthread_cond_init(ptr %condition, ptr null)
   call i32 @pthread_attr_init(ptr %attributes)
-  call i32 @pthread_attr_setstacksize(ptr %attributes, i64 2097152)
+  call i32 @pthread_attr_setstacksize(ptr %attributes, i64 8388608)  ; kernels keep up to 2 MB there
   %argument = inttoptr i64 %index to ptr
   call i32 @pthread_create(ptr %thread, ptr %attributes, ptr @serve, ptr %argument)
   call i32 @pthread_attr_destroy(ptr %attributes)

@@ -17,6 +17,7 @@ A view is a map that only loads. Fusion, of every kind, replaces a load by the f
 from xdsl.ir import Dialect
 
 from ..home import HomeAttr
+from .bands import BandsOp
 from .indexing import IndexingOp, IndexOp, LoadOp, PositionOp
 from .kernels import CheckOp, KernelOp, MapOp, TensorOp, kernel_of
 from .loops import LoopOp, YieldOp
@@ -25,6 +26,7 @@ from .reductions import AttendOp, Combiner, ContractOp, ProductOp, ReduceOp
 
 __all__ = [
     "AttendOp",
+    "BandsOp",
     "CheckOp",
     "Combiner",
     "ContractOp",
@@ -49,6 +51,6 @@ __all__ = [
     "kernel_of",
 ]
 
-_KERNELS = MapOp, ScanOp, ScatterOp, SortOp, CheckOp
+_KERNELS = MapOp, ScanOp, ScatterOp, SortOp, BandsOp, CheckOp
 _IN_A_BODY = ReduceOp, ContractOp, AttendOp, LoadOp, IndexOp, PositionOp, YieldOp
 Kernel = Dialect("kernel", [*_KERNELS, *_IN_A_BODY], [HomeAttr])

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Self
 
-from xdsl.dialects.builtin import AnyFloat, IndexType, IntegerType, i64
+from xdsl.dialects.builtin import AnyFloat, IndexType, IntegerType, UnitAttr, i64
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
     operand_def,
+    opt_prop_def,
     prop_def,
     result_def,
     traits_def,
@@ -21,7 +22,7 @@ from xdsl.printer import Printer
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
-from ..index import Expr, Shape, Var
+from ..index import Expr, Shape, Var, lies_within
 from ..syntax import (
     AxisReader,
     ExprsAttr,
@@ -71,12 +72,16 @@ class IndexingOp(IRDLOperation):
 
 @irdl_op_definition
 class LoadOp(IndexingOp):
-    """One element of a tensor. The index is in bounds by construction."""
+    """One element of a tensor. The index is in bounds by construction.
+
+    If it is `padded`, the index may lie outside, and the element there is 0.
+    """
 
     name = "kernel.load"
 
     source = operand_def(TensorType)
     axes = var_operand_def(IndexType)
+    padded = opt_prop_def(UnitAttr)
     result = result_def(IntegerType | AnyFloat)
 
     @property
@@ -84,8 +89,20 @@ class LoadOp(IndexingOp):
         return type_of(self.source)
 
     @staticmethod
-    def of(source: SSAValue, index: Sequence[Expr], values: Mapping[Var, SSAValue]) -> LoadOp:
-        return LoadOp.at(index, values, type_of(source).dtype.scalar, source)
+    def of(
+        source: SSAValue,
+        index: Sequence[Expr],
+        values: Mapping[Var, SSAValue],
+        padded: UnitAttr | None = None,
+    ) -> LoadOp:
+        load = LoadOp.at(index, values, type_of(source).dtype.scalar, source)
+        load.padded = padded
+        return load
+
+    def unproved(self, index: Shape) -> list[int]:
+        """The dimensions in which `index` may lie in the padding."""
+        dimensions = enumerate(zip(index, self.source_type.shape, strict=True))
+        return [n for n, (at, extent) in dimensions if self.padded and not lies_within(at, extent)]
 
     def verify_(self) -> None:
         type = self.source_type
@@ -93,17 +110,18 @@ class LoadOp(IndexingOp):
             raise VerifyException(f"the index or the result does not fit {type.text}")
 
     def print(self, printer: Printer) -> None:
-        printer.print_string(" ")
+        printer.print_string(" padded " if self.padded else " ")
         printer.print_ssa_value(self.source)
         printer.print_string(format_shape(self.printed_index(printer)))
 
     @classmethod
     def parse(cls, parser: Parser) -> LoadOp:
+        padded = UnitAttr() if parser.parse_optional_keyword("padded") else None
         source, reader = parse_value(parser), AxisReader(parser)
         if not isinstance(source.type, TensorType):
             parser.raise_error("kernel.load reads a tensor")
         index = parser.parse_comma_separated_list(parser.Delimiter.SQUARE, reader.expr)
-        return LoadOp.of(source, index, reader.values)
+        return LoadOp.of(source, index, reader.values, padded)
 
 
 @irdl_op_definition

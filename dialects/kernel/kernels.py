@@ -15,7 +15,7 @@ from xdsl.irdl import (
 )
 from xdsl.parser import Parser
 from xdsl.printer import Printer
-from xdsl.traits import HasParent, Pure
+from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from .. import graph
@@ -32,8 +32,6 @@ from .reductions import AttendOp, ContractOp, ReduceOp
 
 
 class KernelOp(LoopOp):
-    traits = traits_def(HasParent(graph.FuncOp, graph.IfOp, graph.RepeatOp))
-
     def print(self, printer: Printer) -> None:
         printer.enter_scope()  # so that each kernel's names start afresh
         if (mode := self.properties.get("mode")) is not None:
@@ -50,11 +48,30 @@ class KernelOp(LoopOp):
     def reductions(self) -> list[ReduceOp]:
         return [op for op in self.block.ops if isinstance(op, ReduceOp)]
 
+    @property
+    def product(self) -> ContractOp | AttendOp | None:
+        return next((op for op in self.block.ops if isinstance(op, ContractOp | AttendOp)), None)
+
+    @property
+    def convolution(self) -> ContractOp | None:
+        product = self.product
+        return product if isinstance(product, ContractOp) and product.is_convolution else None
+
+    def verify_(self) -> None:
+        super().verify_()
+        parent = self.parent_op()
+        if not isinstance(parent, graph.FuncOp | graph.ControlOp | None):
+            if parent.name != "kernel.bands" or not isinstance(self, MapOp):
+                raise VerifyException(f"{self.name} does not belong in {parent.name}")
+        if self.product and sum(isinstance(op, LoopOp) for op in self.block.ops) > 1:
+            raise VerifyException("a product cannot share its kernel with another reduction")
+
     def loads(self) -> list[LoadOp]:
         return [op for op in self.walk() if isinstance(op, LoadOp)]
 
     def inputs(self) -> list[SSAValue]:
-        return list(dict.fromkeys(load.source for load in self.loads()))
+        sources = dict.fromkeys(load.source for load in self.loads())
+        return [source for source in sources if source.owner.parent is not self.block]
 
 
 class TensorOp(KernelOp):
@@ -109,13 +126,10 @@ class MapOp(TensorOp):
     name = "kernel.map"
 
     @property
-    def product(self) -> ContractOp | AttendOp | None:
-        return next((op for op in self.block.ops if isinstance(op, ContractOp | AttendOp)), None)
-
-    def verify_body(self) -> None:
-        super().verify_body()
-        if self.product and sum(isinstance(op, LoopOp) for op in self.block.ops) > 1:
-            raise VerifyException("a product cannot share its kernel with another reduction")
+    def only_load(self) -> LoadOp | None:
+        """The load that is the whole body, as in a view."""
+        load = self.block.first_op
+        return load if isinstance(load, LoadOp) and load.result is self.yielded[0] else None
 
 
 @irdl_op_definition
@@ -153,6 +167,8 @@ class CheckOp(KernelOp):
 
 
 def kernel_of(op: Operation) -> KernelOp | None:
-    """The kernel that `op` is inside."""
+    """The kernel of the graph that `op` is inside."""
     parent = op.parent_op()
-    return parent if parent is None or isinstance(parent, KernelOp) else kernel_of(parent)
+    if not isinstance(parent, LoopOp):
+        return None
+    return kernel_of(parent) or (parent if isinstance(parent, KernelOp) else None)

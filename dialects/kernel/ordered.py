@@ -6,14 +6,14 @@ from typing import ClassVar, Literal, Self, TypeAlias, get_args
 
 from xdsl.dialects.builtin import IntegerType, StringAttr, i64
 from xdsl.ir import Attribute, Block, SSAValue
-from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def
+from xdsl.irdl import irdl_op_definition, opt_operand_def, opt_prop_def, prop_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from ..index import Shape
 from ..syntax import ExprsAttr, parse_expr, parse_value
-from ..tensor import DType, TensorType
+from ..tensor import DType, TensorType, parse_tensor_type
 from .indexing import IndexOp, PositionOp
 from .kernels import TensorOp
 from .loops import parse_axes, parse_body
@@ -50,16 +50,22 @@ class ScatterOp(TensorOp):
 
     The body yields a row-major position in `base`, in bounds by construction, and a value. With
     `distinct`, the positions follow from the axes and none comes twice, so any order will do.
+    Over an `empty` base, the other elements are undefined until later scatters set them.
     """
 
     name = "kernel.scatter"
     YIELDS: ClassVar[int] = 2
 
-    base = operand_def(TensorType)
+    base = opt_operand_def(TensorType)
     mode = prop_def(StringAttr)
 
     @classmethod
-    def into(cls, base: SSAValue, extents: Shape, block: Block, **properties: Attribute) -> Self:
+    def into(
+        cls, base: SSAValue | TensorType, extents: Shape, block: Block, **properties: Attribute
+    ) -> Self:
+        """A type stands for an empty base."""
+        if isinstance(base, TensorType):
+            return cls.over(extents, block, [base], **properties)
         op = cls.over(extents, block, [base.type], **properties)
         op.operands = [base]
         return op
@@ -67,7 +73,8 @@ class ScatterOp(TensorOp):
     def verify_body(self) -> None:
         _require_mode(self.mode, ScatterMode)
         yields = [value.type for value in self.yielded]
-        if self.result.type != self.base.type or yields != [i64, self.result.type.dtype.scalar]:
+        type = self.result.type
+        if (self.base and self.base.type != type) or yields != [i64, type.dtype.scalar]:
             raise VerifyException("a scatter yields an i64 and an element of its base")
         if self.mode.data == "distinct":
             position = self.yielded[0].owner
@@ -75,10 +82,15 @@ class ScatterOp(TensorOp):
                 isinstance(axis.owner, PositionOp) for axis in position.axes
             ):
                 raise VerifyException("distinct positions are a kernel.index of the axes")
+        elif self.product or self.base is None:
+            raise VerifyException("only a distinct scatter may hold a product, or start empty")
 
     def print_clauses(self, printer: Printer) -> None:
         printer.print_string(" over ")
-        printer.print_ssa_value(self.base)
+        if self.base is None:
+            printer.print_string(f"empty {self.result.type.text}")
+        else:
+            printer.print_ssa_value(self.base)
         self.print_home(printer)
 
     @classmethod
@@ -86,7 +98,9 @@ class ScatterOp(TensorOp):
         mode = cls.parse_mode(parser)
         axes, extents = parse_axes(parser)
         parser.parse_keyword("over")
-        base, home = parse_value(parser), cls.parse_home(parser)
+        is_empty = parser.parse_optional_keyword("empty")
+        base = parse_tensor_type(parser) if is_empty else parse_value(parser)
+        home = cls.parse_home(parser)
         return cls.into(base, extents, parse_body(parser, axes), **mode, **home)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar, Literal, Self, TypeAlias, get_args
 
-from xdsl.dialects.builtin import AnyFloat, IntegerType, StringAttr, UnitAttr
+from xdsl.dialects.builtin import AnyFloat, IndexType, IntegerType, StringAttr, UnitAttr
 from xdsl.ir import SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
@@ -12,12 +12,14 @@ from xdsl.irdl import (
     prop_def,
     result_def,
     traits_def,
+    var_operand_def,
 )
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
+from ..syntax import parse_values
 from .indexing import LoadOp
 from .loops import LoopOp, first_yielded, parse_axes, parse_body
 
@@ -54,7 +56,7 @@ class ReduceOp(LoopOp):
 
 
 class ProductOp(LoopOp):
-    """A sum over one axis that is computed in register tiles, from two yielded factors."""
+    """A sum that is computed in register tiles, from two yielded factors."""
 
     YIELDS: ClassVar[int] = 2
     FLAG: ClassVar[str]
@@ -64,9 +66,9 @@ class ProductOp(LoopOp):
     traits = traits_def(Pure())
 
     def verify_body(self) -> None:
-        if len(self.axes) != 1 or any(value.type != self.result.type for value in self.yielded):
-            raise VerifyException(f"{self.name} has one axis, and yields values of its own type")
-        if not isinstance(self.yielded[1].owner, LoadOp):
+        if not self.axes or any(value.type != self.result.type for value in self.yielded):
+            raise VerifyException(f"{self.name} needs an axis, and yields values of its own type")
+        if not isinstance(self.yielded[1].owner, LoadOp) or self.rhs.padded:
             raise VerifyException(f"the second value of {self.name} must be a plain load")
 
     @property
@@ -75,28 +77,43 @@ class ProductOp(LoopOp):
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" {self.FLAG}" if self.FLAG in self.properties else "")
+        if self.operands:
+            printer.print_string(" winograd")
+            with printer.in_square_brackets():
+                printer.print_list(self.operands, printer.print_ssa_value)
         self.print_axes(printer)
         self.print_body(printer)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         flag = {cls.FLAG: UnitAttr()} if parser.parse_optional_keyword(cls.FLAG) else {}
+        tiled: list[SSAValue] = []
+        if parser.parse_optional_keyword("winograd"):
+            with parser.in_square_brackets():
+                tiled += parse_values(parser)
         axes, extents = parse_axes(parser)
         block = parse_body(parser, axes)
-        return cls.over(extents, block, [first_yielded(block).type], **flag)
+        op = cls.over(extents, block, [first_yielded(block).type], **flag)
+        op.operands = tiled
+        return op
 
 
 @irdl_op_definition
 class ContractOp(ProductOp):
-    """The sum of `lhs * rhs`, two loads.
+    """The sum of `lhs * rhs`, two loads. That of a convolution has more than one axis.
 
     When `packed`, the rhs tensor has the shape [batch, panel, depth, width]: its columns are cut
-    into panels of equal width, and the last panel is padded.
+    into panels of equal width, and the last panel is padded. The depth runs over all the axes.
+
+    With `winograd[%y, %x]`, the first axes run over the patch of inputs behind a tile of results
+    along %y and %x, and rhs is a transformed filter. Then the sum over the last axis is taken
+    between the two transforms of lowering/winograd/transforms.py.
     """
 
     name = "kernel.contract"
     FLAG: ClassVar[str] = "packed"
 
+    tiled = var_operand_def(IndexType)
     packed = opt_prop_def(UnitAttr)
     traits = traits_def(Pure())
 
@@ -104,14 +121,22 @@ class ContractOp(ProductOp):
     def lhs(self) -> LoadOp:
         return _load_of(self.yielded[0])
 
+    @property
+    def is_convolution(self) -> bool:
+        return len(self.axes) > 1
+
     def verify_body(self) -> None:
         super().verify_body()
         if not isinstance(self.yielded[0].owner, LoadOp):
             raise VerifyException("the first value of kernel.contract must be a plain load")
-        if (parent := self.parent_op()) is None or parent.name not in ("kernel.map", AttendOp.name):
-            raise VerifyException("kernel.contract belongs in kernel.map or kernel.attend")
+        parent = self.parent_op()
+        if parent is None or parent.name not in ("kernel.map", "kernel.scatter", AttendOp.name):
+            raise VerifyException("kernel.contract belongs in a map, a scatter or kernel.attend")
         if self.packed and self.rhs.source_type.rank != 4:
             raise VerifyException("a packed operand has rank 4")
+        patch = self.extents[:-1]
+        if self.tiled and (len(patch) != len(self.tiled) or set(patch) not in ({4}, {6})):
+            raise VerifyException("a Winograd patch is 4 or 6 long, along each axis that it tiles")
 
 
 @irdl_op_definition
@@ -136,6 +161,8 @@ class AttendOp(ProductOp):
             raise VerifyException("kernel.attend belongs in kernel.map")
         if [type(op) for op in self.block.ops if op.regions] != [ContractOp]:
             raise VerifyException("a score holds one kernel.contract and no other reduction")
+        if len(self.axes) != 1 or self.similarity.is_convolution:
+            raise VerifyException("kernel.attend and its kernel.contract have one axis each")
 
 
 def _load_of(factor: SSAValue) -> LoadOp:

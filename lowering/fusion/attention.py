@@ -38,6 +38,8 @@ class JoinAroundSoftmax(Rewrite):
         scores = score.source.owner
         if not isinstance(scores, MapOp) or not isinstance(scores.product, ContractOp):
             return
+        if kernel.convolution or scores.convolution:
+            return
         similarity, (keys,) = scores.product, weighted.extents
         if any(
             self.weights.of(product.rhs.source) is not None for product in (weighted, similarity)

@@ -5,6 +5,7 @@ from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
 from ...dialects.kernel import IndexOp, LoadOp, MapOp, YieldOp, kernel_of
 from ..axes import proper_axes
+from ..layout.concatenation import is_part_of_concatenation
 from ..rewriting import Rewrite
 from .inlining import (
     FusionPass,
@@ -38,6 +39,8 @@ class FuseIntoSoleReader(Rewrite):
             return
         if any(map(product_fed_by, loads)):
             return
+        if is_part_of_concatenation(consumer):
+            return  # write-in-place does better: it takes the producer's own producers along
         if producer.reductions:
             if not isinstance(consumer, MapOp) or consumer.product or consumer.reductions:
                 return

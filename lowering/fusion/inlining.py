@@ -39,7 +39,12 @@ class FusionPass(RewritePass):
 
 
 def loads_of(producer: MapOp) -> list[LoadOp]:
-    return [use.operation for use in producer.result.uses if isinstance(use.operation, LoadOp)]
+    """Those that a formula can replace. No formula holds in the padding."""
+    return [load for load in all_loads_of(producer) if not load.padded]
+
+
+def all_loads_of(producer: KernelOp) -> list[LoadOp]:
+    return [use.operation for use in producer.results[0].uses if isinstance(use.operation, LoadOp)]
 
 
 def sole_consumer(producer: MapOp) -> KernelOp | None:
@@ -49,9 +54,13 @@ def sole_consumer(producer: MapOp) -> KernelOp | None:
     """
     consumers = {kernel_of(use.operation) for use in producer.result.uses}
     consumer = consumers.pop() if len(consumers) == 1 else None
-    if consumer is None or isinstance(consumer, SortOp):
+    if consumer is None or isinstance(consumer, SortOp) or _is_padded(all_loads_of(producer)):
         return None
     return consumer if _loop_around(consumer) is _loop_around(producer) else None
+
+
+def _is_padded(loads: Iterable[LoadOp]) -> bool:
+    return any(load.padded for load in loads)
 
 
 def _loop_around(op: Operation) -> RepeatOp | None:
@@ -64,6 +73,9 @@ def count_ops(kernel: Operation) -> int:
 
 
 def fits_into(producer: MapOp, consumer: KernelOp, copies: int = 1) -> bool:
+    """A padded copy stays whole, for fold-padding."""
+    if _is_padded(producer.loads()):
+        return False
     return copies * count_ops(producer) + count_ops(consumer) <= MOST_OPS_IN_A_KERNEL
 
 
@@ -102,7 +114,7 @@ def inline(producer: MapOp, loads: Iterable[LoadOp], rewriter: PatternRewriter) 
         for load in filter(chosen.__contains__, consumer.loads()):
             anchor, index = _outermost_place(load, consumer), load.index(axes)
             if (anchor.parent, index) not in copies:
-                copy = _Copy(axes, dict(zip(producer.axes, index, strict=True)))
+                copy = BodyCopy(axes, dict(zip(producer.axes, index, strict=True)))
                 *ops, terminator = copy.block(producer.block)
                 assert anchor.parent is not None
                 anchor.parent.insert_ops_before(ops, anchor)
@@ -125,7 +137,7 @@ def _outermost_place(load: LoadOp, kernel: KernelOp) -> Operation:
     return anchor
 
 
-class _Copy:
+class BodyCopy:
     """Copies a body, with an expression over the consumer's axes in place of each of its own."""
 
     def __init__(self, axes: Axes, meaning: dict[SSAValue, Expr]) -> None:
@@ -141,6 +153,7 @@ class _Copy:
             tensors = [op.source] if isinstance(op, LoadOp) else []
             index = op.index(self.meaning)
             copy = op.at(index, self.axes.by_variable, op.results[0].type, *tensors)
+            copy.properties = op.properties | copy.properties
         elif isinstance(op, LoopOp):
             body = Block(arg_types=op.block.arg_types)
             for old, new, extent in zip(op.axes, body.args, op.extents, strict=True):

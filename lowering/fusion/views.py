@@ -1,12 +1,14 @@
 """fold-views: reshape, permute, expand and slice become the indices of their readers."""
 
+from collections.abc import Sequence
+
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
-from ...dialects.index import flatten
+from ...dialects.index import Shape, flatten
 from ...dialects.kernel import ContractOp, LoadOp, MapOp
-from ..axes import Axes
+from ..axes import Axes, innermost_axis
 from ..rewriting import Rewrite
-from .inlining import FusionPass, inline, loads_of, product_fed_by
+from .inlining import FusionPass, all_loads_of, inline, loads_of, product_fed_by
 
 
 class FoldView(Rewrite):
@@ -16,26 +18,52 @@ class FoldView(Rewrite):
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, view: MapOp, rewriter: PatternRewriter) -> None:
-        source = view.block.first_op
-        if isinstance(source, LoadOp) and source.result is view.yielded[0]:
-            loads = [load for load in loads_of(view) if _stays_fast(load, view, source)]
-            inline(view, loads, rewriter)
+        fold_view(view, rewriter)
+
+
+def fold_view(view: MapOp, rewriter: PatternRewriter) -> None:
+    source = view.only_load
+    if source is None or source.padded:
+        return
+    for load in all_loads_of(view):
+        axes = Axes()
+        if load.padded and _keeps_borders(view, source, load.unproved(load.index(axes))):
+            index = _behind(load, view, source, axes)
+            rewriter.replace(load, LoadOp.of(source.source, index, axes.by_variable, load.padded))
+    inline(view, [load for load in loads_of(view) if _stays_fast(load, view, source)], rewriter)
+
+
+def _behind(load: LoadOp, view: MapOp, source: LoadOp, axes: Axes) -> Shape:
+    return source.index(dict(zip(view.axes, load.index(axes), strict=True)))
+
+
+def _keeps_borders(view: MapOp, source: LoadOp, dimensions: Sequence[int]) -> bool:
+    """Whether each of the view's `dimensions` is a whole one of its source."""
+    axes = Axes()
+    places = list(zip(source.index(axes), source.source_type.shape, strict=True))
+    return all(
+        [place for place in places if place[0].depends_on(axis)] == [(axis, extent)]
+        for axis, extent in ((axes[view.axes[n]], view.extents[n]) for n in dimensions)
+    )
 
 
 def _stays_fast(load: LoadOp, view: MapOp, source: LoadOp) -> bool:
-    """A product's inner loop must walk its factors by a fixed stride.
+    """A product's inner loop must walk its factors by a fixed stride, and channels one by one.
 
     A view that would break that stays, and the kernel before it is then fused to write its layout.
     """
     product = product_fed_by(load)
     if product is None:
         return True
-    if isinstance(product, ContractOp) and load is product.rhs:
-        if isinstance(product.parent_op(), MapOp):
-            return True  # it is packed anyway
-    axes = Axes()
-    index = source.index(dict(zip(view.axes, load.index(axes), strict=True)))
-    return flatten(index, source.source_type.shape).stride(axes[product.axes[0]]) is not None
+    kernel, axes = product.parent_op(), Axes()
+    offset = flatten(_behind(load, view, source, axes), source.source_type.shape)
+    if isinstance(product, ContractOp) and isinstance(kernel, MapOp):
+        if load is product.rhs:  # it is packed anyway, but a filter must keep its channels
+            is_repeated = not all(offset.depends_on(axes[axis]) for axis in load.axes)
+            return not (product.is_convolution and is_repeated)
+        if product.is_convolution and (inner := innermost_axis(kernel)) is not None:
+            return offset.stride(axes[inner]) in (1, axes.offset(load).stride(axes[inner]))
+    return offset.stride(axes[product.axes[-1]]) is not None
 
 
 class FoldViews(FusionPass):

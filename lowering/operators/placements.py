@@ -1,5 +1,6 @@
 """Operators that lay one tensor over another. Export turns writes through views into these."""
 
+import operator
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -65,6 +66,12 @@ def _written(part: Tensor, base: Tensor, starts: Sequence[Index], steps: Sequenc
 
 def padded(input: Tensor, shape: Sequence[Index], starts: Sequence[Index], value: Number) -> Tensor:
     b = input.builder
+    if repr(value) in ("0", "0.0") and input.dtype.is_float and _is_never_empty(input):
+        return b.map(
+            shape,
+            lambda *i: b.load(input, list(map(operator.sub, i, starts)), padded=True),
+            input.dtype,
+        )
     return placed(input, shape, starts, [1] * input.rank, lambda *_: b.scalar(value, input.dtype))
 
 

@@ -20,7 +20,7 @@ from .table import LOWERINGS, lowers
 
 def dot(b: KernelBuilder, depth: Expr, factors: Factors) -> Scalar:
     if b.result.dtype.is_float and depth != 0:
-        return b.contract(depth, factors)
+        return b.contract((depth,), factors)
     return b.sum((depth,), lambda k: Scalar.__mul__(*factors(k)), b.result.dtype)
 
 

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...dialects.index import Expr, ceil_div, maximum
+from ...dialects.index import Expr, Shape, ceil_div, maximum, product
 from ...dialects.tensor import DType
 from ..target import Target
 from .tiles import STEPS_PER_ROUND
@@ -37,12 +37,16 @@ class Blocking:
     """A whole number of tiles."""
     most_block_rows: int
     piece_depth: int
+    """Along the product's last axis."""
+    piece_taps: int
+    """The points of its other axes in a piece. A convolution has such."""
     run_panels: int
 
     @staticmethod
     def of(
-        target: Target, dtype: DType, rows: Expr, depth: Expr, height: int, width: int
+        target: Target, dtype: DType, rows: Expr, extents: Shape, height: int, width: int
     ) -> Blocking:
+        taps, depth = product(extents[:-1]), extents[-1]
         # Blocks come in equal pairs. Two threads then meet the same rows in every kernel, and
         # need none from each other's caches.
         ideal = ROWS_PER_LANE * target.lanes(dtype)
@@ -57,9 +61,13 @@ class Blocking:
         longest = min(max(fitting, SHORTEST_PIECE), LONGEST_SUM) // STEPS_PER_ROUND
         rounds = ceil_div(depth, STEPS_PER_ROUND)
         pieces = ceil_div(rounds, longest)
+        most_taps = max(longest // (rounds.constant or longest), 1)
+        piece_taps = ceil_div(taps, ceil_div(taps, most_taps)).constant or most_taps
+        is_whole = pieces == 1 and taps == piece_taps
         return Blocking(
             block_rows,
             most_rows,
             piece_depth=(ceil_div(rounds, pieces).constant or longest) * STEPS_PER_ROUND,
-            run_panels=1 if pieces == 1 else max(COLUMNS_PER_RUN // width, 1),
+            piece_taps=piece_taps,
+            run_panels=1 if is_whole else max(COLUMNS_PER_RUN // width, 1),
         )

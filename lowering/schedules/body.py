@@ -9,14 +9,13 @@ from xdsl.dialects import arith
 from xdsl.dialects.builtin import FloatAttr, IntegerAttr, i1, i64
 from xdsl.ir import Operation, SSAValue
 
-from ...dialects.index import Expr, Index, at_most, ceil_div, flatten, product
+from ...dialects.index import Expr, Index, Shape, at_most, ceil_div, flatten, product
 from ...dialects.kernel import (
     IndexingOp,
     IndexOp,
     KernelOp,
     LoadOp,
     LoopOp,
-    MapOp,
     PositionOp,
     ReduceOp,
     ScatterOp,
@@ -42,6 +41,10 @@ class KernelFunction:
     """The parameter for each tensor."""
     output: SSAValue
     target: Target
+    band: Mapping[SSAValue, Expr] = field(default_factory=dict)
+    """Inside kernel.bands, what its axes stand for."""
+    part_of: tuple[Expr, Shape] | None = None
+    """If the result is a box in a larger output: where it starts, and that output's shape."""
 
     @property
     def group(self) -> int:
@@ -49,8 +52,16 @@ class KernelFunction:
         has_polynomial = any(type(op) in EXPANSIONS for op in self.kernel.block.ops)
         return VECTORS_IN_FLIGHT if has_polynomial else 1
 
+    def result_offset(self, point: Mapping[SSAValue, Expr]) -> Expr:
+        if isinstance(self.kernel, ScatterOp):
+            position = self.kernel.yielded[0].owner
+            assert isinstance(position, IndexOp)
+            return position.index(point)[0]
+        start, shape = self.part_of or (0, self.kernel.extents)
+        return start + flatten([point[axis] for axis in self.kernel.axes], shape)
+
     def at(self, point: Mapping[SSAValue, Expr], lanes: Lanes | None = None) -> Body:
-        return Body(self, dict.fromkeys(self.kernel.axes, Expr()) | dict(point), lanes)
+        return Body(self, {**dict.fromkeys(self.kernel.axes, Expr()), **self.band, **point}, lanes)
 
 
 @dataclass
@@ -85,15 +96,21 @@ class Body:
         return self.values[value]
 
     def store_result(self) -> None:
-        b, kernel = self.function.b, self.function.kernel
-        value = self[kernel.yielded[-1]]
-        if isinstance(kernel, ScatterOp):
-            position = kernel.yielded[0].owner
-            assert isinstance(position, IndexOp)
-            (offset,) = self._index(position)
-        else:
-            offset = flatten([self.point[axis] for axis in kernel.axes], kernel.extents)
-        b.store(value, self.function.output, offset, self.lanes)
+        value = self[self.function.kernel.yielded[-1]]
+        self.function.b.store(value, *self.place_of(None), self.lanes)
+
+    def place_of(self, load: LoadOp | None) -> tuple[SSAValue, Expr]:
+        """The buffer and the offset of a load, or else of the result."""
+        f = self.function
+        if load is not None:
+            return f.buffers[load.source], flatten(self._index(load), load.source_type.shape)
+        return f.output, f.result_offset(self.point)
+
+    def load(self, op: LoadOp, index: Shape) -> SSAValue:
+        b, buffer, shape = self.function.b, self.function.buffers[op.source], op.source_type.shape
+        if unproved := op.unproved(index):
+            return b.load_padded(buffer, index, shape, unproved, self.lanes)
+        return b.load(buffer, flatten(index, shape), self.lanes)
 
     def _emit(self, op: Operation) -> SSAValue:
         b = self.function.b
@@ -101,8 +118,7 @@ class Body:
             case arith.ConstantOp(value=FloatAttr(value=number) | IntegerAttr(value=number)):
                 return b.constant(number.data, op.result.type)
             case LoadOp():
-                offset = flatten(self._index(op), op.source_type.shape)
-                value = b.load(self.function.buffers[op.source], offset, self.lanes)
+                value = self.load(op, tuple(self._index(op)))
                 return b.compare("ne", value, 0) if op.result.type == i1 else value
             case IndexOp():
                 return b.apply(arith.IndexCastOp, b.index(self._index(op)[0]), result=i64)
@@ -160,14 +176,17 @@ class Body:
 
 
 def split_for_vectors(
-    loop: LoopOp, candidates: list[SSAValue]
+    loop: LoopOp, candidates: list[SSAValue], f: KernelFunction | None = None
 ) -> tuple[list[SSAValue], list[SSAValue]]:
-    """Split axes into outer ones, and the longest tail that all accesses walk as one loop."""
+    """Split axes into outer ones, and the longest tail that all accesses walk as one loop.
+
+    With `f`, the store of its result is one of them.
+    """
     names = axes.Axes()
     offsets = [names.offset(op) for op in loop.walk() if isinstance(op, LoadOp)]
     offsets += [op.index(names)[0] for op in loop.walk() if isinstance(op, IndexOp)]
-    if isinstance(loop, MapOp):
-        offsets.append(flatten([names[axis] for axis in loop.axes], loop.extents))
+    if f is not None:
+        offsets.append(f.result_offset(names))
 
     def continues(outer: SSAValue, inner: SSAValue, offset: Expr) -> bool:
         step = offset.stride(names[inner])

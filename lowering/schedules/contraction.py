@@ -1,90 +1,124 @@
-"""The schedule for matrix products. blocking.py and tiles.py choose the sizes.
+"""The schedule for products and convolutions. blocking.py and tiles.py choose the sizes.
 
     for each run of tasks: one block of rows, times some panels of columns
         for each piece of the depth
             for each panel of the run
                 for each tile of the block's rows
-                    for k: multiply in registers, and prefetch the next panel's piece
+                    prefetch what the epilogue needs of large tensors
+                    for each tap of a convolution's window: find each row's pixel, or zeros
+                        for k: multiply in registers, and prefetch the next panel's piece
                     after the last piece, for each row of the tile: epilogue and store
 
 A panel's piece comes from memory once, and from the cache for every further tile.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import VectorType
 from xdsl.ir import SSAValue
 
-from ...dialects.index import Expr, at_most, ceil_div, flatten, maximum, minimum
-from ...dialects.kernel import ContractOp, MapOp
-from ..axes import ProductAxes
-from ..target import CACHE_LINE
+from ...dialects.index import (
+    Expr,
+    at_most,
+    ceil_div,
+    flatten,
+    lies_within,
+    maximum,
+    minimum,
+    product,
+)
+from ...dialects.kernel import ContractOp
+from ..axes import Axes, ProductAxes, extent_of, unflatten
 from .blocking import Blocking
 from .body import KernelFunction
+from .prefetch import Prefetch, large_accesses, prefetch_accesses
 from .tiles import (
     PORTS,
     STEPS_PER_ROUND,
+    choose_height,
     multiply,
     piece_length,
-    tile_height,
     tile_rows,
     tile_variants,
 )
 
-# With dynamic rows, the prefetches keep up if there are this many tiles.
-FEW_TILES = 3
+# Among this many tiles, the last may overlap the one before. That saves the code for a lower one.
+MANY_TILES = 32
+# Up to this depth the epilogue weighs enough to be unrolled, which keeps the sums in registers.
+SHALLOW = 192
+# Up to this one a window's taps are unrolled too, which turns their addresses into constants.
+SMALL_WINDOW = 32
+# Many tiles find weights as few as this in the first-level cache, and need no prefetch.
+FEW_WEIGHTS = 8192
 
 
-def schedule_contraction(f: KernelFunction, kernel: MapOp, contract: ContractOp) -> None:
-    _Contraction(f, kernel, contract).emit()
+def schedule_contraction(f: KernelFunction, contract: ContractOp) -> None:
+    _Contraction(f, contract).emit()
 
 
 @dataclass(frozen=True)
 class _Piece:
-    """A piece of one panel."""
+    """A piece of one panel: `depth` steps along the last axis, for each of some taps."""
 
     batch: Expr
     panel: Expr
     number: Expr
+    first_tap: Expr
+    taps: Expr
+    first: Expr
     depth: Expr
     offset: Expr
     """Where it starts in the packed factor."""
 
 
-@dataclass(frozen=True)
-class _Prefetch:
-    """While a piece is in use, its tiles together walk through the next one."""
-
-    offset: Expr
-    pace: Expr
-
-
 class _Contraction:
-    def __init__(self, f: KernelFunction, kernel: MapOp, contract: ContractOp) -> None:
+    def __init__(self, f: KernelFunction, contract: ContractOp) -> None:
         self.f, self.b, self.contract = f, f.b, contract
-        self.roles = ProductAxes.of(kernel)
+        self.roles = ProductAxes.of(f.kernel)
         self.batches, self.rows, self.columns = self.roles.extents
         self.packed, self.layout = f.buffers[contract.rhs.source], contract.rhs.source_type
-        _, self.panels, self.depth, width = self.layout.shape
+        self.taps, self.depth = product(contract.extents[:-1]), contract.extents[-1]
+        _, self.panels, _, width = self.layout.shape
 
         assert width.constant is not None
         dtype = self.layout.dtype
         self.width, self.lanes = width.constant, f.target.lanes(dtype)
         self.vectors = self.width // self.lanes
-        self.line = CACHE_LINE // dtype.numpy.itemsize
-        self.height = tile_height(f.target, self.vectors)
-        self.cut = Blocking.of(f.target, dtype, self.rows, self.depth, self.height, self.width)
-        self.pieces = maximum(ceil_div(self.depth, self.cut.piece_depth), 1)
+        self.height = choose_height(f.target, self.vectors, self.rows)
+        self.cut = cut = Blocking.of(
+            f.target, dtype, self.rows, contract.extents, self.height, self.width
+        )
+        self.pieces_of_a_tap = maximum(ceil_div(self.depth, cut.piece_depth), 1)
+        self.pieces = maximum(ceil_div(self.taps, cut.piece_taps), 1) * self.pieces_of_a_tap
         # The sums pass through memory, so that the epilogue is a loop and not a copy for each.
-        kept = self.height if self.pieces == 1 else self.cut.run_panels * self.cut.most_block_rows
+        kept = self.height if self.pieces == 1 else cut.run_panels * cut.most_block_rows
         self.sums = f.b.scratch(contract.result.type, kept * self.width, "sums")
+        self.zeros = self._zeros()
+        tiles = ceil_div(minimum(self.rows, cut.block_rows), self.height)
+        self.prefetch = Prefetch.of(f.b, self.packed, self.layout, tiles)
+        self.has_many_tiles = at_most(MANY_TILES * self.height, self.rows.constant or 0)
+        self.is_shallow = f.group == 1 and at_most(self.taps * self.depth, SHALLOW)
+        self.streamed = large_accesses(f, self.roles.columns[-1:])
+
+    def _zeros(self) -> SSAValue | None:
+        """What a row reads in the padding, if that takes whole runs along the last axis."""
+        axes, lhs = Axes(), self.contract.lhs
+        index, k = lhs.index(axes), axes[self.contract.axes[-1]]
+        unproved = [index[n] for n in lhs.unproved(index)]
+        if (
+            not unproved
+            or axes.offset(lhs).stride(k) != 1
+            or any(x.depends_on(k) for x in unproved)
+        ):
+            return None
+        return self.b.zeros(self.f.buffers[lhs.source], self.cut.piece_depth, self.lanes)
 
     def emit(self) -> None:
         b, rows, cut = self.b, self.rows, self.cut
         grid = self.batches, ceil_div(rows, cut.block_rows), self.panels
-        cycles = ceil_div(minimum(rows, cut.block_rows) + 1, PORTS) * self.depth * self.vectors
-        most_tiles = ceil_div(minimum(rows, cut.block_rows), self.height)
-        pace = b.let(ceil_div(self.width, most_tiles), self.width + 1)
+        steps = self.taps * self.depth
+        cycles = ceil_div(minimum(rows, cut.block_rows) + 1, PORTS) * steps * self.vectors
         with b.runs_of_tasks(*grid, most=cut.run_panels, cycles=cycles) as run:
             batch, block, first_panel, panels = run
             first_row = b.let(block * cut.block_rows, rows)
@@ -95,16 +129,20 @@ class _Contraction:
                 with b.loop(tiles, "row_tile") as t:
                     place = n * cut.most_block_rows + t * self.height
                     sums = Expr() if self.pieces == 1 else place * self.width
-                    ahead = self._prefetch(following, t, pace, piece.depth)
+                    ahead = self.prefetch.start(following.offset, t, piece.taps * piece.depth)
                     self._tile(piece, b.let(first_row + t * self.height, rows), sums, ahead)
 
     def _piece(self, batch: Expr, panel: Expr, number: Expr) -> _Piece:
-        point = self.roles.at(batch) | {self.contract.axes[0]: Expr()}
-        index = [self.contract.rhs.index(point)[0], panel, number * self.cut.piece_depth, 0]
-        depth = piece_length(self.depth, number, self.cut.piece_depth, STEPS_PER_ROUND)
+        cut, (group, part) = self.cut, divmod(number, self.pieces_of_a_tap)
+        first_tap, first = group * cut.piece_taps, part * cut.piece_depth
+        point = self.roles.at(batch) | dict.fromkeys(self.contract.axes, Expr())
+        index = [self.contract.rhs.index(point)[0], panel, first_tap * self.depth + first, 0]
+        taps = piece_length(self.taps, group, cut.piece_taps)
+        depth = piece_length(self.depth, part, cut.piece_depth, STEPS_PER_ROUND)
         if not at_most(1, self.depth):
             depth = minimum(depth, self.depth)
-        return _Piece(batch, panel, number, depth, flatten(index, self.layout.shape))
+        offset = flatten(index, self.layout.shape)
+        return _Piece(batch, panel, number, first_tap, taps, first, depth, offset)
 
     def _following(self, batch: Expr, first: Expr, panels: Expr, n: Expr, number: Expr) -> _Piece:
         """The loops over panels, pieces and runs count on like the digits of a number."""
@@ -112,53 +150,82 @@ class _Contraction:
         carry, number = divmod(number + carry, self.pieces)
         return self._piece(batch, (first + carry * panels + n) % self.panels, number)
 
-    def _prefetch(self, piece: _Piece, tile: Expr, pace: Expr, steps: Expr) -> _Prefetch:
-        """It stays inside the factor: on a page that is not mapped, each try walks the tables."""
-        end = self.layout.elements
-        offset = minimum(piece.offset + tile * pace * steps, end - pace * steps)
-        return _Prefetch(self.b.let(offset, end), pace)
-
-    def _tile(self, piece: _Piece, first: Expr, sums: Expr, ahead: _Prefetch) -> None:
+    def _tile(self, piece: _Piece, first: Expr, sums: Expr, ahead: Expr) -> None:
         b, rows, height = self.b, self.rows, self.height
         present = Expr.of(height) if rows % height == 0 else minimum(rows - first, height)
-        for tall in tile_variants(b, present, rows, height):
-            self._multiply(piece, tile_rows(b, first, tall, rows), sums, ahead)
         is_last = (piece.number + 1) // self.pieces
-        with b.loop(present * is_last, "row") as r:
-            self._finish_row(piece, b.let(first + r, rows), sums + r * self.width)
+        if self.streamed:
+            with b.loop(present * is_last, "row") as r:
+                start = self.roles.at(piece.batch, b.let(first + r, rows), piece.panel * self.width)
+                prefetch_accesses(self.f.at(start), self.streamed, self.width)
+        if self.has_many_tiles:
+            first, present = b.let(minimum(first, rows - height), rows - height + 1), height
+            self._multiply(piece, [first + r for r in range(height)], sums, ahead)
+        else:
+            for tall in tile_variants(b, present, rows, height):
+                self._multiply(piece, tile_rows(b, first, tall, rows), sums, ahead)
+        with b.loop(present * is_last, "row", unroll=self.is_shallow) as r:
+            row = first + r if lies_within(first + r, rows) else b.let(first + r, rows)
+            self._finish_row(piece, row, sums + r * self.width)
 
-    def _multiply(self, piece: _Piece, rows: list[Expr], sums: Expr, ahead: _Prefetch) -> None:
-        b, contract, first = self.b, self.contract, piece.number * self.cut.piece_depth
+    def _multiply(self, piece: _Piece, rows: list[Expr], sums: Expr, ahead: Expr) -> None:
+        b = self.b
         across = [b.lanes(v * self.lanes, self.lanes, self.lanes) for v in range(self.vectors)]
+        points = [self.roles.at(piece.batch, row) for row in rows]
+        is_cached = self.has_many_tiles and at_most(self.layout.elements, FEW_WEIGHTS)
+        if self.taps != 1:
+            points = list(map(self._computed_once, points))
 
-        def left(k: Expr) -> list[SSAValue]:
-            along = {contract.axes[0]: first + k}
-            points = (self.roles.at(piece.batch, row) | along for row in rows)
-            return [self.f.at(point)[contract.lhs.result] for point in points]
+        def one_tap(tap: Expr, totals: Sequence[SSAValue]) -> Sequence[SSAValue]:
+            window = unflatten(b.let(piece.first_tap + tap, self.taps), self.contract.axes[:-1])
+            window, done = self._computed_once(window), tap * piece.depth
+            readers = [self._reader(point | window, piece.first) for point in points]
 
-        def right(k: Expr) -> list[SSAValue]:
-            start = piece.offset + k * self.width
-            return [b.load(self.packed, start + v.position, v) for v in across]
+            def right(k: Expr) -> list[SSAValue]:
+                start = piece.offset + (done + k) * self.width
+                return [b.load(self.packed, start + v.position, v) for v in across]
 
-        def prefetch(k: Expr, steps: int) -> None:
-            pace = ahead.pace.constant or -(-self.width // FEW_TILES)
-            for line in range(0, steps * pace, self.line):
-                b.prefetch(self.packed, ahead.offset + k * ahead.pace + line)
+            return multiply(
+                b,
+                piece.depth,
+                totals,
+                lambda k: [read(k) for read in readers],
+                right,
+                None if is_cached else lambda k, steps: self.prefetch.emit(ahead, done + k, steps),
+            )
 
-        zero = b.constant(0, VectorType(contract.result.type, [self.lanes]))
+        zero = b.constant(0, VectorType(self.contract.result.type, [self.lanes]))
         slots = [(sums + r * self.width + v.position, v) for r in range(len(rows)) for v in across]
         if self.pieces != 1:
             with b.when(b.compare("eq", b.index(piece.number), 0)):
                 for slot in slots:
                     b.store(zero, self.sums, *slot)
-        totals = multiply(b, piece.depth, [zero] * len(slots), left, right, prefetch)
+        is_short = at_most(self.taps * self.depth, SMALL_WINDOW)
+        totals = b.fold(piece.taps, [zero] * len(slots), one_tap, "tap", unroll=is_short)
         for slot, total in zip(slots, totals, strict=True):
             so_far = total if self.pieces == 1 else b.add(b.load(self.sums, *slot), total)
             b.store(so_far, self.sums, *slot)
 
+    def _computed_once(self, point: dict[SSAValue, Expr]) -> dict[SSAValue, Expr]:
+        return {axis: self.b.let(at, extent_of(axis)) for axis, at in point.items()}
+
+    def _reader(self, point: dict[SSAValue, Expr], first: Expr) -> Callable[[Expr], SSAValue]:
+        """Gives one row's left factor at each step from `first`."""
+        b, lhs, axis = self.b, self.contract.lhs, self.contract.axes[-1]
+        index = lhs.index(self.f.at(point | {axis: first}).point)
+        if self.zeros is None or not (unproved := lhs.unproved(index)):
+            return lambda k: self.f.at(point | {axis: first + k})[lhs.result]
+        shape = lhs.source_type.shape
+        inside = b.is_inside(index, shape, unproved)
+        buffer = b.select(inside, self.f.buffers[lhs.source], self.zeros)
+        start = b.bind(b.select(inside, b.index(flatten(index, shape)), 0), product(shape))
+        return lambda k: b.load(buffer, start + k)
+
     def _finish_row(self, piece: _Piece, row: Expr, sums: Expr) -> None:
         present = piece_length(self.columns, piece.panel, self.width, self.lanes)
-        for v in self.b.vectors(present, self.lanes, min(self.f.group, self.vectors)):
+        for v in self.b.vectors(
+            present, self.lanes, min(self.f.group, self.vectors), self.is_shallow
+        ):
             total = self.b.load(self.sums, sums + v.position, v)
             column = piece.panel * self.width + v.position
             body = self.f.at(self.roles.at(piece.batch, row, column), v)

@@ -30,7 +30,7 @@ def _vectors_along_a_row(
 ) -> None:
     """Softmax over the last axis: reduce one row, then write it."""
     b, width = f.b, f.target.lanes()
-    outer, inner = split_for_vectors(kernel, rest)
+    outer, inner = split_for_vectors(kernel, rest, f)
     with b.tasks(count_points(rows), cycles=ceil_div(_ops_per_row(kernel, rest), width)) as (row,):
         body = _reduce(f.at(unflatten(row, rows)), kernel)
         if not rest:
@@ -48,7 +48,7 @@ def _vectors_across_rows(
 ) -> None:
     """Sums of columns, and element-wise kernels, where a row is one element: a row in each lane."""
     b, width = f.b, f.target.lanes()
-    outer, inner = split_for_vectors(kernel, rows)
+    outer, inner = split_for_vectors(kernel, rows, f)
     length = count_points(inner)
     group = VECTORS_IN_FLIGHT if kernel.reductions else f.group
     chunk = group * width if kernel.reductions else CHUNK

@@ -18,8 +18,9 @@ from ..target import Target
 MOST_ROWS = 8
 # Two multiply-adds and two loads start each cycle, and a multiply-add takes four.
 PORTS, FMA_LATENCY = 2, 4
-# The vectors stream in from the second-level cache, which keeps up about this many bytes a cycle.
-CACHE_BYTES_PER_CYCLE = 16
+# The vectors stream in from the second-level cache, which keeps up about this many bytes a cycle
+# and takes one more cycle for each.
+CACHE_BYTES_PER_CYCLE = 40
 # A load takes a slot from the front end even when a port is free.
 CYCLES_PER_LOAD = 0.15
 # Steps that share one count, one branch and one prefetch.
@@ -33,22 +34,33 @@ def tile_height(target: Target, vectors: int) -> int:
     return min((target.vector_registers - vectors - 1) // vectors, MOST_ROWS)
 
 
-def step_cycles(target: Target, height: int, vectors: int) -> float:
-    loads, streaming = height + vectors, vectors * target.vector_bytes / CACHE_BYTES_PER_CYCLE
+def _step_cycles(target: Target, height: int, vectors: int) -> float:
+    loads, streaming = height + vectors, vectors * (1 + target.vector_bytes / CACHE_BYTES_PER_CYCLE)
     bound = max(height * vectors / PORTS, loads / PORTS, FMA_LATENCY, streaming)
     return bound + loads * CYCLES_PER_LOAD
 
 
+def _panel_cycles(target: Target, rows: Expr, height: int, vectors: int) -> float:
+    """One step of all the tiles that cover some rows."""
+    tiles, last = divmod(rows.constant or MANY, height)
+    whole, rest = (_step_cycles(target, tall, vectors) for tall in (height, last))
+    return tiles * whole + (last and rest)
+
+
+def choose_height(target: Target, vectors: int, rows: Expr) -> int:
+    """The tallest tile, unless a lower one leaves no short rest, as 7 does of 49."""
+    heights = range(tile_height(target, vectors), 0, -1)
+    return min(heights, key=lambda height: _panel_cycles(target, rows, height, vectors))
+
+
 def choose_panel_width(target: Target, dtype: DType, rows: Expr, columns: Expr) -> int:
     """The width that takes the fewest cycles, padding included."""
-    lanes, row_count = target.lanes(dtype), rows.constant or MANY
+    lanes = target.lanes(dtype)
 
     def cycles(vectors: int) -> float:
-        height = min(tile_height(target, vectors), row_count)
-        tiles, last = divmod(row_count, height)
         panels = -(-(columns.constant or MANY) // (vectors * lanes))
-        whole, rest = (step_cycles(target, tall, vectors) for tall in (height, last))
-        return panels * (tiles * whole + (last and rest))
+        height = choose_height(target, vectors, rows)
+        return panels * _panel_cycles(target, rows, height, vectors)
 
     return lanes * min(range(1, target.vector_registers // 2), key=cycles)
 
@@ -102,6 +114,8 @@ def multiply(
     `prefetch(k, steps)` is called once for each round of that many steps.
     """
     steps = STEPS_PER_ROUND if Expr.of(depth) % STEPS_PER_ROUND == 0 else 1
+    if 0 < (short := Expr.of(depth).constant or 0) < STEPS_PER_ROUND:
+        steps = short
 
     def step(k: Expr, sums: Sequence[SSAValue]) -> list[SSAValue]:
         loaded, running = vectors(k), iter(sums)

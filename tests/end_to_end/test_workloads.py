@@ -1,6 +1,7 @@
 import pytest
 import torch
 import workloads
+from live_set import arena_and_live_bytes
 from support import assert_close_overall, assert_stages_parse_back, count_kernels, randomised
 from transformers import BertConfig, BertModel
 
@@ -19,7 +20,11 @@ def test_a_workload_matches_eager(name):
     assert "aten.linear" in rewritten
     assert not any(op in rewritten for op in ("aten.addmm", "batch_norm", "softmax %"))
     stored = sum(parameter.nbytes for parameter in model.parameters())
-    assert compiled._program.weights.nbytes <= 1.1 * stored
+    growth = 1.4 if name.startswith("resnet") else 1.1  # Winograd's filters are larger
+    assert compiled._program.weights.nbytes <= growth * stored
+    if name.startswith(("mobilenet", "resnet")):
+        arena, alive = arena_and_live_bytes(compiled.stages["plan-memory"])
+        assert alive <= arena <= 1.25 * alive
     if name == "bert-base-s128":
         assert max(len(text.encode()) for text in compiled.stages.values()) < 1_000_000
         assert_stages_parse_back(compiled, ["import", "plan-memory", "expand-math"])

@@ -77,12 +77,12 @@ def test_a_product_whose_extents_may_be_zero():
 @pytest.mark.parametrize("name", targets.NAMED_TARGETS)
 def test_a_block_fits_its_stack_and_its_cache(name, cache_bytes):
     target = replace(targets.NAMED_TARGETS[name], cache_bytes=cache_bytes)
-    dynamic = Blocking.of(target, DType.f32, size("rows"), Expr.of(3072), 6, 16)
+    dynamic = Blocking.of(target, DType.f32, size("rows"), (Expr.of(3072),), 6, 16)
     (variable,) = size("rows").variables
     assert (
         dynamic.block_rows.evaluate({variable: np.arange(1, 5000)}).max() <= dynamic.most_block_rows
     )
-    static = Blocking.of(target, DType.f32, Expr.of(197), Expr.of(3072), 6, 16)
+    static = Blocking.of(target, DType.f32, Expr.of(197), (Expr.of(3072),), 6, 16)
     assert (static.most_block_rows + 2 * 16) * static.piece_depth * 4 <= cache_bytes
 
 

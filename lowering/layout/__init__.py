@@ -1,0 +1,1 @@
+"""Passes that decide where the elements of images lie."""
