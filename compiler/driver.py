@@ -21,7 +21,7 @@ from ..runtime.memory import allocate
 from ..runtime.signature import Signature
 from .frontend.entry import import_model
 from .pipeline import PIPELINE, Step
-from .stages import Recorder, print_module
+from .stages import Recorder
 
 
 class CompiledFunction(Function):
@@ -76,12 +76,12 @@ def compile(
 
     module, signature = import_model(model, args, kwargs, dynamic_shapes, compilation)
     module.verify()
-    recorder.record("import", print_module(module))
+    recorder.record_module("import", module)
     for step in steps:
-        if dump is not None or not step.optional:  # verifying takes longer than most passes
+        if dump is not None or step.verified:
             module.verify()
         step.run.apply(compilation, module)
-        recorder.record(step.run.name, print_module(module))
+        recorder.record_module(step.run.name, module)
 
     llvm_ir = machine_code.optimise(
         to_llvm.translate(module, compilation.target), compilation.target

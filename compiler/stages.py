@@ -20,6 +20,17 @@ def print_module(module: ModuleOp) -> str:
     return text.getvalue() + "\n"
 
 
+def _contents_of(module: ModuleOp) -> list[object]:
+    """All that the text shows. Ops and values compare by identity."""
+    contents: list[object] = []
+    for op in module.walk():
+        contents += op, op.parent, op.location, *op.operands
+        contents += *op.properties.items(), *op.attributes.items()
+        for value in (*op.results, *(x for r in op.regions for b in r.blocks for x in b.args)):
+            contents += value.type, value.name_hint
+    return contents
+
+
 class Stages(Mapping[str, str]):
     """Stage name -> text, in order."""
 
@@ -50,6 +61,14 @@ class Recorder:
         self._possible = possible
         self._texts: dict[str, str | Callable[[], str]] = {}
         self.stages = Stages(self._texts)
+        self._contents: list[object] = []
+        self._printed = ""
+
+    def record_module(self, name: str, module: ModuleOp) -> None:
+        """Most passes leave most models alone, and comparing is ten times as fast as printing."""
+        if (contents := _contents_of(module)) != self._contents:
+            self._contents, self._printed = contents, print_module(module)
+        self.record(name, self._printed)
 
     def record(self, name: str, text: str | Callable[[], str]) -> None:
         """A callable is put off until somebody reads its stage."""
