@@ -1,10 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint sweep conformance zoo bench bench-rewrites bench-dynamic bench-memory bench-scaling
+.PHONY: demo classify test lint sweep conformance zoo bench bench-rewrites bench-dynamic bench-memory bench-scaling
 
 demo: .venv/demo
 	$(BIN)/python examples/semantic_search.py
+
+# For example: make classify ARGS=cat.jpg
+classify: .venv/demo .venv/media
+	$(BIN)/python examples/classify_picture.py $(or $(ARGS),.venv/media/sklearn/datasets/images/*.jpg)
 
 test: .venv/dev
 	$(BIN)/pytest tests --numprocesses auto --maxprocesses 4 --dist loadfile

@@ -5,6 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import transformers
+from PIL import Image
+from support import randomised
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -37,3 +42,20 @@ def test_the_example_shows_all_five_rewrites(capsys):
     output = capsys.readouterr().out
     assert len(set(re.findall(r"five_rewrites.py:\d+: (\S+) applied", output))) == 5
     assert float(output.split()[-1]) < 1e-5
+
+
+def test_the_example_classifies_a_picture_as_pytorch_does(tmp_path, capsys, monkeypatch):
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[16], depths=[1], num_labels=5
+    )
+    model = randomised(transformers.ResNetForImageClassification(config))
+    processor = transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32})
+    for part in (model, processor):
+        part.save_pretrained(tmp_path)
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 50, 3), np.uint8))
+    picture.save(path := tmp_path / "noise.png")
+
+    monkeypatch.setattr(sys, "argv", ["classify_picture.py", str(path), "--model", str(tmp_path)])
+    runpy.run_path(ROOT / "examples/classify_picture.py", run_name="__main__")
+    best = model(**processor(picture, return_tensors="pt")).logits[0].topk(3).indices
+    assert re.findall(r"LABEL_(\d)", capsys.readouterr().out) == [str(int(n)) for n in best]
