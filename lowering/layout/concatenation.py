@@ -34,16 +34,16 @@ from ..scalar import Scalar
 def split_concatenation(kernel: MapOp, rewriter: PatternRewriter) -> SSAValue:
     """The tensor that stands for `kernel` afterwards. Each part is copied as soon as it exists."""
     parts = _parts(kernel)
-    if len(parts) < 2:
+    # A size from data may be found, or checked, only after a part is computed.
+    if len(parts) < 2 or kernel.result.type.elements.is_found:
         return kernel.result
     assert kernel.parent is not None
     times = {op: time for time, op in enumerate(kernel.parent.ops)}
 
     def place(load: LoadOp) -> Operation:
         source = load.source.owner
-        return (
-            source.next_op if isinstance(source, KernelOp) and source in times else None
-        ) or kernel
+        following = source.next_op if isinstance(source, KernelOp) and source in times else None
+        return following or kernel
 
     joined: Tensor | TensorType = kernel.result.type
     rewriter.name_hint = kernel.result.name_hint

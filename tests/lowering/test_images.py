@@ -90,3 +90,18 @@ def test_other_dtypes_and_filters_that_are_inputs():
 
     compiled = check(each_dtype, r(1, 9, 6, 11), r(17, 9, 3, 3), r(3, 3))
     assert compiled.stages["lower-to-loops"].count("func.func private @depthwise") == 2
+
+
+def test_a_batch_that_is_chosen_by_data():
+    def chosen(m, x, keep):
+        x = m.first(x[keep])
+        return m.last(torch.cat([x, m.each(x)], 1))
+
+    model = Model(
+        chosen,
+        first=nn.Conv2d(8, 8, 3, padding=1),
+        each=nn.Conv2d(8, 8, 3, padding=1, groups=8),
+        last=nn.Conv2d(16, 3, 1),
+    )
+    compiled = check(randomised(model), r(3, 8, 4, 5), torch.tensor([True, False, True]))
+    assert_matches(compiled, model, r(3, 8, 4, 5), torch.zeros(3, dtype=torch.bool))
