@@ -65,7 +65,7 @@ class Recorder:
         self._printed = ""
 
     def record_module(self, name: str, module: ModuleOp) -> None:
-        """Most passes leave most models alone, and comparing is ten times as fast as printing."""
+        """Most passes leave most models alone, and comparing is far cheaper than printing."""
         if (contents := _contents_of(module)) != self._contents:
             self._contents, self._printed = contents, print_module(module)
         self.record(name, self._printed)

@@ -55,6 +55,14 @@ class Axes(dict[SSAValue, Expr]):
     def declare_block(self, block: Block, extents: Shape) -> Shape:
         return tuple(map(self.declare, block.args, extents))
 
+    def position(self, axes: Sequence[SSAValue]) -> Expr:
+        """The counter of `axes` when they are run as a single loop."""
+        return index.flatten([self[axis] for axis in axes], list(map(extent_of, axes)))
+
+    def behind(self, load: LoadOp, view: LoopOp, source: LoadOp) -> Shape:
+        """Where `source`, a load in `view`, reads the element that `load` takes from the view."""
+        return source.index(dict(zip(view.axes, load.index(self), strict=True)))
+
     def offset(self, load: LoadOp) -> Expr:
         return index.flatten(load.index(self), load.source_type.shape)
 

@@ -7,7 +7,6 @@ that is tied to a packed weight is then looked up there, so that the weight is s
 """
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from xdsl.dialects.builtin import UnitAttr
@@ -54,12 +53,9 @@ class PackRightFactor(Rewrite):
             packed = _pack_at_run_time(KernelBuilder(rewriter, kernel), contract, roles, width)
             rounds = {}
 
-        def merged(role: Sequence[SSAValue]) -> Expr:
-            return flatten([axes[axis] for axis in role], list(map(extent_of, role)))
-
-        panel, lane = divmod(merged(roles.columns), width)
-        batch = flatten([*rounds, merged(roles.batch)], [*rounds.values(), roles.extents[0]])
-        index = [batch, panel, merged(contract.axes), lane]
+        panel, lane = divmod(axes.position(roles.columns), width)
+        batch = flatten([*rounds, axes.position(roles.batch)], [*rounds.values(), roles.extents[0]])
+        index = [batch, panel, axes.position(contract.axes), lane]
         terminator = contract.block.last_op
         assert terminator is not None
         load = LoadOp.of(packed, index, axes.by_variable)

@@ -175,10 +175,13 @@ def _link_before(reader: MapOp, target: Target) -> Link | None:
             continue
         if any(kernel_of(use.operation) is not reader for use in source.uses):
             continue
-        both = (n for n in _cuttable(kernel) if n in _cuttable(reader))
-        link = Link(kernel, {n: reach for n in both if (reach := _reach(kernel, reader, n))})
-        if ROW in link.reaches and link.bytes_of(link.shape) > target.scratch_bytes:
-            return link
+        alone = _as_last(kernel)
+        if ROW not in alone.reaches or alone.bytes_of(alone.shape) <= target.scratch_bytes:
+            continue
+        both = (n for n in _cuttable(reader) if n in alone.reaches)
+        reaches = {n: reach for n in both if (reach := _reach(kernel, reader, n))}
+        if ROW in reaches:
+            return Link(kernel, reaches)
     return None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
-from ...dialects.index import Shape, flatten
+from ...dialects.index import flatten
 from ...dialects.kernel import ContractOp, LoadOp, MapOp
 from ..axes import Axes, innermost_axis
 from ..rewriting import Rewrite
@@ -28,13 +28,9 @@ def fold_view(view: MapOp, rewriter: PatternRewriter) -> None:
     for load in all_loads_of(view):
         axes = Axes()
         if load.padded and _keeps_borders(view, source, load.unproved(load.index(axes))):
-            index = _behind(load, view, source, axes)
+            index = axes.behind(load, view, source)
             rewriter.replace(load, LoadOp.of(source.source, index, axes.by_variable, load.padded))
     inline(view, [load for load in loads_of(view) if _stays_fast(load, view, source)], rewriter)
-
-
-def _behind(load: LoadOp, view: MapOp, source: LoadOp, axes: Axes) -> Shape:
-    return source.index(dict(zip(view.axes, load.index(axes), strict=True)))
 
 
 def _keeps_borders(view: MapOp, source: LoadOp, dimensions: Sequence[int]) -> bool:
@@ -56,7 +52,7 @@ def _stays_fast(load: LoadOp, view: MapOp, source: LoadOp) -> bool:
     if product is None:
         return True
     kernel, axes = product.parent_op(), Axes()
-    offset = flatten(_behind(load, view, source, axes), source.source_type.shape)
+    offset = flatten(axes.behind(load, view, source), source.source_type.shape)
     if isinstance(product, ContractOp) and isinstance(kernel, MapOp):
         if load is product.rhs:  # it is packed anyway, but a filter must keep its channels
             is_repeated = not all(offset.depends_on(axes[axis]) for axis in load.axes)

@@ -113,7 +113,7 @@ class WritePart(Rewrite):
             return
         assert isinstance(position, IndexOp)
         axes = Axes()
-        in_order = flatten([axes[axis] for axis in scatter.axes], scatter.extents)
+        in_order = axes.position(scatter.axes)
         if axes.offset(copied) != in_order or product(part.extents) != product(scatter.extents):
             return self.decline(scatter, "a part is a slice or a permutation, and is copied")
         others = [use.operation for use in part.result.uses if use.operation is not copied]
@@ -126,7 +126,7 @@ class WritePart(Rewrite):
             *pixel, channel = load.index(axes)
             index = [*pixel, channel + shift]
             rewriter.replace(load, LoadOp.of(scatter.result, index, axes.by_variable, load.padded))
-        own = flatten([axes[axis] for axis in part.axes], part.extents)
+        own = axes.position(part.axes)
         point = dict(zip(scatter.axes, unflatten(own, scatter.extents), strict=True))
         destination = IndexOp.at(position.index(point), axes.by_variable, i64)
         assert part.block.last_op is not None

@@ -23,7 +23,7 @@ class ReadPadded(Rewrite):
         if not isinstance(copy, MapOp) or (source := copy.only_load) is None or not source.padded:
             return
         axes, inner = Axes(), innermost_axis(kernel)
-        index = source.index(dict(zip(copy.axes, load.index(axes), strict=True)))
+        index = axes.behind(load, copy, source)
         if inner is None or flatten(index, source.source_type.shape).stride(axes[inner]) != 1:
             return
         if not any(index[n].depends_on(axes[inner]) for n in source.unproved(index)):

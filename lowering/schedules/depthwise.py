@@ -1,10 +1,9 @@
 """The schedule for a convolution in which each channel has its own window.
 
-    for each task: one row of pixels
-        for each strip of the row
-            for each vector of channels
-                for each row of the window that meets the image: multiply it into the strip
-                for each pixel of the strip: epilogue and store
+    for each task: one strip of a row of pixels
+        for each vector of channels
+            for each row of the window that meets the image: multiply it into the strip
+            for each pixel of the strip: epilogue and store
 
 The pixels of a strip share the weights, and most of their inputs, in registers.
 """
@@ -39,7 +38,7 @@ class _Depthwise:
         self.channels, self.outer, self.along = roles.batch, roles.rows[:-1], roles.rows[-1:]
         self.lanes = f.target.lanes(contract.rhs.source_type.dtype)
 
-        # Strips are of one length, so a dynamic row, which may be a single pixel, has those.
+        # All strips have one length. A dynamic row may be a single pixel, so its strips are too.
         self.length = count_points(self.along)
         self.strips = ceil_div(self.length, LONGEST_STRIP if self.length.constant else 1)
         self.strip = ceil_div(self.length, self.strips).constant or 1

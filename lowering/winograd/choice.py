@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import IndexType, UnitAttr
 from xdsl.ir import Block, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
-from ...dialects.index import Expr, at_most, flatten
+from ...dialects.index import Expr, at_most
 from ...dialects.kernel import ContractOp, LoadOp, MapOp, YieldOp
 from ...dialects.tensor import DType
 from ..axes import Axes, ProductAxes, count_points, extent_of, proper_axes
@@ -102,7 +102,7 @@ def _over_patches(
     k = axes.declare_block(block, extents)
     point = {axis: axes[axis] // tiling.step(axis) * tiling.step(axis) for axis in roles.rows}
     point |= zip([*taps, contract.axes[-1]], k, strict=True)
-    column = flatten([axes[axis] for axis in roles.columns], list(map(extent_of, roles.columns)))
+    column = axes.position(roles.columns)
     patch = LoadOp.of(contract.lhs.source, contract.lhs.index(point), axes.by_variable, UnitAttr())
     filter = LoadOp.of(weight, [*k, column], axes.by_variable)
     block.add_ops([patch, filter, YieldOp(patch.result, filter.result)])
