@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, count
+from types import MappingProxyType
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -36,10 +37,17 @@ class Remark:
 class Weights(dict[str, np.ndarray]):
     """Constant tensors by name. They may be views of the model's own, so none is ever written."""
 
+    saved: Mapping[str, np.ndarray] = MappingProxyType({})
+    """Those of a dump, whose stages share one table. None of its names may get another value."""
+
     def store(self, name: str, array: np.ndarray) -> str:
         """Returns a key like `name`. What is stored twice under one name is kept once."""
-        keys = chain([name], (f"{name}.{attempt}" for attempt in count(2)))
-        key = next(key for key in keys if key not in self or _same_bits(self[key], array))
+
+        def is_free(key: str) -> bool:
+            known = self[key] if key in self else self.saved.get(key)
+            return known is None or _same_bits(known, array)
+
+        key = next(filter(is_free, chain([name], (f"{name}.{attempt}" for attempt in count(2)))))
         self.setdefault(key, array)
         return key
 

@@ -1,10 +1,20 @@
 """Level 3 arithmetic. Every method takes scalars, vectors and Python numbers alike."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeAlias, TypeVar
 
 from xdsl.dialects import arith, func, math, vector
-from xdsl.dialects.builtin import AnyFloat, DenseArrayBase, IntegerAttr, VectorType, i1, i64
+from xdsl.dialects.builtin import (
+    UNKNOWN_LOC,
+    AnyFloat,
+    DenseArrayBase,
+    IntegerAttr,
+    LocationAttr,
+    VectorType,
+    i1,
+    i64,
+)
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from ..dialects import native
@@ -33,6 +43,7 @@ class Emitter:
         self.entry = self.block = Block(arg_types=[type for _, type in parameters])
         for argument, (name, _) in zip(self.entry.args, parameters, strict=True):
             argument.name_hint = name
+        self.location: LocationAttr = UNKNOWN_LOC
         self._invariants: dict[Hashable, SSAValue] = {}
         self._last_invariant: Operation | None = None
 
@@ -42,9 +53,19 @@ class Emitter:
         """Return `results`, and wrap all that was emitted in a function."""
         self.emit(func.ReturnOp(*results))
         type = self.entry.arg_types, [result.type for result in results]
-        return func.FuncOp(name, type, Region(self.entry), "private" if private else None)
+        function = func.FuncOp(name, type, Region(self.entry), "private" if private else None)
+        function.location = self.location
+        return function
+
+    @contextmanager
+    def on_behalf_of(self, op: Operation) -> Iterator[None]:
+        """What is emitted meanwhile gets the location of `op`."""
+        outer, self.location = self.location, op.location
+        yield
+        self.location = outer
 
     def emit(self, op: Op) -> Op:
+        op.location = self.location
         self.block.add_op(op)
         return op
 
@@ -52,6 +73,7 @@ class Emitter:
         """A value at the top of the function, which `make` is asked for once for each key."""
         if key not in self._invariants:
             op = make()
+            op.location = self.location
             if self._last_invariant is not None:
                 self.entry.insert_op_after(op, self._last_invariant)
             elif self.entry.first_op is not None:

@@ -1,6 +1,7 @@
 """expand-math: ops that LLVM would leave to a library become arithmetic, which runs on vectors."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects import arith, func
@@ -16,23 +17,32 @@ from .target import Target
 from .vector_math import EXPANSIONS
 
 
+@dataclass(frozen=True)
 class ExpandMath(ModulePass):
     """Each expansion is one function for each vector width, which LLVM inlines."""
 
     name = "expand-math"
 
+    keep_libm: bool = False
+    """Leaves what the C library can do, which is slow but shows the effect of the rest."""
+
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        defined: set[str] = set()
+        defined = {x.sym_name.data for x in op.ops if isinstance(x, func.FuncOp)}
         for use in list(op.walk()):
             if (expand := _expansion(use, Compilation.of(ctx).target)) is None:
+                continue
+            if self.keep_libm and use.dialect_name() == "math":
                 continue
             (x,) = use.operands
             name = f"{expand.__name__}_{lanes_of(x) or 1}xf32"
             if name not in defined:
                 defined.add(name)
                 b = Emitter([("x", x.type)])
+                b.location = use.location
                 op.body.block.add_op(b.function(name, [expand(b, b.entry.args[0])], private=True))
-            Rewriter.replace_op(use, func.CallOp(name, [x], use.result_types))
+            call = func.CallOp(name, [x], use.result_types)
+            call.location = use.location
+            Rewriter.replace_op(use, call)
 
 
 def _expansion(op: Operation, target: Target) -> Callable[[Emitter, SSAValue], SSAValue] | None:

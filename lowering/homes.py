@@ -18,6 +18,7 @@ from ..dialects.graph import ControlOp, FuncOp, IfOp, RepeatOp, RequireOp, Write
 from ..dialects.home import Home, HomeAttr
 from ..dialects.index import Expr
 from ..dialects.kernel import CheckOp, ScatterOp, TensorOp
+from ..dialects.source import inherit
 from ..dialects.tensor import shape_of
 from .kernel_builder import KernelBuilder, Tensor
 
@@ -193,5 +194,8 @@ def _is_homeless(value: SSAValue) -> bool:
 def _copy(user: Operation, position: int, before: Operation | None = None) -> SSAValue:
     """Give `user` a copy of one of its operands."""
     b = KernelBuilder(Builder(InsertPoint.before(before or user)), user)
-    copy = user.operands[position] = Tensor(b, user.operands[position]).copy().value
+    original = user.operands[position]
+    copy = user.operands[position] = Tensor(b, original).copy().value
+    assert isinstance(copy, OpResult)
+    inherit(copy.op, (original.op if isinstance(original, OpResult) else user).location)
     return copy

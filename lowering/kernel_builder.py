@@ -138,7 +138,7 @@ class KernelBuilder:
             InsertPoint.at_end(block),
         )
         following = step(size(counter), *(Tensor(self, argument) for argument in block.args))
-        block.add_op(graph.YieldOp([tensor.value for tensor in following]))
+        self._outer.insert(graph.YieldOp([tensor.value for tensor in following]))
         self._outer.insertion_point = outside
         return [Tensor(self, result) for result in op.results]
 

@@ -74,6 +74,7 @@ class KernelFunctions:
             parameters.append(("report", buffer_type(i64)))
         sizes = [*self._sizes, *_found_sizes(kernel)]
         b = LoopBuilder(parameters, sizes)
+        b.location = kernel.location
         *buffers, output = (argument for argument in b.entry.args if argument.type != INDEX)
         f = KernelFunction(kernel, b, dict(zip(inputs, buffers, strict=True)), output, self._target)
 
@@ -82,13 +83,14 @@ class KernelFunctions:
         else:
             kind, results = _run_schedule(f), []
         function = b.function(f"{kind}_{len(self._scheduled)}", results, private=True)
-        function.location = kernel.location
         return Scheduled(function, b.task_split, sizes)
 
 
 def _run_schedule(f: KernelFunction) -> str:
     """Returns the kind of kernel, which names its function."""
-    match f.kernel, f.kernel.product:
+    product = f.kernel.product
+    assert not isinstance(product, ContractOp) or product.packed, "pack-operands runs first"
+    match f.kernel, product:
         case ScanOp() as scan, _:
             schedule_scan(f, scan)
             return "scan"

@@ -132,7 +132,7 @@ class LoopBuilder(Emitter):
         self.block, self._known = block, dict(self._known)
         yield
         if not isinstance(block.last_op, scf.YieldOp | scf.ConditionOp):
-            block.add_op(scf.YieldOp())
+            self.emit(scf.YieldOp())
         self.block, self._known = outer
 
     def _for(

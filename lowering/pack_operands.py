@@ -111,9 +111,9 @@ class PackRightFactor(Rewrite):
             weight, reader = self.weights.op(weight_name(packed)), kernel_of(lookup)
             assert reader is not None
             rewriter.insert(weight, InsertPoint.before(reader))
-            rewriter.replace(
-                lookup, LoadOp.of(weight.result, [Expr(), panel, k, lane], axes.by_variable)
-            )
+            moved = LoadOp.of(weight.result, [Expr(), panel, k, lane], axes.by_variable)
+            moved.location = lookup.location
+            rewriter.replace(lookup, moved)
 
 
 def _is_lookup(load: LoadOp) -> bool:

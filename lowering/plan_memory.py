@@ -69,21 +69,31 @@ def _typical(size: SizeRange) -> int:
     return min(max(TYPICAL_SIZE, size.least), size.most or max(TYPICAL_SIZE, size.least))
 
 
-def _intermediates(function: FuncOp) -> list[_Buffer]:
-    typical = {Var(size.name, is_size=True): _typical(size) for size in function.sizes.data}
-    typical |= {Var(name, is_size=True): TYPICAL_SIZE for name in function.found_sizes}
-    timeline = Timeline(function)
-    findings = [time for op, time in timeline.time.items() if isinstance(op, SizeOp)]
-    buffers: list[_Buffer] = []
+def typical_sizes(function: FuncOp) -> dict[Var, int]:
+    typical = {size.name: _typical(size) for size in function.sizes.data}
+    typical |= dict.fromkeys(function.found_sizes, TYPICAL_SIZE)
+    return {Var(name, is_size=True): value for name, value in typical.items()}
+
+
+def lifetimes(function: FuncOp, timeline: Timeline) -> Iterator[tuple[SSAValue, int, int]]:
+    """A tensor for each piece of memory that kernels write, with its first use and its last."""
     covered: set[TensorOp] = set()
     for tensor in _last_holders_first(function.block):
-        kernels = writers(tensor)
-        if not kernels or kernels[0].home is not None or kernels[0] in covered:
+        if (kernels := writers(tensor)) and kernels[0] not in covered:
+            covered.update(kernels)
+            values = holders(tensor)
+            times = [timeline.time[value.op] for value in values if isinstance(value, OpResult)]
+            yield tensor, min(times), max(*times, timeline.last_read(*values))
+
+
+def _intermediates(function: FuncOp) -> list[_Buffer]:
+    typical, timeline = typical_sizes(function), Timeline(function)
+    findings = [time for op, time in timeline.time.items() if isinstance(op, SizeOp)]
+    buffers: list[_Buffer] = []
+    for tensor, first_use, last_use in lifetimes(function, timeline):
+        if writers(tensor)[0].home is not None:
             continue
-        covered.update(kernels)
-        size, values = padded_bytes(type_of(tensor)), holders(tensor)
-        times = [timeline.time[value.op] for value in values if isinstance(value, OpResult)]
-        first_use, last_use = min(times), max(*times, timeline.last_read(*values))
+        size = padded_bytes(type_of(tensor))
         # A buffer that is empty at the typical sizes needs its own place all the same.
         typical_size = max(int(size.evaluate(typical)), 1)
         buffers.append(

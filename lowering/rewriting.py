@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp, UnknownLoc
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
 from ..dialects.graph import FuncOp, StoredOp, ops_in
-from ..dialects.source import Source
+from ..dialects.source import Source, inherit
 from .compilation import Compilation, Remark, Weights
 
 
@@ -48,8 +48,8 @@ class _InheritSource(RewritePattern):
         self.rewrite.match_and_rewrite(op, rewriter)
 
     def on_insertion(self, op: Operation) -> None:
-        if self.matched is not None and isinstance(op.location, UnknownLoc):
-            op.location = self.matched.location
+        if self.matched is not None:
+            inherit(op, self.matched.location)
 
 
 class RewritePass(ModulePass):

@@ -2,34 +2,47 @@
 
 Code outside the module calls a function through a frame: an array of 64-bit words, one for each
 argument. `stepwell_main(frame)` is the entry for `@main`, and worker threads call kernels so too.
+
+A probed build calls `stepwell_probe(2 * n, output)` before the n-th kernel call in `@main`, and
+`stepwell_probe(2 * n + 1, output)` after it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llvmlite import ir
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from ..dialects import native
 from .llvm_instructions import I64, POINTER, RULES, Builder, llvm_type
 from .loop_builder import UNROLL
 from .target import Target
 
+PROBE = "stepwell_probe"
 
-def translate(module: ModuleOp, target: Target) -> ir.Module:
+
+def translate(module: ModuleOp, target: Target, probed: bool = False) -> ir.Module:
     result = ir.Module("stepwell", context=ir.Context())
     result.triple = target.triple
     functions = [op for op in module.ops if isinstance(op, func.FuncOp)]
+    probes = {call: n for n, call in enumerate(kernel_calls(module))} if probed else {}
     for op in functions:
         _declare(result, op)
     for op in functions:
         function = result.globals[op.sym_name.data]
-        _Function(function, target).define(op)
+        _Function(function, target, probes).define(op)
         if op.sym_visibility is None:
             _entry_by_frame(function, f"stepwell_{function.name}", direct=0)
     return result
+
+
+def kernel_calls(module: ModuleOp) -> list[func.CallOp | native.ParallelOp]:
+    main = next(
+        op for op in module.ops if isinstance(op, func.FuncOp) and op.sym_name.data == "main"
+    )
+    return [op for op in main.walk() if isinstance(op, func.CallOp | native.ParallelOp)]
 
 
 def _declare(module: ir.Module, op: func.FuncOp) -> None:
@@ -77,8 +90,8 @@ def _loop_hint(module: ir.Module, hint: str) -> Any:
 
 
 class _Function:
-    def __init__(self, function: ir.Function, target: Target) -> None:
-        self.function = function
+    def __init__(self, function: ir.Function, target: Target, probes: Mapping[Any, int]) -> None:
+        self.function, self.probes = function, probes
         self.b = Builder(function.append_basic_block("entry"))
         self.b.has_fma = target.has_fma
         self.values: dict[SSAValue, Any] = {}
@@ -100,6 +113,7 @@ class _Function:
         for op in block.ops:
             operands = [self.values[operand] for operand in op.operands]
             results: Sequence[Any] = ()
+            self._probe(op, operands, is_done=False)
             match op:
                 case scf.YieldOp() | scf.ConditionOp() | func.ReturnOp():
                     return operands
@@ -120,8 +134,14 @@ class _Function:
                 case _:
                     type = llvm_type(op.results[0].type) if op.results else None
                     results = [RULES[op.name](b, op, type, *operands)]
+            self._probe(op, operands, is_done=True)
             self.values.update(zip(op.results, results, strict=False))
         return []
+
+    def _probe(self, op: Operation, operands: Sequence[Any], is_done: bool) -> None:
+        if op in self.probes:
+            output = next(x for x in reversed(operands) if x.type == POINTER)
+            self.b.external(PROBE, ir.VoidType(), [I64(2 * self.probes[op] + is_done), output])
 
     def _loop(self, op: scf.ForOp, start: Any, stop: Any, step: Any, *initial: Any) -> list[Any]:
         b, name = self.b, op.body.block.args[0].name_hint or "loop"

@@ -59,6 +59,7 @@ class LowerToLoops(ModulePass):
 def _measure(model: graph.FuncOp, sizes: Sequence[str], slacks: Iterable[Expr]) -> func.FuncOp:
     assert model.arena is not None, "plan-memory runs first"
     b = LoopBuilder([("results", buffer_type(INDEX))], sizes)
+    b.location = model.location
     outputs = (value for value in model.terminator.values if not is_found(value))
     extents = [extent for value in outputs for extent in shape_of(value)]
     for position, expr in enumerate([*model.arena.data, *slacks, *extents]):
@@ -80,6 +81,7 @@ class _Main:
             *((tensor.name_hint, buffer_for(tensor)) for tensor in tensors),
         ]
         self.b = LoopBuilder(parameters, sizes)
+        self.b.location = model.location
         self.threads, self.weights, self.state, self.arena, *rest = self.b.entry.args
         self.capacity, self.report, *rest = rest
         inputs = len(model.block.args)
@@ -96,7 +98,8 @@ class _Main:
 
     def build(self) -> func.FuncOp:
         for state in self.model.states:
-            self.homes["state"].append(self._place_stored(state, self.state))
+            with self.b.on_behalf_of(state):
+                self.homes["state"].append(self._place_stored(state, self.state))
         self._emit(self.model.block)
         for output in filter(is_found, self.model.terminator.values):
             self._report(_home_of(output).position, *shape_of(output))
@@ -104,24 +107,28 @@ class _Main:
 
     def _emit(self, block: Block) -> None:
         for op in block.ops:
-            match op:
-                case graph.WeightOp():
-                    self._place_stored(op, self.weights)
-                case graph.IfOp():
-                    self._branch(op)
-                case graph.RepeatOp():
-                    self._repeat(op)
-                case graph.SizeOp():
-                    self._find_size(op)
-                case graph.RequireOp() if not op.is_known_ahead:
-                    is_broken = self.b.compare("slt", self.b.index(op.slack.data[0]), 0)
-                    self._fail_if(is_broken, "condition", op.message.data)
-                case TensorOp():
-                    self._place(op.result)
-                    if op.result.type.elements != 0:
-                        self._run(op)
-                case CheckOp():
-                    self._check(op)
+            with self.b.on_behalf_of(op):
+                self._emit_op(op)
+
+    def _emit_op(self, op: Operation) -> None:
+        match op:
+            case graph.WeightOp():
+                self._place_stored(op, self.weights)
+            case graph.IfOp():
+                self._branch(op)
+            case graph.RepeatOp():
+                self._repeat(op)
+            case graph.SizeOp():
+                self._find_size(op)
+            case graph.RequireOp() if not op.is_known_ahead:
+                is_broken = self.b.compare("slt", self.b.index(op.slack.data[0]), 0)
+                self._fail_if(is_broken, "condition", op.message.data)
+            case TensorOp():
+                self._place(op.result)
+                if is_run(op):
+                    self._run(op)
+            case CheckOp():
+                self._check(op)
 
     def _place_stored(self, op: graph.StoredOp, block: SSAValue) -> SSAValue:
         if (key := op.key.data) not in self.offsets:
@@ -205,7 +212,7 @@ class _Main:
         else:
             split = b.index(tasks.count), b.index(grain), self.threads
             call = native.ParallelOp(name, split, arguments)
-        b.emit(call).location = kernel.location
+        b.emit(call)
 
     def _check(self, check: CheckOp) -> None:
         scheduled = self.kernels.of(check)
@@ -216,6 +223,11 @@ class _Main:
     def _fail_if(self, condition: SSAValue, cause: str, message: str) -> None:
         self.failures += 1
         self.b.emit(native.FailIfOp(condition, self.failures, cause, message))
+
+
+def is_run(op: Operation) -> bool:
+    """Whether @main has a call for this op of the graph."""
+    return isinstance(op, CheckOp) or (isinstance(op, TensorOp) and op.result.type.elements != 0)
 
 
 def _home_of(tensor: SSAValue) -> Home:

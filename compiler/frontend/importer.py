@@ -15,6 +15,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects import aliases, aten, graph
 from ...dialects.aten.call import map_leaves
+from ...dialects.source import inherit
 from ...dialects.syntax import identifier
 from ...dialects.tensor import DType, shape_of, type_of
 from ...errors import CompileError
@@ -26,7 +27,7 @@ from .control import ControlFlow
 from .counts import find_result_size
 from .expressions import as_python
 from .inputs import TensorInput
-from .locations import lend_sources, list_places, source_of
+from .locations import lend_sources, list_places, source_of, source_of_model
 from .numbers import Numbers
 from .operators import append_operator, used_arguments
 from .sizes import Sizes
@@ -55,7 +56,9 @@ def import_graph(
     importer.add_calls(program.graph)
     importer.add_outputs()
     importer.refuse_problems()
-    return graph.FuncOp(importer.g.block, []), guards
+    function = graph.FuncOp(importer.g.block, [])
+    inherit(function, source_of_model(program.graph.nodes).location)
+    return function, guards
 
 
 class _Importer:
@@ -78,7 +81,7 @@ class _Importer:
 
     def add_requirements(self) -> dict[graph.RequireOp, str]:
         for slack, message in self.sizes.relations:
-            self.g.append(graph.RequireOp(slack, message))
+            self.g.block.add_op(graph.RequireOp(slack, message))
         guards: dict[graph.RequireOp, str] = {}
         for code, text in self.sizes.guards():
             try:
@@ -89,7 +92,8 @@ class _Importer:
                     "Compile those axes with static sizes."
                 ) from None
             if not self.sizes.holds_in_range(slack):
-                self.g.append(guard := graph.RequireOp(slack, f"The exported graph needs {text}"))
+                guard = graph.RequireOp(slack, f"The exported graph needs {text}")
+                self.g.block.add_op(guard)
                 guards[guard] = text
         return guards
 
@@ -218,7 +222,8 @@ class _Importer:
         else:
             raise Unsupported("a side effect that is no write to a tensor")
         write = graph.WriteOp(self._result(value), self._value(target))
-        write.location = source_of(value).location
+        source = source_of(value)  # an input that is only stored has no line
+        write.location = (source if source.line else source_of_model(value.graph.nodes)).location
         if write.value.type != write.target.type:
             raise Unsupported(f"a write that changes the shape or the dtype of {spec.target}")
         return write
@@ -273,7 +278,9 @@ class _Importer:
         parts = ("real", "imag") if tensor.is_complex() else ("",)
         self.numbers.type(tensor.real if tensor.is_complex() else tensor)
         ops = [self.stored.op(node, part) for part in parts]
-        self.g.block.add_ops(op for op in ops if op.parent is None)
+        for op in (op for op in ops if op.parent is None):
+            op.location = self.g.source.location  # that of its first user
+            self.g.block.add_op(op)
         return Complex(*(op.result for op in ops)) if tensor.is_complex() else ops[0].result
 
 

@@ -63,7 +63,15 @@ def source_of(node: Node) -> Source:
     """The innermost line outside PyTorch. A plain nn.Sequential has none, and gets its layer's."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     file, line = ([("", 0)] + frames + [frame for frame in frames if _is_users(frame[0])])[-1]
-    return Source(file, int(line), module_of(node)[0])
+    return Source(file, int(line), module_of(node)[0], node.name)
+
+
+def source_of_model(nodes: Iterable[Node]) -> Source:
+    """The last line that the model's own `forward` runs, or else its last layer's."""
+    traces = (_FRAME.findall(node.meta.get("stack_trace") or "") for node in nodes)
+    frames = [[("", 0)], *filter(None, traces)][-1]
+    file, line = next((frame for frame in frames if _is_users(frame[0])), frames[-1])
+    return Source(file, int(line))
 
 
 def lend_sources(nodes: Iterable[Node], outer: Node | None = None) -> None:

@@ -1,15 +1,16 @@
 """What the rewrites on the `aten` level build new ops with."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
 
 from ...dialects import aten
 from ...dialects.aten.call import AtenOp
 from ...dialects.graph import WeightOp
 from ...dialects.index import Expr, Index
+from ...dialects.source import fused
 from ...dialects.tensor import TensorType, shape_of, type_of
 from ...lowering.compilation import Compilation
 from ...lowering.rewriting import Rewrite
@@ -36,9 +37,9 @@ class AtenRewrite(Rewrite):
         return self.constants.name(weight).removesuffix(".T").removesuffix(".weight")
 
 
-def in_place_of(old: AtenOp, new: AtenOp) -> AtenOp:
-    """A product that takes its neighbours in keeps its own name and source line."""
-    new.location, new.result.name_hint = old.location, old.result.name_hint
+def in_place_of(old: AtenOp, new: AtenOp, absorbed: Iterable[Operation] = ()) -> AtenOp:
+    """A product that takes its neighbours in keeps its own name, and its own source line first."""
+    new.location, new.result.name_hint = fused(old, *absorbed), old.result.name_hint
     return new
 
 

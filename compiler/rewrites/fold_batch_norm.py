@@ -92,7 +92,9 @@ class FoldIntoProduct(AtenRewrite):
         if product.bias is not None or bias.any():
             arguments["bias"] = self.weight(f"{name}.folded_bias", new_bias, rewriter)
         folded = type(product)(product.result.type, **arguments)
-        rewriter.replace(product, in_place_of(product, folded))
+        rewriter.replace(
+            product, in_place_of(product, folded, (step.op for step in before + after))
+        )
         for step in before + after:
             op, what = step.op, "BatchNorm" if isinstance(step.op, NormOp) else step.op.name
             self.report(op, f"folded {what} into {name}")

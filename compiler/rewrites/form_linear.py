@@ -156,7 +156,7 @@ class AbsorbBias(_FormsLinear):
             else:
                 bias = self.bias(addend, add.alpha, linear.weight, rewriter)
                 biased = LinearOp(linear.result.type, **linear.arguments | {"bias": bias})
-                result = rewriter.insert(in_place_of(linear, biased)).results[0]
+                result = rewriter.insert(in_place_of(linear, biased, [add])).results[0]
                 self.report(add, "aten.add became the bias of aten.linear")
                 return rewriter.replace(add, [], [reshaped(result, type.shape, rewriter)])
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from xdsl.ir import SSAValue
+from xdsl.ir import OpResult, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
 from ...dialects import aten
@@ -141,7 +141,9 @@ class FusePermute(AtenRewrite):
             dims=dims,
         )
         self.report(product, f"{product.name} stores its result permuted by {dims}")
-        rewriter.replace(permutes.pop(), [], rewriter.insert(in_place_of(product, fused)).results)
+        between = (value.op for value in path.intermediates if isinstance(value, OpResult))
+        rewriter.insert(in_place_of(product, fused, [*between, *permutes]))
+        rewriter.replace(permutes.pop(), [], fused.results)
         for skipped in reversed(permutes):
             rewriter.erase(skipped)
 

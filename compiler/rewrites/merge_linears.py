@@ -17,6 +17,7 @@ from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
 from ...dialects.aten import GemmPermuteOp, LinearOp, SplitOp
 from ...dialects.index import Expr, Index, Shape
+from ...dialects.source import fused
 from ...dialects.tensor import TensorType, shape_of, type_of
 from ...lowering.rewriting import RewritePass
 from ..analysis.views import users
@@ -107,7 +108,7 @@ class MergeSiblings(AtenRewrite):
             return with_shape(first.op.result, [size[axis] for axis in dims])
 
         merged = rewriter.insert(type(first.op)(laid_out(size), **arguments)).result
-        merged.name_hint = "merged"
+        merged.name_hint, merged.op.location = "merged", fused(*(s.op for s in siblings))
         types = [laid_out(sibling.size) for sibling in siblings]
         split = SplitOp(types, input=merged, split_sizes=widths, dim=dims.index(first.axis))
         parts = [

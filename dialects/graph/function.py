@@ -43,7 +43,8 @@ class FuncOp(IRDLOperation):
 
     @staticmethod
     def of(module: ModuleOp) -> FuncOp:
-        (function,) = (op for op in module.ops if isinstance(op, FuncOp))
+        if not isinstance(function := module.ops.first, FuncOp):
+            raise VerifyException("there is no graph.func at this level")
         return function
 
     @property

@@ -58,7 +58,9 @@ def _in_bands(plan: Plan) -> BandsOp:
     for reader, link, band, corner in links:
         for load in (load for load in reader.loads() if load.source is link.kernel.result):
             index = list(map(operator.sub, load.index(axes), corner))
-            Rewriter.replace_op(load, LoadOp.of(band.result, index, axes.by_variable, load.padded))
+            moved = LoadOp.of(band.result, index, axes.by_variable, load.padded)
+            moved.location = load.location
+            Rewriter.replace_op(load, moved)
     start = IndexOp.at([flatten(corners[0], last.extents)], axes.by_variable, i64)
     block.add_ops([*reversed(steps), start, YieldOp(start.result, steps[0].result)])
     return BandsOp.over(extents, block, [last.result.type])

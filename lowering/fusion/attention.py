@@ -18,6 +18,7 @@ from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
 from ...dialects.index import at_most
 from ...dialects.kernel import AttendOp, ContractOp, LoadOp, MapOp, ReduceOp
+from ...dialects.source import fused
 from ..axes import LARGEST_FUSED_HEAD, Axes, ProductAxes, fits_a_head, proper_axes, row_axes
 from ..rewriting import Rewrite
 from .inlining import FusionPass, count_ops, fits_into, inline, sole_consumer
@@ -65,9 +66,12 @@ class JoinAroundSoftmax(Rewrite):
 
         self.report(softmax, "computed blockwise between its two products")
         rewriter.replace(weighted.lhs, load := LoadOp.of(scores.result, index, axes.by_variable))
+        attend = AttendOp.over(
+            weighted.extents, weighted.body.detach_block(0), weighted.result_types
+        )
+        attend.location = fused(weighted, softmax)
         rewriter.erase(softmax)
-        block = weighted.body.detach_block(0)
-        rewriter.replace(weighted, AttendOp.over(weighted.extents, block, weighted.result_types))
+        rewriter.replace(weighted, attend)
         inline(scores, [load], rewriter)
 
 

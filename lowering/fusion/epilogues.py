@@ -26,6 +26,7 @@ class FuseEpilogue(Rewrite):
         if consumer.result.type.elements != producer.result.type.elements:
             return
         if set(loads[0].axes) == set(proper_axes(consumer)) and _keeps_roles(producer, loads[0]):
+            consumer.location = producer.location  # users look for a product, not for its ReLU
             inline(producer, loads, rewriter)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import LocationAttr, ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.transforms.common_subexpression_elimination import cse
@@ -23,6 +23,7 @@ from ...dialects.kernel import (
     YieldOp,
     kernel_of,
 )
+from ...dialects.source import location_of, sources_in, sources_within
 from ..axes import Axes, count_points, row_axes
 from ..rewriting import RewritePass
 
@@ -120,9 +121,19 @@ def inline(producer: MapOp, loads: Iterable[LoadOp], rewriter: PatternRewriter) 
                 anchor.parent.insert_ops_before(ops, anchor)
                 copies[anchor.parent, index] = terminator.operands[0]
                 terminator.drop_all_references()
+                if (source := producer.only_load) is not None:
+                    ops[0].location = location_through(producer, source, load)
             rewriter.replace(load, [], [copies[anchor.parent, index]])
     if not producer.result.uses:
         rewriter.erase(producer)
+
+
+def location_through(view: MapOp, source: LoadOp, load: LoadOp) -> LocationAttr:
+    """A view that only finishes an operator, as after a convolution, is no work of its reader's."""
+    maker = source.source.owner
+    done = sources_within(maker) if isinstance(maker, KernelOp) else []
+    own = [x for x in sources_within(view) if x not in done]
+    return location_of([*sources_in(load.location), *own]) if own else load.location
 
 
 def _outermost_place(load: LoadOp, kernel: KernelOp) -> Operation:
@@ -163,6 +174,7 @@ class BodyCopy:
             copy = op.over(op.extents, body, op.result_types, **op.properties)
         else:
             copy = op.clone_without_regions(self.values)
+        copy.location = op.location
         self.values.update(zip(op.results, copy.results, strict=True))
         if isinstance(op, PositionOp):
             self.meaning[op.result] = self.axes[copy.results[0]]

@@ -8,7 +8,7 @@ from ...dialects.index import flatten
 from ...dialects.kernel import ContractOp, LoadOp, MapOp
 from ..axes import Axes, innermost_axis
 from ..rewriting import Rewrite
-from .inlining import FusionPass, all_loads_of, inline, loads_of, product_fed_by
+from .inlining import FusionPass, all_loads_of, inline, loads_of, location_through, product_fed_by
 
 
 class FoldView(Rewrite):
@@ -29,7 +29,9 @@ def fold_view(view: MapOp, rewriter: PatternRewriter) -> None:
         axes = Axes()
         if load.padded and _keeps_borders(view, source, load.unproved(load.index(axes))):
             index = axes.behind(load, view, source)
-            rewriter.replace(load, LoadOp.of(source.source, index, axes.by_variable, load.padded))
+            direct = LoadOp.of(source.source, index, axes.by_variable, load.padded)
+            direct.location = location_through(view, source, load)
+            rewriter.replace(load, direct)
     inline(view, [load for load in loads_of(view) if _stays_fast(load, view, source)], rewriter)
 
 

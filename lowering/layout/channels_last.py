@@ -72,9 +72,9 @@ def _reorder_reduction(old: ReduceOp, channels: list[SSAValue], rewriter: Patter
         arguments = [block.args[order.index(n)] for n in range(len(order))]
         Rewriter.inline_block(old.block, InsertPoint.at_end(block), arguments)
         extents = tuple(old.extents[n] for n in order)
-        rewriter.replace(
-            old, ReduceOp.over(extents, block, old.result_types, combiner=old.combiner)
-        )
+        new = ReduceOp.over(extents, block, old.result_types, combiner=old.combiner)
+        new.location = old.location
+        rewriter.replace(old, new)
 
 
 def _reordered(kernel: MapOp, order: list[int], rewriter: PatternRewriter) -> MapOp:

@@ -125,7 +125,9 @@ class WritePart(Rewrite):
             assert isinstance(load, LoadOp) and shift is not None
             *pixel, channel = load.index(axes)
             index = [*pixel, channel + shift]
-            rewriter.replace(load, LoadOp.of(scatter.result, index, axes.by_variable, load.padded))
+            moved = LoadOp.of(scatter.result, index, axes.by_variable, load.padded)
+            moved.location = load.location
+            rewriter.replace(load, moved)
         own = axes.position(part.axes)
         point = dict(zip(scatter.axes, unflatten(own, scatter.extents), strict=True))
         destination = IndexOp.at(position.index(point), axes.by_variable, i64)

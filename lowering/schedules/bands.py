@@ -19,6 +19,7 @@ def schedule_bands(
             type = step.result.type
             scratch = b.scratch(type.dtype.stored, type.elements.evaluate({}), "band")
             buffers[step.result] = b.as_parameter(scratch)
-            schedule(replace(f, kernel=step, output=buffers[step.result]))
+            with b.on_behalf_of(step):
+                schedule(replace(f, kernel=step, output=buffers[step.result]))
         start = b.let(position.index(f.band)[0], kernel.result.type.elements)
         schedule(replace(f, kernel=last, part_of=(start, kernel.result.type.shape)))

@@ -92,7 +92,8 @@ class Body:
             if missing := [operand for operand in operands if operand not in self.values]:
                 pending += [current, *reversed(missing)]
             else:
-                self.values[current] = self._emit(current.owner)
+                with self.function.b.on_behalf_of(current.owner):
+                    self.values[current] = self._emit(current.owner)
         return self.values[value]
 
     def store_result(self) -> None:

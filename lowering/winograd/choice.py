@@ -107,7 +107,7 @@ def _over_patches(
     filter = LoadOp.of(weight, [*k, column], axes.by_variable)
     block.add_ops([patch, filter, YieldOp(patch.result, filter.result)])
     result = ContractOp.over(extents, block, contract.result_types)
-    result.operands = tiling.tiled
+    result.operands, result.location = tiling.tiled, contract.location
     return result
 
 

@@ -37,6 +37,18 @@ def filter_matrix(patch: int) -> np.ndarray:
     return np.array([*rows, np.eye(TAPS)[-1]])
 
 
+def patch_matrix(patch: int) -> np.ndarray:
+    """What `to_points` multiplies by."""
+    rows = [np.append(_vanishing(patch, [p]), 0) for p in _finite_points(patch)]
+    return np.array([*rows, _vanishing(patch, [])])
+
+
+def result_matrix(patch: int) -> np.ndarray:
+    """What `from_points` multiplies by."""
+    powers = np.vander(_finite_points(patch), patch - TAPS + 1, increasing=True)
+    return np.vstack([powers, np.eye(patch - TAPS + 1)[-1]]).T
+
+
 def to_points(b: Emitter, patch: Sequence[SSAValue]) -> list[SSAValue]:
     n = len(patch)
     values = [_combine(b, _vanishing(n, [0]), patch)]
