@@ -19,10 +19,10 @@ import resident
 import torch
 import workloads
 from engines import ENGINES, READ_ONNX, Job, Run
-from peak import FmaPeak
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 import stepwell
+from stepwell.compiler.inspection.roofs import FmaPeak
 
 TOLERANCE = 1e-4
 # Long enough for each engine's workers to stop spinning. Intel's OpenMP takes 0.2 s.

@@ -1,42 +1,36 @@
 """`stepwell.compile`: checks the options, runs the pipeline and loads the result."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from xdsl.dialects.builtin import ArrayAttr, ModuleOp
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
 
-from ..dialects import native
+from ..dialects.graph import FuncOp
 from ..errors import CompileError
 from ..lowering import machine_code, to_llvm
 from ..lowering import target as targets
-from ..lowering.compilation import Compilation, Remark, Weights
-from ..lowering.to_loops import FOUND_SIZES, REQUIREMENTS
-from ..runtime.faults import Fault
-from ..runtime.function import Function, Program
-from ..runtime.memory import allocate
+from ..lowering.compilation import Compilation
+from ..runtime.function import Program
 from ..runtime.signature import Signature
+from .assembly import assemble
+from .compiled import CompiledFunction
+from .dump import Dump, DumpWriter
 from .frontend.entry import import_model
+from .frontend.in_pytorch import check_shapes
+from .inspection.origin import Origin, name_of
+from .inspection.record import Record
+from .listing import Listing
 from .pipeline import PIPELINE, Step
+from .progress import Progress
+from .resume import is_stage, resume
 from .stages import Recorder
-
-
-class CompiledFunction(Function):
-    """Call it like the model. `stages` and `remarks` tell what the compiler did."""
-
-    def __init__(
-        self,
-        program: Program,
-        threads: int | None,
-        stages: Mapping[str, str],
-        remarks: Sequence[Remark],
-    ) -> None:
-        super().__init__(program, threads)
-        self.stages = stages
-        self.remarks = remarks
+from .user_passes import blaming_the_input, user_steps
+from .wellformed import check_module
 
 
 def compile(
@@ -50,46 +44,92 @@ def compile(
     disable: Iterable[str] = (),
     dump: str | os.PathLike[str] | None = None,
     cache: bool = True,
+    passes: Iterable[ModulePass] = (),
 ) -> CompiledFunction:
     """Compile a PyTorch model to a native function.
 
     Args:
-        model: An `nn.Module`, a function, an `fx.GraphModule`, an `ExportedProgram`, or the path
-            of a `.pt2` file.
+        model: An `nn.Module`, a function, an `fx.GraphModule`, an `ExportedProgram`, the path
+            of a `.pt2` file, or that of a `.mlir` stage in a dump folder.
         args, kwargs: Example inputs. An `ExportedProgram` or a `.pt2` file brings its own.
         dynamic_shapes: As `torch.export.export` takes it. A plain string also names a dimension.
         threads: By default, the cores that this process may use.
         precision: Only "f32", which leaves the weights as they are.
         target: By default this CPU, or "x86-64-v2", "x86-64-v3", "x86-64-v4" or "aarch64".
         disable: The names of optional passes to skip.
-        dump: A folder that gets one numbered file for each stage.
+        dump: A folder that gets one numbered file for each stage, and the weights.
         cache: Allows machine code to be reused between processes. This version keeps none.
+        passes: xDSL passes, which run on the `aten` level before Stepwell's own.
 
     Raises:
         CompileError: If the model or an option cannot be compiled.
     """
     _check_options(threads, precision, dump)
-    steps = _enabled_steps(disable)
-    compilation = Compilation(target=targets.named(target))
-    possible = ["import", *(step.run.name for step in PIPELINE), "llvm", "asm"]
-    recorder = Recorder(None if dump is None else Path(dump), possible)
+    own_steps = user_steps(passes)
+    steps = [*own_steps, *_enabled_steps(disable)]
+    compilation, recorder = Compilation(target=targets.named(target)), Recorder()
+    with Progress(len(steps)) as progress:
+        progress.begin("import")
+        if is_stage(model):
+            _check_resuming(Path(model), dynamic_shapes, dump)
+            dumped, origin = Dump.beside(Path(model)), None
+            compilation.target = targets.named(target := target or dumped.target)
+            module, signature, steps = resume(Path(model), dumped, steps, compilation)
+            progress.passes = len(steps)
+        else:
+            module, signature, captured = import_model(
+                model, args, kwargs, dynamic_shapes, compilation
+            )
+            origin = Origin(model, captured.arguments, dynamic_shapes, steps, compilation.weights)
+            del captured  # the exported graphs
+        if dump is not None:
+            recorder.on_stage = DumpWriter(Path(dump), signature, target, compilation).write
+        build = _Build(module, compilation, recorder, progress, origin is None or bool(own_steps))
+        build.run_passes(steps, verify_all=dump is not None)
+        program = build.generate_code(signature)
+    facts = recorder.stages, compilation.remarks, compilation.target
+    return CompiledFunction(program, threads, Record(name_of(model), *facts, origin))
 
-    module, signature = import_model(model, args, kwargs, dynamic_shapes, compilation)
-    module.verify()
-    recorder.record_module("import", module)
-    for step in steps:
-        if dump is not None or step.verified:
-            module.verify()
-        step.run.apply(compilation, module)
-        recorder.record_module(step.run.name, module)
 
-    llvm_ir = machine_code.optimise(
-        to_llvm.translate(module, compilation.target), compilation.target
-    )
-    recorder.record("llvm", llvm_ir)
-    recorder.record("asm", partial(machine_code.assembly, llvm_ir, compilation.target))
-    program = _assemble(module, llvm_ir, signature, compilation)
-    return CompiledFunction(program, threads, recorder.stages, compilation.remarks)
+@dataclass(frozen=True)
+class _Build:
+    module: ModuleOp
+    compilation: Compilation
+    recorder: Recorder
+    progress: Progress
+    is_foreign: bool
+    """Whether a user has had a hand in the IR, so that it needs more checks."""
+
+    def run_passes(self, steps: Iterable[Step], verify_all: bool) -> None:
+        module = self.module
+        module.verify()
+        self.recorder.record_module("import", "the program as it comes in", module)
+        for step in steps:
+            is_checked = self.is_foreign and step.name == "lower-to-kernels"
+            with self._stage(step.name):
+                if verify_all or step.verified:
+                    module.verify()
+                if is_checked:
+                    check_shapes(FuncOp.of(module))
+                step.apply(self.compilation, module)
+                if is_checked:
+                    check_module(module)
+            self.recorder.record_module(step.name, step.summary, module)
+
+    def generate_code(self, signature: Signature) -> Program:
+        record, target = self.recorder.record, self.compilation.target
+        with self._stage("llvm"):
+            llvm_ir = machine_code.optimise(to_llvm.translate(self.module, target), target)
+        record("llvm", "translate to LLVM IR and optimise", lambda: Listing(llvm_ir))
+        with self._stage("asm"):
+            program = assemble(self.module, llvm_ir, signature, self.compilation)
+        summary = "select instructions and allocate registers"
+        record("asm", summary, lambda: Listing(machine_code.assembly(llvm_ir, target)))
+        return program
+
+    def _stage(self, name: str) -> AbstractContextManager[None]:
+        self.progress.begin(name)
+        return blaming_the_input(name) if self.is_foreign else nullcontext()
 
 
 def _check_options(threads: object, precision: object, dump: object) -> None:
@@ -110,45 +150,19 @@ def _enabled_steps(disable: Iterable[str]) -> list[Step]:
         if isinstance(disable, Iterable) and not isinstance(disable, str)
         else [disable]
     )
-    optional = [step.run.name for step in PIPELINE if step.optional]
+    optional = [step.name for step in PIPELINE if step.optional]
     for name in names:
         if name not in optional:
             raise CompileError(
                 f"Cannot disable {name!r}. The optional passes are {', '.join(optional)}."
             )
-    return [step for step in PIPELINE if step.run.name not in names]
+    return [step for step in PIPELINE if step.name not in names]
 
 
-def _assemble(
-    module: ModuleOp, llvm_ir: str, signature: Signature, compilation: Compilation
-) -> Program:
-    def texts(name: str) -> list[str]:
-        array = module.attributes[name]
-        assert isinstance(array, ArrayAttr)
-        return [text.data for text in array]
-
-    failures = (op for op in module.walk() if isinstance(op, native.FailIfOp))
-    return Program(
-        signature,
-        machine_code.object_file(llvm_ir, compilation.target),
-        weights=_block(module, "weights", compilation.weights),
-        state=_block(module, "state", compilation.weights),
-        requirements=texts(REQUIREMENTS),
-        faults=[Fault(op.cause.data, op.message.data) for op in failures],
-        found_sizes=texts(FOUND_SIZES),
-        missing_features=compilation.target.missing_on_host(),
-    )
-
-
-def _block(module: ModuleOp, name: str, weights: Weights) -> np.ndarray:
-    """Copy tensors into memory of their own, where later changes to the model cannot reach."""
-    offsets = {
-        op.key.data: op.offset.value.data
-        for op in module.walk()
-        if isinstance(op, native.WeightOp) and op.block.name_hint == name
-    }
-    block = allocate(max((at + weights[key].nbytes for key, at in offsets.items()), default=0))
-    for key, offset in offsets.items():
-        array = weights.pop(key)  # so that a packed copy is freed as soon as it has moved
-        block[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
-    return block
+def _check_resuming(
+    stage: Path, dynamic_shapes: object, dump: str | os.PathLike[str] | None
+) -> None:
+    if dynamic_shapes is not None:
+        raise CompileError("A stage brings its own dynamic shapes. Leave dynamic_shapes out.")
+    if dump is not None and Path(dump).resolve() == stage.parent.resolve():
+        raise CompileError(f"A dump into {dump} would replace {stage.name}. Choose another folder.")

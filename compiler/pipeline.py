@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.transforms.common_subexpression_elimination import CommonSubexpressionElimination
 
 from ..lowering.bands.fusion import FuseBands
+from ..lowering.compilation import Compilation
 from ..lowering.expand_math import ExpandMath
 from ..lowering.fusion.attention import FuseAttention
 from ..lowering.fusion.elementwise import FuseElementwise
@@ -35,6 +37,13 @@ class Step:
     optional: bool = True
     verified: bool = False
     """Whether its input is always verified. That takes longer than most passes."""
+
+    @property
+    def name(self) -> str:
+        return self.run.name
+
+    def apply(self, compilation: Compilation, module: ModuleOp) -> None:
+        self.run.apply(compilation, module)
 
 
 PIPELINE = (

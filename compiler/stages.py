@@ -1,27 +1,60 @@
-"""The text of the program after each pass."""
+"""The program after each pass."""
 
-import re
+import time
 from collections.abc import Callable, Iterator, Mapping
-from io import StringIO
-from pathlib import Path
+from dataclasses import dataclass
+from functools import cached_property
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.printer import Printer
 
-from ..errors import CompileError
-
-_SUFFIXES = {"llvm": "ll", "asm": "s"}
-_STAGE_FILE = re.compile(r"\d\d-([a-z-]+)\.(mlir|ll|s)")
+from .listing import Listing
 
 
-def print_module(module: ModuleOp) -> str:
-    text = StringIO()
-    Printer(text).print_op(module)
-    return text.getvalue() + "\n"
+@dataclass
+class Stage:
+    name: str
+    summary: str
+    seconds: float
+    """What it took to get here from the stage before."""
+    make: Callable[[], Listing]
+
+    @cached_property
+    def listing(self) -> Listing:
+        return self.make()
+
+
+class Stages(Mapping[str, str]):
+    """Stage name -> text, in order."""
+
+    def __init__(self, stages: Mapping[str, Stage]) -> None:
+        self._stages = stages
+
+    def __getitem__(self, name: str) -> str:
+        return self._stages[name].listing.text
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stages)
+
+    def __len__(self) -> int:
+        return len(self._stages)
+
+    def __repr__(self) -> str:
+        return f"<stages: {', '.join(self)}>"
+
+
+class Changes:
+    """Most passes leave most models alone, and comparing is far cheaper than printing."""
+
+    def __init__(self) -> None:
+        self._contents: list[object] = []
+
+    def since_last_time(self, module: ModuleOp) -> bool:
+        before, self._contents = self._contents, _contents_of(module)
+        return self._contents != before
 
 
 def _contents_of(module: ModuleOp) -> list[object]:
-    """All that the text shows. Ops and values compare by identity."""
+    """All that a listing shows. Ops and values compare by identity."""
     contents: list[object] = []
     for op in module.walk():
         contents += op, op.parent, op.location, *op.operands
@@ -31,64 +64,23 @@ def _contents_of(module: ModuleOp) -> list[object]:
     return contents
 
 
-class Stages(Mapping[str, str]):
-    """Stage name -> text, in order."""
-
-    def __init__(self, texts: dict[str, str | Callable[[], str]]) -> None:
-        self._texts = texts
-
-    def __getitem__(self, name: str) -> str:
-        text = self._texts[name]
-        if not isinstance(text, str):
-            text = self._texts[name] = text()
-        return text
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._texts)
-
-    def __len__(self) -> int:
-        return len(self._texts)
-
-    def __repr__(self) -> str:
-        return f"<stages: {', '.join(self)}>"
-
-
 class Recorder:
-    """Fills a `Stages`, and with a folder, writes each stage there as soon as it exists."""
+    """Collects the stages, and passes each to `on_stage` as soon as it exists."""
 
-    def __init__(self, folder: Path | None, possible: list[str]) -> None:
-        self._folder = folder
-        self._possible = possible
-        self._texts: dict[str, str | Callable[[], str]] = {}
-        self.stages = Stages(self._texts)
-        self._contents: list[object] = []
-        self._printed = ""
+    def __init__(self) -> None:
+        self.on_stage: Callable[[Stage], None] = lambda stage: None
+        self.stages: dict[str, Stage] = {}
+        self._changes, self._listing = Changes(), Listing("")
+        self._last_time = time.perf_counter()
 
-    def record_module(self, name: str, module: ModuleOp) -> None:
-        """Most passes leave most models alone, and comparing is far cheaper than printing."""
-        if (contents := _contents_of(module)) != self._contents:
-            self._contents, self._printed = contents, print_module(module)
-        self.record(name, self._printed)
+    def record_module(self, name: str, summary: str, module: ModuleOp) -> None:
+        if self._changes.since_last_time(module):
+            self._listing = Listing.of(module)
+        listing = self._listing
+        self.record(name, summary, lambda: listing)
 
-    def record(self, name: str, text: str | Callable[[], str]) -> None:
-        """A callable is put off until somebody reads its stage."""
-        self._texts[name] = text
-        if self._folder is None:
-            return
-        try:
-            if len(self._texts) == 1:
-                self._clear(self._folder)
-            file = f"{len(self._texts) - 1:02}-{name}.{_SUFFIXES.get(name, 'mlir')}"
-            (self._folder / file).write_text(self.stages[name])
-        except OSError as error:
-            raise CompileError(
-                f"Cannot write the stages to {self._folder}: {error.strerror}.\n"
-                "Give `dump` a folder that can be written."
-            ) from error
-
-    def _clear(self, folder: Path) -> None:
-        """An earlier dump may have numbered its stages differently. Other files are left alone."""
-        folder.mkdir(parents=True, exist_ok=True)
-        for path in folder.iterdir():
-            if (match := _STAGE_FILE.fullmatch(path.name)) and match[1] in self._possible:
-                path.unlink()
+    def record(self, name: str, summary: str, make: Callable[[], Listing]) -> None:
+        """`make` is put off until somebody reads the stage."""
+        self.stages[name] = Stage(name, summary, time.perf_counter() - self._last_time, make)
+        self.on_stage(self.stages[name])
+        self._last_time = time.perf_counter()

@@ -18,7 +18,7 @@ def as_view(value: Any, input: Input) -> np.ndarray:
     if not isinstance(value, np.ndarray):
         value = np.asarray(value) if isinstance(value, np.generic) else _from_tensor(value, input)
     if value.dtype != input.dtype:
-        raise _wrong_dtype(input, _name(value.dtype))
+        raise _wrong_dtype(input, dtype_name(value.dtype))
     return value
 
 
@@ -46,14 +46,14 @@ def from_torch(tensor: Any) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
-def _to_torch(array: np.ndarray) -> Any:
+def to_torch(array: np.ndarray) -> Any:
     torch = sys.modules["torch"]
     if array.dtype.names:
         return torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
-def _name(dtype: np.dtype) -> str:
+def dtype_name(dtype: np.dtype) -> str:
     return "bfloat16" if dtype == BFLOAT16 else str(dtype)
 
 
@@ -62,7 +62,7 @@ def _from_tensor(value: Any, input: Input) -> np.ndarray:
     if torch is None or not isinstance(value, torch.Tensor):
         raise InputError(
             f"{input.name} must be a tensor or a NumPy array of "
-            f"{_name(input.dtype)}{input.shape_text}, but got a {type(value).__name__}."
+            f"{dtype_name(input.dtype)}{input.shape_text}, but got a {type(value).__name__}."
         )
     if not value.is_cpu or value.layout is not torch.strided or value.is_nested:
         raise InputError(
@@ -77,7 +77,7 @@ def _from_tensor(value: Any, input: Input) -> np.ndarray:
 
 def _wrong_dtype(input: Input, came: object) -> InputError:
     return InputError(
-        f"{input.name} has dtype {came}, but was compiled for {_name(input.dtype)}.\n"
+        f"{input.name} has dtype {came}, but was compiled for {dtype_name(input.dtype)}.\n"
         "Convert it, or compile with an example of this dtype."
     )
 
@@ -87,5 +87,5 @@ def like_inputs(outputs: list[np.ndarray], inputs: Sequence[Any]) -> list[Any]:
     if "torch" not in sys.modules:
         return outputs
     if inputs and all(isinstance(x, np.ndarray | np.generic) for x in inputs):
-        return [_to_torch(output) if output.dtype.names else output for output in outputs]
-    return list(map(_to_torch, outputs))
+        return [to_torch(output) if output.dtype.names else output for output in outputs]
+    return list(map(to_torch, outputs))

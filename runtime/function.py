@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import addressof
 from dataclasses import dataclass
 from itertools import islice
@@ -23,7 +23,7 @@ from .writes import require_writable, write_back
 _NativeEntry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _MOST_REMEMBERED_SHAPES = 1024
 # The frame begins with the threads, the weights, the state, the arena, its size and the report.
-_FIXED_WORDS = 6
+FIXED_WORDS = 6
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,9 @@ def _one_at_a_time(main: Callable[[Any], int]) -> Callable[[Any], int]:
 class Function:
     """Call it like the model. Several threads may, at once; with state, they take turns."""
 
-    def __init__(self, program: Program, threads: int | None) -> None:
+    def __init__(
+        self, program: Program, threads: int | None, imports: Mapping[str, int] | None = None
+    ) -> None:
         self._program = program
         self._signature = program.signature
         self._threads = threads or pool.usable_cores()
@@ -101,9 +103,8 @@ class Function:
         self._state[:] = program.state
         if not program.missing_features:
             entries = ["stepwell_measure", "stepwell_main"]
-            self._library = jit.link(
-                program.code, entries, {"stepwell_parallel": pool.parallel_entry()}
-            )
+            imports = {"stepwell_parallel": pool.parallel_entry(), **(imports or {})}
+            self._library = jit.link(program.code, entries, imports)
             self._measure: Callable[[Any], int] = _NativeEntry(self._library["stepwell_measure"])
             self._main: Callable[[Any], int] = _NativeEntry(self._library["stepwell_main"])
             if len(program.state):
@@ -138,7 +139,7 @@ class Function:
             workspace = self._new_workspace(layout)
         if len(workspace.arena) < layout.arena_bytes:
             workspace.make_room(layout.arena_bytes)
-        workspace.frame[_FIXED_WORDS:] = words + layout.sizes
+        workspace.frame[FIXED_WORDS:] = words + layout.sizes
         while status := self._main(workspace.address):
             self._recover(self._program.faults[status - 1], workspace, layout)
         if self._found:
@@ -152,7 +153,7 @@ class Function:
 
     def _new_workspace(self, layout: _Layout) -> _Workspace:
         program, outputs = self._program, self._signature.outputs
-        words = _FIXED_WORDS + len(self._signature.inputs) + len(outputs) + len(layout.sizes)
+        words = FIXED_WORDS + len(self._signature.inputs) + len(outputs) + len(layout.sizes)
         found = len(program.found_sizes) + sum(1 + outputs[n].rank for n in self._found)
         workspace = _Workspace(words, FAULT_WORDS + found)
         workspace.frame[:3] = self._threads, *map(address_of, (program.weights, self._state))
@@ -170,9 +171,11 @@ class Function:
                     "which cannot be allocated.\nCheck the values that they are computed from."
                 ) from error
             return
+        raise fault.error(workspace.report[:FAULT_WORDS], self._sizes_of(workspace, layout))
+
+    def _sizes_of(self, workspace: _Workspace, layout: _Layout) -> dict[str, int]:
         names = [*(size.name for size in self._signature.sizes), *self._program.found_sizes]
-        values = [*layout.sizes, *workspace.report[FAULT_WORDS:]]
-        raise fault.error(workspace.report[:FAULT_WORDS], dict(zip(names, values, strict=False)))
+        return dict(zip(names, [*layout.sizes, *workspace.report[FAULT_WORDS:]], strict=False))
 
     def _take_found_outputs(self, workspace: _Workspace, outputs: list[np.ndarray]) -> None:
         words = iter(workspace.report[FAULT_WORDS + len(self._program.found_sizes) :])

@@ -73,12 +73,16 @@ class Signature:
         is_flat = are_tensors and list(self.positional) == list(self.parameters)
         return len(self.positional) if is_flat and self.positional else None
 
-    def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """The value for each of `inputs`."""
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The value for each of `parameters`."""
         given = dict(zip(self.positional, args, strict=False), **kwargs)
         if len(given) != len(args) + len(kwargs) or given.keys() != self.parameters.keys():
             raise InputError(self._wrong_arguments(args, kwargs))
-        leaves: list[Any] = []
+        return given
+
+    def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The value for each of `inputs`."""
+        given, leaves = self.bind(args, kwargs), []
         for name, tree in self.parameters.items():
             tree.gather(given[name], name, leaves)
         return leaves

@@ -59,6 +59,8 @@ class Branch:
     keys: Sequence[Any] | None
     take_apart: Callable[[Any], Sequence[Any]]
     put_together: Callable[[list[Any]], Any]
+    fields: Sequence[str] = ()
+    """The names of the children, if the container is of another class and has any."""
 
     def gather(self, value: Any, path: str, leaves: list[Any]) -> None:
         if self.keys is not None:

@@ -8,6 +8,7 @@ def pytest_collection_finish():
     """PyTorch and transformers hold millions of objects, which each full collection would visit."""
     gc.freeze()
     gc.set_threshold(20_000)
+    torch.set_num_threads(1)  # the cores are taken by the other workers
 
 
 @pytest.fixture(autouse=True)

@@ -1,21 +1,23 @@
 """What the tests share: small models, and the comparison with eager PyTorch."""
 
 import copy
+import io
 import re
+from collections import namedtuple
+from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
+from unittest.mock import patch
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 from xdsl.parser import Parser
 
 import stepwell
-from stepwell.compiler.analysis.rounding import rounded
-from stepwell.compiler.pipeline import PIPELINE
-from stepwell.compiler.stages import print_module
-from stepwell.dialects.graph import StoredOp
+from stepwell.compiler.commands import opt as stepwell_opt
+from stepwell.compiler.listing import print_module
+from stepwell.dialects.source import sources_in
 from stepwell.lowering.compilation import Compilation
-from stepwell.lowering.target import named
 
 INF, NAN = float("inf"), float("nan")
 HALVES = torch.float16, torch.bfloat16
@@ -121,18 +123,32 @@ def parse(text, compilation=None):
     return module
 
 
-def run_passes(names, text):
-    """The IR after those passes, for x86-64-v3 and with seeded weights, and their remarks."""
-    compilation, rng = Compilation(target=named("x86-64-v3")), np.random.default_rng(0)
-    module = parse(text, compilation)
-    for op in module.walk():
-        if isinstance(op, StoredOp):
-            numbers = rng.uniform(0.5, 2, [extent.constant for extent in op.result.type.shape])
-            compilation.weights[op.key.data] = rounded(numbers, op.result.type.dtype)
-    for name in names:
-        next(step.run for step in PIPELINE if step.run.name == name).apply(compilation, module)
-        module.verify()
-    return print_module(module), compilation.remarks
+Run = namedtuple("Run", "status output errors")
+
+
+def run_command(main, *arguments, stdin=""):
+    """In this process, since a new one takes seconds to import the compiler."""
+    piped = io.TextIOWrapper(io.BytesIO(stdin if isinstance(stdin, bytes) else stdin.encode()))
+    with (
+        patch("sys.stdin", piped),
+        redirect_stdout(io.StringIO()) as output,
+        redirect_stderr(io.StringIO()) as errors,
+    ):
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as exit:
+            status = exit.code
+    return Run(status, output.getvalue(), errors.getvalue())
+
+
+opt = partial(run_command, stepwell_opt.main)
+
+
+def assert_every_op_has_a_source(compiled):
+    for stage in compiled._record.stages.values():
+        lines = zip(stage.listing.text.split("\n"), stage.listing.locations, strict=False)
+        for line, location in list(lines)[1:-1]:
+            assert [source for source in sources_in(location) if source.line], (stage.name, line)
 
 
 def assert_stages_parse_back(compiled, names=None):

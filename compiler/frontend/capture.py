@@ -7,7 +7,7 @@ import typing
 import warnings
 import zipfile
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch._dynamo import eval_frame
 from torch._export import utils as export_utils
 from torch.export import ExportedProgram
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
@@ -36,6 +37,8 @@ _exporting = threading.RLock()
 @dataclass(frozen=True)
 class Captured:
     program: ExportedProgram
+    given_program: ExportedProgram
+    """Before it was decomposed."""
     module: torch.nn.Module | None
     """The model itself, unless it came already exported."""
     examples: list[Any] | None
@@ -46,6 +49,8 @@ class Captured:
     """What `dynamic_shapes` said about each leaf."""
     addressed: set[int]
     """The leaves that the model calls `as_strided` on."""
+    arguments: tuple[tuple[Any, ...], dict[str, Any]] | None
+    """The examples as they were given, by position and by name."""
 
 
 def captures(
@@ -61,7 +66,10 @@ def captures(
                 "Give dynamic_shapes to torch.export.export, or compile the model itself."
             )
         examples = model.example_inputs and pytree.tree_leaves(model.example_inputs)
-        yield Captured(_decompose(model), None, examples, None, None, addressed_inputs(model))
+        addressed = addressed_inputs(model)
+        yield Captured(
+            _decompose(model), model, None, examples, None, None, addressed, model.example_inputs
+        )
         return
 
     module = _as_module(model)
@@ -77,18 +85,23 @@ def captures(
                 )
             yield Captured(
                 _decompose(program),
+                program,
                 module,
                 examples.leaves,
                 given.leaves,
                 given.requests,
                 addressed,
+                given.arguments,
             )
 
 
 @contextmanager
 def tracing() -> Iterator[None]:
     """What `captures` runs in."""
-    with _exporting, warnings.catch_warnings(), torch.no_grad():
+    with _exporting, warnings.catch_warnings(), torch.no_grad(), ExitStack() as stance:
+        # Branches and loops are traced by torch.compile, which the caller may have switched off.
+        if eval_frame._stance.stance != "default":
+            stance.enter_context(torch.compiler.set_stance("default"))
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # about torch's own code
         warnings.filterwarnings("ignore", "The tensor attribute")  # assignments.py judges those
         yield

@@ -26,29 +26,30 @@ def import_model(
     kwargs: Mapping[str, Any] | None,
     dynamic_shapes: Any,
     compilation: Compilation,
-) -> tuple[ModuleOp, Signature]:
-    misfits: list[_Imported] = []
-    with tracing(), closing(captures(model, args, kwargs, dynamic_shapes)) as candidates:
-        for captured in candidates:
-            imported = _import(captured, compilation.weights)
-            if imported.takes_the_examples:
+) -> tuple[ModuleOp, Signature, Captured]:
+    misfits: list[_Candidate] = []
+    with tracing(), closing(captures(model, args, kwargs, dynamic_shapes)) as graphs:
+        for captured in graphs:
+            chosen = _import(captured, compilation.weights)
+            if chosen.takes_the_examples:
                 break
-            misfits.append(imported)
+            misfits.append(chosen)
         else:
-            imported = misfits[0]
-    compilation.remarks += imported.remarks
-    return ModuleOp([imported.function]), imported.signature
+            chosen = misfits[0]
+    compilation.remarks += chosen.remarks
+    return ModuleOp([chosen.function]), chosen.signature, chosen.captured
 
 
 @dataclass(frozen=True)
-class _Imported:
+class _Candidate:
+    captured: Captured
     function: FuncOp
     signature: Signature
     remarks: list[Remark]
     takes_the_examples: bool
 
 
-def _import(captured: Captured, weights: Weights) -> _Imported:
+def _import(captured: Captured, weights: Weights) -> _Candidate:
     interface = Interface(captured)
     sizes = Sizes(captured, interface.inputs)
     function, guards = import_graph(captured.program, interface.inputs, sizes, weights)
@@ -60,7 +61,7 @@ def _import(captured: Captured, weights: Weights) -> _Imported:
     fits = given is None or _takes(
         signature, function, [given[x.leaf].shape for x in interface.inputs]
     )
-    return _Imported(function, signature, remarks, fits)
+    return _Candidate(captured, function, signature, remarks, fits)
 
 
 def _takes(signature: Signature, function: FuncOp, shapes: list[tuple[int, ...]]) -> bool:

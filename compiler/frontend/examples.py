@@ -101,7 +101,7 @@ def prepare_examples(
     given = tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *given)
-    args, kwargs = examples = pytree.tree_map(_own_copy, given)
+    args, kwargs = examples = pytree.tree_map(own_copy, given)
     try:
         bound = inspect.signature(module.forward).bind(*args, **examples[1])
     except TypeError as error:
@@ -123,7 +123,7 @@ def prepare_examples(
     )
 
 
-def _own_copy(leaf: Any) -> Any:
+def own_copy(leaf: Any) -> Any:
     """Export would take one tensor passed twice for a single input, and would record strides."""
     if isinstance(leaf, np.ndarray | np.generic):
         try:

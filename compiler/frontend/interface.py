@@ -14,8 +14,9 @@ from ...dialects.graph import FuncOp
 from ...dialects.index import Expr
 from ...dialects.tensor import shape_of, type_of
 from ...errors import CompileError, InputError
-from ...runtime.signature import DynamicAxis, Input, Output, Signature, Size
+from ...runtime.signature import DynamicAxis, Input, Signature, Size
 from ...runtime.trees import Branch, Constant, Leaf, Number, Tree
+from ..assembly import outputs_of
 from .capture import Captured
 from .inputs import TensorInput
 from .sizes import Sizes, as_affine
@@ -66,10 +67,7 @@ class Interface:
             return Input(input.name, type_of(value).dtype.numpy, shape, *uses)
 
         inputs = list(map(describe, self.inputs, function.block.args))
-        outputs = [
-            Output(type.dtype.numpy, type.rank, any(extent.is_found for extent in type.shape))
-            for type in map(type_of, function.terminator.values)
-        ]
+        outputs = outputs_of(function)
         result = _tree(self._out_spec, map(_result_leaf, self._results))
         return Signature(
             self._parameters, self._positional, inputs, list(named.values()), result, outputs
@@ -118,7 +116,12 @@ def _tree(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
     children = [_tree(child, leaves) for child in spec.children()]
     keys = context if spec.type in (dict, OrderedDict) else None
     kind = spec.type if isinstance(spec.type, type) else context  # a named tuple's class
-    return Branch(kind, children, keys, take_apart, lambda items: node.unflatten_fn(items, context))
+    is_named = isinstance(context, list) and [*map(type, context)] == [str] * len(children)
+
+    def put_together(items: list[Any]) -> Any:
+        return node.unflatten_fn(items, context)
+
+    return Branch(kind, children, keys, take_apart, put_together, context if is_named else ())
 
 
 def _paths(tree: Tree, path: str) -> Iterator[str]:

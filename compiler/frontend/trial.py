@@ -3,17 +3,13 @@
 Each tensor must get the shape that its type promises, and the results must be the model's.
 """
 
-import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
 from torch.fx import Interpreter, Node
 from torch.utils import _pytree as pytree
 
@@ -21,12 +17,11 @@ from ...dialects.index import Var
 from ...dialects.source import Source
 from .calls import Unsupported
 from .capture import Captured
+from .eager import run_model
 from .examples import resized
-from .exporting import unchanged
 from .inputs import TensorInput
 from .locations import source_of
 from .sizes import Sizes, as_affine
-from .stored import STATE_WRITES
 
 # Of the largest output. Decomposed operators round differently, and a deep model adds that up.
 _SURELY_ROUNDING, _PERHAPS_ROUNDING = 1e-5, 1e-3
@@ -90,33 +85,12 @@ class Trial:
                 if captured.module is None:
                     return 0, checker.source
                 by_name = {input.node.name: leaves[input.leaf] for input in inputs}
-                expected = _run_model(captured.module, program, args, kwargs, by_name)
+                expected = run_model(captured.module, program, args, kwargs, by_name)
         except Exception as error:  # whatever goes wrong at size 1 is a reason to leave it out
             why = error.why if isinstance(error, Differs) else "PyTorch fails at that size"
             raise Differs(why, checker.source) from error
         errors = map(_error, results, expected) if len(results) == len(expected) else [math.inf]
         return max(errors, default=0), checker.source
-
-
-def _run_model(
-    model: torch.nn.Module, program: ExportedProgram, args: Any, kwargs: Any, inputs: dict[str, Any]
-) -> list[Any]:
-    """What the graph should give: the last value of all that is written, and then the results."""
-    specs = program.graph_signature.output_specs
-    writes = [(s.kind, s.target or "") for s in specs if s.kind is not OutputKind.USER_OUTPUT]
-    with unchanged(model):
-        for path, module in model.named_modules():  # the model writes to copies, which are dropped
-            for key, buffer in module._buffers.items():
-                module._buffers[key] = None if buffer is None else buffer.clone()
-            for key, parameter in module._parameters.items():
-                if (OutputKind.PARAMETER_MUTATION, f"{path}.{key}".lstrip(".")) in writes:
-                    module._parameters[key] = copy.deepcopy(parameter)
-        results = pytree.tree_leaves(model(*args, **kwargs))
-        written = [
-            attrgetter(name)(model) if kind in STATE_WRITES else inputs[name]
-            for kind, name in writes
-        ]
-    return written + results
 
 
 def _stirred(example: torch.Tensor) -> torch.Tensor:

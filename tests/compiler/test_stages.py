@@ -27,7 +27,7 @@ def model():
 def test_stages_and_the_dump_agree(model, tmp_path):
     compiled = check(model, torch.randn(3, 6), dump=tmp_path / "new" / "folder")
     assert list(compiled.stages) == NAMES
-    files = sorted((tmp_path / "new" / "folder").iterdir())
+    files = sorted((tmp_path / "new" / "folder").glob("[0-9]*"))
     assert [file.stem for file in files] == [f"{n:02}-{name}" for n, name in enumerate(NAMES)]
     assert [file.read_text() for file in files] == list(compiled.stages.values())
     assert (
@@ -42,7 +42,7 @@ def test_a_second_dump_replaces_only_the_first(model, tmp_path):
     (tmp_path / "01-mine.mlir").write_text("kept")
     stepwell.compile(model, torch.randn(3, 6), dump=tmp_path)
     stepwell.compile(model, torch.randn(3, 6), dump=tmp_path, disable=["form-linear"])
-    assert len(list(tmp_path.iterdir())) == len(NAMES)
+    assert len(list(tmp_path.glob("[0-9]*"))) == len(NAMES)
     assert (tmp_path / "01-mine.mlir").read_text() == "kept"
 
 

@@ -7,7 +7,7 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import ParseError, VerifyException
 
 import stepwell.lowering.operators  # noqa: F401  (declares the operators without a class)
-from stepwell.compiler.stages import print_module
+from stepwell.compiler.listing import print_module
 
 
 def function(line):

@@ -12,7 +12,10 @@ ROOT = Path(__file__).parents[2]
 SCRIPT = """
 import sys, torch, stepwell
 model, x = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.GELU()), torch.randn(64, 256)
-torch.testing.assert_close(stepwell.compile(model, x, threads=2)(x), model(x))
+f = stepwell.compile(model, x, threads=2)
+torch.testing.assert_close(f(x), model(x))
+f.report("report.html")
+import stepwell.passes, stepwell.compiler.commands.opt
 ours = [module for name, module in sys.modules.items() if name.startswith("stepwell")]
 assert all(module.__file__.startswith(sys.argv[1]) for module in ours)
 """
@@ -44,7 +47,8 @@ def test_an_installed_copy_compiles_and_runs_a_model(source, repository, tmp_pat
         run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
         (requirement,) = tmp_path.glob("stepwell-*.whl")
     run(*pip, "install", "--no-deps", "--target", site, requirement)
-    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"stepwell"}
+    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "stepwell"}
+    assert {path.name for path in (site / "bin").iterdir()} == {"stepwell", "stepwell-opt"}
     run(
         sys.executable, "-c", SCRIPT, site, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}
     )

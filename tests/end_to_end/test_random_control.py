@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support import Model, assert_equal_to_rounding
+from support import Model, assert_equal_to_rounding, assert_every_op_has_a_source
 from torch._higher_order_ops import while_loop
 
 import stepwell
@@ -69,3 +69,7 @@ def test_a_random_program_matches_eager(seed):
         with torch.compiler.set_stance("force_eager"):
             expected = reference(*call)
         assert_equal_to_rounding(compiled(*call), expected)
+    assert_every_op_has_a_source(compiled)
+    if seed % 4 == 0:
+        with torch.compiler.set_stance("force_eager"):
+            assert compiled.verify(*inputs(6))

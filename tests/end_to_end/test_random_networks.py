@@ -1,7 +1,7 @@
 import pytest
 import torch
 from random_networks import Network, use_small_cache
-from support import assert_close_overall, assert_stages_parse_back
+from support import assert_close_overall, assert_every_op_has_a_source, assert_stages_parse_back
 
 import stepwell
 from stepwell.lowering.target import NAMED_TARGETS
@@ -23,3 +23,6 @@ def test_a_random_network_matches_eager(seed, monkeypatch):
     with torch.no_grad():
         assert_close_overall(compiled(model.example), model(model.example))
     assert_stages_parse_back(compiled, ["plan-memory"])
+    assert_every_op_has_a_source(compiled)
+    if seed % 3 == 0:
+        assert compiled.verify(model.example)

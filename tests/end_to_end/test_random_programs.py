@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 from random_programs import Program
-from support import assert_stages_parse_back
+from support import assert_every_op_has_a_source, assert_stages_parse_back
 
 import stepwell
 from stepwell.compiler.pipeline import PIPELINE
@@ -26,6 +26,9 @@ def compare(seed):
         for actual, expected in zip(compiled(x), program(x), strict=True):
             largest = max(1, float(expected.abs().max()))
             torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5 * largest)
+    assert_every_op_has_a_source(compiled)
+    if seed % 8 == 1:
+        assert compiled.verify(program.examples[-1])
     return compiled
 
 

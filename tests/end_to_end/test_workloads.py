@@ -2,20 +2,27 @@ import pytest
 import torch
 import workloads
 from live_set import arena_and_live_bytes
-from support import assert_close_overall, assert_stages_parse_back, count_kernels, randomised
+from support import (
+    assert_close_overall,
+    assert_every_op_has_a_source,
+    assert_stages_parse_back,
+    count_kernels,
+    randomised,
+)
 from transformers import BertConfig, BertModel
 
 import stepwell
 
 
 @pytest.mark.parametrize("name", workloads.BUILDERS)
-def test_a_workload_matches_eager(name):
+def test_a_workload_matches_eager(name, tmp_path):
     model, inputs = workloads.build(name)
     if not name.startswith(("mlp", "mobilenet", "resnet")):
         randomised(model)  # a fresh BERT's biases are all zero
     compiled = stepwell.compile(model, inputs)
     assert_close_overall(compiled(*inputs), model(*inputs))
 
+    assert_every_op_has_a_source(compiled)
     rewritten = compiled.stages["decompose-softmax"]
     assert "aten.linear" in rewritten
     assert not any(op in rewritten for op in ("aten.addmm", "batch_norm", "softmax %"))
@@ -31,6 +38,8 @@ def test_a_workload_matches_eager(name):
         # Four products, attention and two norms in each layer, and all layers share their code.
         assert count_kernels(compiled) <= 12 * 7 + 4
         assert compiled.stages["lower-to-loops"].count("func.func private @matmul") == 4
+        compiled.report(page := tmp_path / "report.html")
+        assert page.stat().st_size < 10_000_000
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

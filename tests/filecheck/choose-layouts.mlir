@@ -1,4 +1,4 @@
-// PASSES: lower-to-kernels fold-views choose-layouts
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels,fold-views,choose-layouts
 
 // The activation takes the convolution's layout, and the next convolution reads it as it is.
 // CHECK:      %[[RELU:r(_[0-9]+)?]] = kernel.map (%i0 < 1, %i1 < 5, %i2 < 16)

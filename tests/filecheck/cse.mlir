@@ -1,4 +1,4 @@
-// PASSES: cse
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p cse
 
 // Python holds 0.0 and -0.0 equal. They are different arguments.
 // CHECK: graph.return %a, %a, %c

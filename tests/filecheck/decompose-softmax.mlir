@@ -1,4 +1,4 @@
-// PASSES: decompose-softmax
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p decompose-softmax
 
 // CHECK:      %max = aten.amax %x, dim = [1], keepdim = true : f32[n, 1]
 // CHECK-NEXT: %shifted = aten.sub %x, %max

@@ -1,4 +1,4 @@
-// PASSES: expand-math
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p expand-math
 
 // CHECK:     func.call @exp_8xf32(%x)
 // CHECK:     func.call @exp_8xf32

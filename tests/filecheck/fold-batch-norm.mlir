@@ -1,4 +1,4 @@
-// PASSES: fold-batch-norm
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p fold-batch-norm
 
 // CHECK:      %p = aten.linear %x, %fc.folded_weight, %fc.folded_bias : f32[3, 6]
 // CHECK-NEXT: graph.return %p

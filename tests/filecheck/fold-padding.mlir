@@ -1,4 +1,4 @@
-// PASSES: lower-to-kernels fold-views choose-layouts fold-padding
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels,fold-views,choose-layouts,fold-padding
 
 // Three planes are padded by a copy, and sixteen channels where they are read.
 // CHECK:      kernel.map (%i0 < 1, %i1 < 3, %i2 < 11)

@@ -1,4 +1,4 @@
-// PASSES: lower-to-kernels fold-views
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels,fold-views
 
 // CHECK:      graph.func
 // CHECK-NEXT: %y = kernel.map (%i0 < 4, %i1 < 3, %i2 < n) -> f32 {

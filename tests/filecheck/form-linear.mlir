@@ -1,4 +1,4 @@
-// PASSES: form-linear
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p form-linear
 
 // CHECK:      graph.weight "b"
 // CHECK-NEXT: %p = aten.linear %x, %w, %b : f32[batch, seq, 6]

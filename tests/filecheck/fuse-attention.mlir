@@ -1,4 +1,4 @@
-// PASSES: decompose-softmax lower-to-kernels fold-views fuse-elementwise fuse-epilogues fuse-rows fuse-attention
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p decompose-softmax,lower-to-kernels,fold-views,fuse-elementwise,fuse-epilogues,fuse-rows,fuse-attention
 
 // Whatever lies between the first product and the softmax becomes the score.
 // CHECK:      graph.func

@@ -1,4 +1,4 @@
-// PASSES: fuse-bands
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p fuse-bands
 
 // CHECK:      %y = kernel.bands (%sample < 1, %band < 8) -> f32[1, 400, 64]
 // CHECK-NEXT:   kernel.map (%n < 1, %i < 101, %c < 64)

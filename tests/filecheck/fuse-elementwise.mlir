@@ -1,4 +1,4 @@
-// PASSES: lower-to-kernels fold-views fuse-elementwise
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels,fold-views,fuse-elementwise
 
 // A value that is read twice at one index is computed once.
 // CHECK:      graph.func

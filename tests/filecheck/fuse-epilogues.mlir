@@ -1,4 +1,4 @@
-// PASSES: lower-to-kernels fold-views fuse-elementwise fuse-epilogues
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels,fold-views,fuse-elementwise,fuse-epilogues
 
 // Bias, activation, residual and a permutation, all in the product's kernel.
 // CHECK:      graph.func

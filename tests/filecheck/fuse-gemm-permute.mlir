@@ -1,4 +1,4 @@
-// PASSES: fuse-gemm-permute
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p fuse-gemm-permute
 
 // A key: two permutes, an odd head size, a bias and an activation, at dynamic sizes.
 // CHECK:      graph.func

@@ -1,4 +1,4 @@
-// PASSES: decompose-softmax lower-to-kernels fold-views fuse-elementwise fuse-rows
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p decompose-softmax,lower-to-kernels,fold-views,fuse-elementwise,fuse-rows
 
 // CHECK:      graph.func
 // CHECK-NEXT: %y = kernel.map (%i0 < n, %i1 < 50) -> f32 {

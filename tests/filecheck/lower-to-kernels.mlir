@@ -1,4 +1,4 @@
-// PASSES: lower-to-kernels
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels
 
 // CHECK:      %y = kernel.map (%i0 < n, %i1 < 6) -> f32 {
 // CHECK-NEXT:   %0 = kernel.contract (%k < 4) {

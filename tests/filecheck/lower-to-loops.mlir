@@ -1,4 +1,4 @@
-// PASSES: lower-to-kernels fuse-elementwise pack-operands plan-memory lower-to-loops
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels,fuse-elementwise,pack-operands,plan-memory,lower-to-loops
 
 // Equal kernels share a function, and a tile of 4 x 3 vectors stays in registers.
 // CHECK:          func.func @main

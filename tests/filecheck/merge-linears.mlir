@@ -1,4 +1,4 @@
-// PASSES: merge-linears
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p merge-linears
 
 // CHECK:      %merged = aten.linear %x, %gate.merged_weight, %gate.merged_bias : f32[n, 11]
 // CHECK-NEXT: %gate, %up = aten.split_with_sizes %merged, split_sizes = [6, 5], dim = 1

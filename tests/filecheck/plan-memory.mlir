@@ -1,4 +1,4 @@
-// PASSES: lower-to-kernels plan-memory
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels,plan-memory
 
 // The third tensor takes the place of the first.
 // CHECK: arena(n * 128)

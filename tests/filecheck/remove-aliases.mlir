@@ -1,4 +1,4 @@
-// PASSES: remove-aliases
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p remove-aliases
 
 // CHECK:      graph.func
 // CHECK-NEXT:   %y = aten.relu %x : f32[n, 4]

@@ -1,31 +1,36 @@
-"""IR in, IR out. A file names its passes on a `// PASSES:` line, and `// -----` parts its cases.
-
-Remarks follow the IR.
-"""
+"""IR in, IR out. A file has its command on a `// RUN:` line, and `// -----` parts its cases."""
 
 import re
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
-from support import run_passes
+from support import opt
 
 from stepwell.compiler.pipeline import PIPELINE
 
 FILES = sorted(Path(__file__).parent.glob("*.mlir"))
 CASES = {
-    f"{file.stem}-{number}": (re.search(r"// PASSES: (.*)", file.read_text())[1].split(), case)
+    f"{file.stem}-{number}": (file, number, case)
     for file in FILES
     for number, case in enumerate(file.read_text().split("// -----"))
 }
 
 
+@cache
+def outputs_of(file):
+    arguments = re.search(r"// RUN: stepwell-opt (.*)", file.read_text())[1].split()
+    run = opt(*(file if argument == "%s" else argument for argument in arguments))
+    assert run.status == 0, run.errors
+    return run.output.split("// -----")
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_file_check(name, tmp_path):
-    passes, case = CASES[name]
-    ir, remarks = run_passes(passes, case)
-    output = ir + "".join(f"remark: {remark}\n" for remark in remarks)
+    file, number, case = CASES[name]
+    output = outputs_of(file)[number]
     (checks := tmp_path / "checks").write_text(case)
     command = [sys.executable, "-m", "filecheck", checks]
     result = subprocess.run(command, input=output, capture_output=True, text=True)
@@ -33,4 +38,4 @@ def test_file_check(name, tmp_path):
 
 
 def test_every_pass_has_a_file():
-    assert {file.stem for file in FILES} == {step.run.name for step in PIPELINE}
+    assert {file.stem for file in FILES} == {step.name for step in PIPELINE}

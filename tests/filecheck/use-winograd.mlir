@@ -1,4 +1,4 @@
-// PASSES: lower-to-kernels fold-views use-winograd
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels,fold-views,use-winograd
 
 // CHECK:      %w.winograd = graph.weight "w.winograd" : f32[6, 6, 32, 32]
 // CHECK:      kernel.contract winograd[%i1, %i2] (%k0 < 6, %k1 < 6, %k2 < 32)

@@ -1,4 +1,4 @@
-// PASSES: lower-to-kernels fold-views choose-layouts write-in-place
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels,fold-views,choose-layouts,write-in-place
 
 // The convolution writes its part, and the input is copied beside it.
 // CHECK:      kernel.scatter distinct (%i0 < 1, %i1 < 9, %i2 < 8) over empty f32[1, 9, 16]

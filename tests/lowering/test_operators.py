@@ -8,10 +8,13 @@ import torch
 from operator_cases import CASES
 from operator_cases.basic import binary, comparisons
 from operator_cases.inputs import DTYPES, INTEGERS, r, sample
-from support import HALVES, INF, assert_stages_parse_back, check
+from support import HALVES, INF, assert_stages_parse_back, check, parse
 from torch import nn
 
 from stepwell.compiler.frontend.decompositions import decompositions
+from stepwell.compiler.frontend.in_pytorch import check_shapes
+from stepwell.compiler.wellformed import check_module
+from stepwell.dialects.graph import FuncOp
 from stepwell.lowering.operators import LOWERINGS
 
 
@@ -38,6 +41,19 @@ def test_matches_eager_and_parses_back(name, seen):
 @pytest.mark.parametrize("name", CASES)
 def test_every_stage_parses_back(name, seen):
     assert_stages_parse_back(run_case(name, seen))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", CASES)
+def test_the_reference_evaluator_agrees_at_every_stage(name):
+    model, *inputs = CASES[name]()
+    assert check(model, *inputs).verify(*inputs)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_right_ir_passes_the_checks_on_users_ir(name, seen):
+    check_module(module := parse(run_case(name, seen).stages["import"]))
+    check_shapes(FuncOp.of(module))
 
 
 IN_HALF = (

@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from support import run_passes
+from support import opt
 
 from stepwell.compiler import rewrites
 
@@ -16,9 +16,9 @@ SECTIONS = dict(re.findall(r"^## `(\S+)`\n(.*?)(?=^## )", PAGE, re.DOTALL | re.M
 @pytest.mark.parametrize("name", SECTIONS)
 def test_before_and_after(name):
     before, after = re.findall(r"```mlir\n(.*?)```", SECTIONS[name], re.DOTALL)
-    ir, remarks = run_passes([name], before)
+    ir, *remarks = opt("-p", name, "--remarks", stdin=before).output.split("// remark: ")
     assert textwrap.dedent("".join(ir.splitlines(keepends=True)[1:-1])) == after
-    assert any(remark.applied for remark in remarks)
+    assert any(f"{name} applied" in remark for remark in remarks)
 
 
 def test_every_rewrite_has_a_section():

@@ -1,17 +1,23 @@
-"""Measures the machine's float32 multiply-add peak, with a loop that touches no memory."""
+"""Measures the two limits of this machine: float32 multiply-adds, and reads from memory."""
 
 import ctypes
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from stepwell.lowering import machine_code, target
-from stepwell.runtime import jit
+import numpy as np
+
+from ...lowering import machine_code, target
+from ...runtime import jit
+from ...runtime.memory import allocate
 
 CHAINS = 12  # enough independent sums to hide the latency on every port
 STEPS = 5_000_000
+STREAMED_BYTES = 256 << 20  # more than most caches hold
 
 
 class FmaPeak:
+    """A loop that touches no memory."""
+
     def __init__(self, threads: int) -> None:
         self.threads, self.lanes = threads, target.host().lanes()
         vector, chains = f"<{self.lanes} x float>", range(CHAINS)
@@ -53,3 +59,16 @@ class FmaPeak:
             self._spin(type(data)(*data))
             seconds.append(time.perf_counter() - start)
         return 2 * CHAINS * self.lanes * STEPS / min(seconds)
+
+
+def memory_bandwidth(threads: int) -> float:
+    """Bytes per second, with all threads reading at once."""
+    words = allocate(STREAMED_BYTES).view(np.int32)
+    words[:] = 1  # pages that were never written are all the same page
+    seconds = []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(5):
+            start = time.perf_counter()
+            list(pool.map(np.max, np.array_split(words, threads)))
+            seconds.append(time.perf_counter() - start)
+    return STREAMED_BYTES / min(seconds)

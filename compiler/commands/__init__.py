@@ -1,0 +1,1 @@
+"""The commands `stepwell` and `stepwell-opt`."""

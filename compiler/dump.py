@@ -1,0 +1,162 @@
+"""A dump folder: one numbered file for each stage, and what it takes to compile one further."""
+
+import json
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+import numpy as np
+from xdsl.dialects.builtin import LocationAttr
+
+from ..dialects.tensor import DType
+from ..errors import CompileError, Error
+from ..lowering.compilation import Compilation
+from ..runtime import portable
+from ..runtime.signature import Signature
+from .listing import Listing
+from .saved_sources import append_sources, find_sources
+from .stages import Stage
+
+MANIFEST, WEIGHTS, SOURCES = "stepwell-dump.json", "stepwell-weights.npz", "stepwell-sources.jsonl"
+_VERSION = 1
+_SUFFIXES = {"llvm": "ll", "asm": "s"}
+
+
+class WeightFile(Mapping[str, np.ndarray]):
+    """The weights of all stages, in an archive that `numpy.load` reads. A name has one value."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._names = path, set[str]()
+        if path.exists():
+            with _reading(path), zipfile.ZipFile(path) as archive:
+                self._names = {unquote(name.removesuffix(".npy")) for name in archive.namelist()}
+
+    def add(self, weights: Mapping[str, np.ndarray]) -> None:
+        if new := [name for name in weights if name not in self._names]:
+            with _writing(self._path.parent), zipfile.ZipFile(self._path, "a") as archive:
+                for name in new:
+                    with archive.open(_member(name), "w", force_zip64=True) as file:
+                        np.lib.format.write_array(file, weights[name], allow_pickle=False)
+                    self._names.add(name)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._names:
+            raise KeyError(name)
+        with _reading(self._path), zipfile.ZipFile(self._path) as archive:
+            array = np.lib.format.read_array(archive.open(_member(name)), allow_pickle=False)
+            return array.astype(DType.of(array).numpy, copy=False)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def _member(name: str) -> str:
+    return quote(name, safe="") + ".npy"
+
+
+@dataclass(frozen=True)
+class Dump:
+    """A folder that has been written."""
+
+    folder: Path
+    signature: Signature
+    target: str | None
+    vector_bytes: int
+    weights: WeightFile
+
+    def sources_of(self, lines: Sequence[str]) -> Mapping[int, LocationAttr]:
+        with _reading(path := self.folder / SOURCES):
+            return find_sources(path, lines)
+
+    @staticmethod
+    def beside(stage: Path) -> "Dump":
+        if not stage.is_file():
+            raise CompileError(f"There is no file {stage}.")
+        return Dump.at(stage.parent)
+
+    @staticmethod
+    def at(folder: Path) -> "Dump":
+        if not (path := folder / MANIFEST).is_file():
+            raise CompileError(
+                f"There is no {MANIFEST} in {folder}.\n"
+                "A stage needs the folder that `dump` wrote, which has its weights and its inputs."
+            )
+        with _reading(path):
+            manifest = json.loads(path.read_bytes())
+            if manifest["version"] > _VERSION:
+                raise CompileError(f"A newer Stepwell wrote {folder}. Dump the model again.")
+            signature = portable.from_plain(manifest["signature"])
+            facts = manifest["target"], manifest["vector_bytes"]
+        return Dump(folder, signature, *facts, WeightFile(folder / WEIGHTS))
+
+
+class DumpWriter:
+    """Writes each stage as soon as it exists, so that a failing pass leaves its input behind."""
+
+    def __init__(
+        self, folder: Path, signature: Signature, target: str | None, compilation: Compilation
+    ) -> None:
+        self._folder, self._weights, self._files = folder, compilation.weights, list[str]()
+        self._last: Listing | None = None
+        self._manifest = {
+            "version": _VERSION,
+            "target": target,
+            "vector_bytes": compilation.target.vector_bytes,
+            "files": self._files,
+            "signature": portable.to_plain(signature),
+        }
+        with _writing(folder):
+            _clear(folder)
+        self._weights.saved = self._saved = WeightFile(folder / WEIGHTS)
+
+    def write(self, stage: Stage) -> None:
+        name = f"{len(self._files):02}-{stage.name}.{_SUFFIXES.get(stage.name, 'mlir')}"
+        self._files.append(name)
+        with _writing(self._folder):
+            (self._folder / MANIFEST).write_text(json.dumps(self._manifest, default=repr))
+            (self._folder / name).write_text(stage.listing.text, encoding="utf-8")
+            if stage.listing.locations and stage.listing is not self._last:
+                append_sources(self._folder / SOURCES, stage.listing)
+        self._last = stage.listing
+        self._saved.add(self._weights)
+
+
+def _clear(folder: Path) -> None:
+    """An earlier dump may have had other stages. Files that it did not write are left alone."""
+    folder.mkdir(parents=True, exist_ok=True)
+    ours = [WEIGHTS, SOURCES]
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        ours += json.loads((folder / MANIFEST).read_bytes())["files"]
+    for path in folder.iterdir():
+        if path.name in ours:
+            path.unlink()
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:  # there is no end to the ways in which a file can be damaged
+        raise CompileError(f"{path} is missing or damaged. Dump the model again.") from error
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CompileError(
+            f"Cannot write the stages to {folder}: {error.strerror}.\n"
+            "Give `dump` a folder that can be written."
+        ) from error

@@ -1,0 +1,67 @@
+"""Runs a program without touching the caller's tensors or the state of the compiled function."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from ...dialects.index import Var
+from ...lowering import machine_code, to_llvm
+from ...lowering.target import Target
+from ...runtime.arrays import as_array, from_torch
+from ...runtime.function import Function, Program
+from ...runtime.portable import tuple_of
+from ...runtime.signature import Signature
+from ...runtime.trees import Leaf
+
+
+def inputs_of(
+    signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[np.ndarray]:
+    return list(map(as_array, signature.leaves(args, kwargs), signature.inputs))
+
+
+def sizes_of(signature: Signature, inputs: Sequence[np.ndarray]) -> dict[Var, int]:
+    sizes = signature.solve([array.shape for array in inputs])
+    return {Var(size.name, is_size=True): value for size, value in sizes.items()}
+
+
+def with_probes(program: Program, loops: ModuleOp, target: Target) -> Program:
+    """A second build. The usual one has no probes, and so pays nothing for them."""
+    llvm_ir = machine_code.optimise(to_llvm.translate(loops, target, probed=True), target)
+    return replace(program, code=machine_code.object_file(llvm_ir, target))
+
+
+class Rehearsal(Function):
+    """Each run starts from the same state, and from copies of the inputs that the model writes."""
+
+    def __init__(self, program: Program, threads: int, probe: int | None = None) -> None:
+        names = [str(n) for n in range(len(program.signature.inputs))]
+        flat = replace(
+            program.signature,
+            parameters=dict.fromkeys(names, Leaf()),
+            positional=names,
+            result=tuple_of([Leaf()] * len(program.signature.outputs)),
+        )
+        imports = None if probe is None else {to_llvm.PROBE: probe}
+        super().__init__(replace(program, signature=flat), threads, imports)
+
+    @property
+    def state(self) -> np.ndarray:
+        return self._state
+
+    def start_over(self, inputs: Sequence[np.ndarray], state: np.ndarray) -> list[np.ndarray]:
+        """Gives the inputs to call it with."""
+        self._state[:] = state
+        return [x.copy() if n in self._written else x for n, x in enumerate(inputs)]
+
+    def results(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [x if isinstance(x, np.ndarray) else from_torch(x) for x in self(*inputs)]
+
+    def last_sizes(self, inputs: Sequence[np.ndarray]) -> dict[Var, int]:
+        """Those of the last run, with the ones that it found."""
+        layout = self._lay_out(tuple(array.shape for array in inputs))
+        sizes = self._sizes_of(self._idle[-1], layout)
+        return {Var(name, is_size=True): value for name, value in sizes.items()}

@@ -1,0 +1,56 @@
+"""All that a compilation leaves besides the code."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from xdsl.dialects.builtin import ModuleOp
+
+from ...dialects import kernel
+from ...dialects.graph import FuncOp, ops_in
+from ...lowering.compilation import Remark
+from ...lowering.target import Target
+from ...lowering.to_llvm import kernel_calls
+from ...lowering.to_loops import is_run
+from ..reading import parse_listing
+from ..stages import Stage
+from .kernels import Kernel
+from .origin import Origin
+
+
+@dataclass(frozen=True)
+class Record:
+    """It keeps the stages as text, which is far smaller than ops, and parses them on demand."""
+
+    name: str
+    stages: Mapping[str, Stage]
+    remarks: Sequence[Remark]
+    target: Target
+    origin: Origin | None
+    """None for a function that was compiled from a stage."""
+
+    @property
+    def plan_stage(self) -> Stage | None:
+        names = list(self.stages)
+        if "lower-to-loops" not in names:
+            return None
+        return self.stages[names[names.index("lower-to-loops") - 1]]
+
+    @cached_property
+    def plan(self) -> FuncOp | None:
+        return self.plan_stage and FuncOp.of(parse_listing(self.plan_stage.listing))
+
+    @cached_property
+    def loops(self) -> ModuleOp:
+        return parse_listing(self.stages["expand-math"].listing)
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        """One for each kernel call in `@main`."""
+        if self.plan is None:
+            return []
+        ops = [
+            op for op in ops_in(self.plan.block) if isinstance(op, kernel.KernelOp) and is_run(op)
+        ]
+        names = (call.callee.string_value() for call in kernel_calls(self.loops))
+        return [Kernel(op, name) for op, name in zip(ops, names, strict=True)]

@@ -1,0 +1,61 @@
+"""A few facts about a compiled function, for a prompt, a notebook and the head of a report."""
+
+import re
+from dataclasses import dataclass
+from html import escape
+
+from ...runtime.arrays import dtype_name
+from ...runtime.function import Program
+from .record import Record
+from .tables import printable, table
+
+
+@dataclass(frozen=True)
+class Summary:
+    title: str
+    facts: list[tuple[str, str]]
+
+    def __str__(self) -> str:
+        rows = [("", *fact) for fact in self.facts]
+        return f"{printable(self.title)}, compiled by Stepwell\n{table(rows, '<<<')}"
+
+    def as_html(self) -> str:
+        left = 'style="text-align: left"'
+        rows = (f"<tr><th {left}>{k}</th><td {left}>{escape(v)}</td></tr>" for k, v in self.facts)
+        title = f"<p><b>{escape(self.title)}</b>, compiled by Stepwell</p>"
+        return f"{title}<table>{''.join(rows)}</table>"
+
+
+def summarise(program: Program, threads: int, record: Record) -> Summary:
+    """From the text of the stages, since parsing one would keep a prompt waiting."""
+    signature, applied = program.signature, sum(remark.applied for remark in record.remarks)
+    inputs = (f"{x.name}: {dtype_name(x.dtype)}{x.shape_text}" for x in signature.inputs)
+    sizes = (f"{size.name} in {size.least} to {size.most or 'inf'}" for size in signature.sizes)
+    first, loops = (record.stages[name].listing for name in ("import", "expand-math"))
+    operators = sum(n for name, n in first.op_counts.items() if name.startswith("aten."))
+    calls = re.findall(
+        r"^ *(?:%\S+ = )?(?:func.call|native.parallel) @([a-z]+_\d+)\(", loops.text, re.M
+    )
+    plan = record.plan_stage.listing.text if record.plan_stage else ""
+    arena = re.search(r"^ *graph.func .* arena\((.*)\) {$", plan, re.M)
+    facts = {
+        "inputs": ", ".join(inputs),
+        "sizes": ", ".join(sizes),
+        "outputs": ", ".join(f"{dtype_name(x.dtype)} of rank {x.rank}" for x in signature.outputs),
+        "kernels": f"{len(calls)}, in {len(set(calls))} function(s)"
+        + (f", from {operators} operator(s)" if operators else ""),
+        "rewrites": f"{applied} fired, {len(record.remarks) - applied} declined",
+        "weights": _in_units(program.weights.nbytes),
+        "arena": arena
+        and (_in_units(int(arena[1])) if arena[1].isdigit() else f"{arena[1]} bytes"),
+        "target": f"{record.target.cpu} ({record.target.architecture}), {threads} thread(s)",
+        "compiled in": f"{sum(stage.seconds for stage in record.stages.values()):.1f} s",
+    }
+    return Summary(record.name, [(name, text) for name, text in facts.items() if text])
+
+
+def _in_units(bytes: int) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if bytes >= size:
+            return f"{bytes / size:.1f} {unit}"
+    return f"{bytes} bytes"

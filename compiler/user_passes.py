@@ -1,0 +1,123 @@
+"""Puts a user's xDSL passes into the pipeline, and checks what they leave behind."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from inspect import getdoc, isclass
+from itertools import count
+
+from xdsl.dialects.builtin import LocationAttr, ModuleOp, UnknownLoc
+from xdsl.ir import Operation, OpResult
+from xdsl.passes import ModulePass
+
+from ..dialects.graph import FuncOp
+from ..dialects.source import Source, inherit
+from ..errors import CompileError, Error
+from ..lowering.compilation import Compilation
+from ..lowering.rewriting import erase_dead_ops
+from .pipeline import PIPELINE, Step
+from .wellformed import Malformed, check_module, check_weights
+
+_LONGEST_NAME = 60
+
+
+@dataclass(frozen=True)
+class _UserStep(Step):
+    label: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    def apply(self, compilation: Compilation, module: ModuleOp) -> None:
+        interface, feeders = _interface_of(module), _locations_of_operands(module)
+        try:
+            self.run.apply(compilation, module)
+        except Exception as error:
+            raise CompileError(f"The pass {self.name} failed: {error!r}") from error
+        _locate_new_ops(module, feeders)
+        try:
+            check_module(module)
+            check_weights(module, compilation.weights)
+        except Malformed as fault:
+            raise CompileError(
+                f"The pass {self.name} left a faulty {fault.op.name} at {Source.of(fault.op)}: "
+                f"{fault.why}"
+            ) from None
+        if _interface_of(module) != interface:
+            raise CompileError(
+                f"The pass {self.name} changed what the model takes, writes or returns.\n"
+                "A pass must keep the types of the inputs and of the results."
+            )
+        erase_dead_ops(module)
+
+
+def user_steps(passes: object) -> list[Step]:
+    given = (
+        list(passes) if isinstance(passes, Iterable) and not isinstance(passes, str) else [passes]
+    )
+    taken, steps = {"import", "llvm", "asm", *(step.name for step in PIPELINE)}, list[Step]()
+    for run in given:
+        if not isinstance(run, ModulePass):
+            hint = (
+                f" Write {run.__name__}()." if isclass(run) and issubclass(run, ModulePass) else ""
+            )
+            raise CompileError(
+                f"passes must be instances of xDSL's ModulePass, but got {run!r}.{hint}"
+            )
+        # A stage's name is also that of its file.
+        name = re.sub(r"[^\w.-]+", "-", str(getattr(run, "name", type(run).__name__)))[
+            :_LONGEST_NAME
+        ]
+        label = next(
+            x for x in (f"{name}-{n}" if n > 1 else name for n in count(1)) if x not in taken
+        )
+        taken.add(label)
+        summary = (getdoc(run) or "").partition("\n")[0] if type(run).__doc__ else "your pass"
+        steps.append(_UserStep(run, summary, label=label))
+    return steps
+
+
+@contextmanager
+def blaming_the_input(stage: str) -> Iterator[None]:
+    """The verifiers do not know all that a pass relies on, so IR from outside can make one fail."""
+    try:
+        yield
+    except Error:
+        raise
+    except Malformed as fault:
+        raise CompileError(
+            f"The {fault.op.name} at {Source.of(fault.op)} is faulty: {fault.why}.\n"
+            "Check the shapes and the arguments that were changed there."
+        ) from None
+    except Exception as error:
+        raise CompileError(
+            f"{stage} cannot take this IR: {str(error) or repr(error)}\n"
+            "Check the ops that were changed, and that the passes which it needs have run."
+        ) from error
+
+
+def _interface_of(module: ModuleOp) -> Sequence[object]:
+    if not isinstance(function := module.ops.first, FuncOp):
+        return ()
+    written = [write.target for write in function.writes]
+    return function.sizes, function.block.arg_types, written, function.terminator.values.types
+
+
+def _locations_of_operands(module: ModuleOp) -> dict[tuple[Operation, int], LocationAttr]:
+    operands = ((op, n, value) for op in module.walk() for n, value in enumerate(op.operands))
+    return {(op, n): x.op.location for op, n, x in operands if isinstance(x, OpResult)}
+
+
+def _locate_new_ops(module: ModuleOp, feeders: dict[tuple[Operation, int], LocationAttr]) -> None:
+    """xDSL's rewriter sets no locations. An op gets that of the one whose user it took over."""
+    for op in module.walk(reverse=True):
+        if isinstance(op.location, UnknownLoc):
+            uses = [(use.operation, use.index) for result in op.results for use in result.uses]
+            places = [
+                *(feeders[use] for use in uses if use in feeders),
+                *(x.location for x, _ in uses),
+            ]
+            op.location = next(iter(places), op.location)
+    inherit(module, module.location)
