@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo classify test lint sweep conformance zoo bench bench-rewrites bench-dynamic bench-memory bench-scaling
+.PHONY: demo classify test lint sweep conformance zoo bench bench-rewrites bench-dynamic bench-memory bench-scaling bench-report
 
 demo: .venv/demo
 	$(BIN)/python examples/semantic_search.py
@@ -45,6 +45,10 @@ bench-rewrites: .venv/demo
 
 bench-dynamic: .venv/demo
 	$(BIN)/python benchmarks/dynamic.py $(ARGS)
+
+# ARGS="--picture docs/report.png" takes the README's picture again.
+bench-report: .venv/dev
+	$(BIN)/python benchmarks/report_page.py $(ARGS)
 
 # Only the photographs and the recording in these packages are used.
 .venv/media: | $(BIN)/python

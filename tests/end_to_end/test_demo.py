@@ -59,3 +59,11 @@ def test_the_example_classifies_a_picture_as_pytorch_does(tmp_path, capsys, monk
     runpy.run_path(ROOT / "examples/classify_picture.py", run_name="__main__")
     best = model(**processor(picture, return_tensors="pt")).logits[0].topk(3).indices
     assert re.findall(r"LABEL_(\d)", capsys.readouterr().out) == [str(int(n)) for n in best]
+
+
+def test_the_example_adds_a_rewrite_in_under_40_lines(capsys):
+    names = runpy.run_path(file := ROOT / "examples/own_rewrite.py")
+    assert len(file.read_text().splitlines()) < 40
+    assert [remark.applied for remark in names["f"].remarks] == [True, False]
+    assert "aten.silu %x" in names["f"].stages["form-silu"]
+    assert "agree with eager" in capsys.readouterr().out
