@@ -65,7 +65,7 @@ def compile(
         CompileError: If the model or an option cannot be compiled.
     """
     _check_options(threads, precision, dump)
-    own_steps = user_steps(passes)
+    own_steps = user_steps(_listed(passes))
     steps = [*own_steps, *_enabled_steps(disable)]
     compilation, recorder = Compilation(target=targets.named(target)), Recorder()
     with Progress(len(steps)) as progress:
@@ -144,12 +144,15 @@ def _check_options(threads: object, precision: object, dump: object) -> None:
         raise CompileError(f"dump must be the path of a folder, but is {dump!r}.")
 
 
+def _listed(option: object) -> list[object]:
+    """One item may be given by itself."""
+    if isinstance(option, Iterable) and not isinstance(option, str):
+        return list(option)
+    return [option]
+
+
 def _enabled_steps(disable: Iterable[str]) -> list[Step]:
-    names = (
-        list(disable)
-        if isinstance(disable, Iterable) and not isinstance(disable, str)
-        else [disable]
-    )
+    names = _listed(disable)
     optional = [step.name for step in PIPELINE if step.optional]
     for name in names:
         if name not in optional:

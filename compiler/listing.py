@@ -20,14 +20,12 @@ class Listing:
 
     @staticmethod
     def of(module: ModuleOp) -> "Listing":
-        text = StringIO()
-        printer = _LinePrinter(text)
-        printer.print_op(module)
-        locations = [UNKNOWN_LOC] * (printer.line + 1)
-        for op, (first, last) in reversed(printer.spans.items()):  # the outermost ops first
+        lines, spans = spans_around(module)
+        locations = [UNKNOWN_LOC] * len(lines)
+        for op, (first, last) in reversed(spans.items()):  # the outermost ops first
             locations[first : last + 1] = [op.location] * (last + 1 - first)
-        counts = Counter(op.name for op in printer.spans if op is not module)
-        return Listing(text.getvalue() + "\n", locations, counts)
+        counts = Counter(op.name for op in spans if op is not module)
+        return Listing("\n".join(lines) + "\n", locations, counts)
 
 
 def print_module(module: ModuleOp) -> str:
@@ -52,11 +50,7 @@ class _LinePrinter(Printer):
         super().__init__(stream)
         self.spans: dict[Operation, tuple[int, int]] = {}
 
-    @property
-    def line(self) -> int:
-        return self._current_line
-
     def print_op(self, op: Operation) -> None:
-        first = self.line
+        first = self._current_line
         super().print_op(op)
-        self.spans[op] = first, self.line
+        self.spans[op] = first, self._current_line

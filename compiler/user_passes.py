@@ -53,12 +53,9 @@ class _UserStep(Step):
         erase_dead_ops(module)
 
 
-def user_steps(passes: object) -> list[Step]:
-    given = (
-        list(passes) if isinstance(passes, Iterable) and not isinstance(passes, str) else [passes]
-    )
+def user_steps(passes: Iterable[object]) -> list[Step]:
     taken, steps = {"import", "llvm", "asm", *(step.name for step in PIPELINE)}, list[Step]()
-    for run in given:
+    for run in passes:
         if not isinstance(run, ModulePass):
             hint = (
                 f" Write {run.__name__}()." if isclass(run) and issubclass(run, ModulePass) else ""

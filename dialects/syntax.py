@@ -21,6 +21,11 @@ def identifier(text: str) -> str:
     return name if re.match(r"[A-Za-z_]", name) else f"v{name}"
 
 
+def short_name(operator: str) -> str:
+    """`batch_norm` for `_native_batch_norm_legit_no_training`."""
+    return operator.lstrip("_").removeprefix("native_").partition("_legit")[0]
+
+
 def size_name(text: str) -> str:
     """The nearest name to `text` that can stand in a shape."""
     name = re.sub(r"[^A-Za-z0-9_]", "_", text)

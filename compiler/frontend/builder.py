@@ -10,7 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects import graph, index
 from ...dialects.index import Expr, Index, at_most
 from ...dialects.source import Source
-from ...dialects.syntax import found_size_name, identifier
+from ...dialects.syntax import found_size_name, identifier, short_name
 from ...dialects.tensor import DType, TensorType, shape_of, type_of
 from ...lowering.operators import LOWERINGS
 from .locations import module_of, source_of
@@ -90,6 +90,4 @@ def _result_name(node: Node | None, op: Operation) -> str:
     is_plumbing = op.name in ("aten.view", "aten.permute", "aten.expand")
     if kind.startswith("torch.nn.modules.") and name and not name.isdigit() and not is_plumbing:
         return identifier(name)
-    return identifier(
-        op.name.partition(".")[2].lstrip("_").removeprefix("native_").partition("_legit")[0]
-    )
+    return identifier(short_name(op.name.partition(".")[2]))

@@ -12,6 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from ...dialects import kernel
 from ...dialects.index import Expr, ceil_div, minimum, product
 from ...dialects.source import Source, sources_within
+from ...dialects.syntax import short_name
 from ...dialects.tensor import type_of
 from ...lowering.axes import axes_behind, count_points, extent_of
 from ...lowering.winograd.transforms import TAPS
@@ -57,8 +58,7 @@ class Kernel:
 
 def operator_of(source: Source) -> str:
     """`addmm` for the node `addmm_3`."""
-    name = re.sub(r"_legit.*|_\d+$", "", source.node)
-    return name.lstrip("_").removeprefix("native_")
+    return short_name(re.sub(r"_\d+$", "", source.node))
 
 
 def _bytes(tensor: SSAValue, elements: Expr) -> Expr:

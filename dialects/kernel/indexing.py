@@ -99,6 +99,14 @@ class LoadOp(IndexingOp):
         load.padded = padded
         return load
 
+    def redirected(
+        self, source: SSAValue, index: Sequence[Expr], values: Mapping[Var, SSAValue]
+    ) -> LoadOp:
+        """A load of the same element from another tensor, with this one's padding and location."""
+        load = LoadOp.of(source, index, values, self.padded)
+        load.location = self.location
+        return load
+
     def unproved(self, index: Shape) -> list[int]:
         """The dimensions in which `index` may lie in the padding."""
         dimensions = enumerate(zip(index, self.source_type.shape, strict=True))

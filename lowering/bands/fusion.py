@@ -21,7 +21,7 @@ from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 from xdsl.rewriter import Rewriter
 
 from ...dialects.index import Expr, Shape, flatten, maximum, minimum
-from ...dialects.kernel import BandsOp, IndexOp, LoadOp, MapOp, YieldOp, kernel_of
+from ...dialects.kernel import BandsOp, IndexOp, MapOp, YieldOp, kernel_of
 from ...dialects.tensor import TensorType
 from ..axes import Axes
 from ..fusion.inlining import BodyCopy
@@ -58,9 +58,7 @@ def _in_bands(plan: Plan) -> BandsOp:
     for reader, link, band, corner in links:
         for load in (load for load in reader.loads() if load.source is link.kernel.result):
             index = list(map(operator.sub, load.index(axes), corner))
-            moved = LoadOp.of(band.result, index, axes.by_variable, load.padded)
-            moved.location = load.location
-            Rewriter.replace_op(load, moved)
+            Rewriter.replace_op(load, load.redirected(band.result, index, axes.by_variable))
     start = IndexOp.at([flatten(corners[0], last.extents)], axes.by_variable, i64)
     block.add_ops([*reversed(steps), start, YieldOp(start.result, steps[0].result)])
     return BandsOp.over(extents, block, [last.result.type])

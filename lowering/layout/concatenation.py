@@ -125,9 +125,7 @@ class WritePart(Rewrite):
             assert isinstance(load, LoadOp) and shift is not None
             *pixel, channel = load.index(axes)
             index = [*pixel, channel + shift]
-            moved = LoadOp.of(scatter.result, index, axes.by_variable, load.padded)
-            moved.location = load.location
-            rewriter.replace(load, moved)
+            rewriter.replace(load, load.redirected(scatter.result, index, axes.by_variable))
         own = axes.position(part.axes)
         point = dict(zip(scatter.axes, unflatten(own, scatter.extents), strict=True))
         destination = IndexOp.at(position.index(point), axes.by_variable, i64)
