@@ -18,7 +18,9 @@ _serial = itertools.count()
 def _engine() -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    engine = llvm.create_lljit_compiler(suppress_errors=True)
+    # JITLink keeps an object in one piece. The older linker maps each section by itself, and aborts
+    # the process if they happen to land more than 2 GB apart.
+    engine = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
     keep_forever(engine)
     return engine
 
