@@ -1,22 +1,27 @@
 """Stepwell compiles a PyTorch model to one native CPU function."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .errors import ArtifactError, CompileError, Error, InputError
 
+__all__ = ["ArtifactError", "CompileError", "Error", "InputError", "compile", "load"]
+
 if TYPE_CHECKING:
     from .compiler.driver import compile
+    from .runtime.loading import load
+else:
 
-__all__ = ["ArtifactError", "CompileError", "Error", "InputError", "compile"]
+    def __getattr__(name: str) -> object:
+        # The compiler pulls in torch and xDSL, which take seconds and may not be installed.
+        if name == "compile":
+            from .compiler.installed import compiler
 
+            return compiler()
+        if name == "load":
+            from .runtime.loading import load
 
-def __getattr__(name: str) -> Any:
-    # The compiler pulls in torch and xDSL, which take seconds and which the runtime does not need.
-    if name == "compile":
-        from .compiler.driver import compile
-
-        return compile
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            return load
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

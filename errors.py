@@ -14,4 +14,4 @@ class InputError(Error, ValueError):
 
 
 class ArtifactError(Error):
-    """Compiled code cannot be loaded on this machine."""
+    """Compiled code cannot be saved, or cannot be loaded on this machine."""

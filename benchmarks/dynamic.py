@@ -22,13 +22,15 @@ def main() -> None:
 
     model, example = workloads.build("minilm-s128")
     axes = [tuple({0: "batch", 1: "seq"} for _ in example)]
-    dynamic = stepwell.compile(model, example, dynamic_shapes=axes, threads=options.threads)
+    dynamic = stepwell.compile(
+        model, example, dynamic_shapes=axes, threads=options.threads, cache=False
+    )
     print("The median ratio, and its quartiles.")
     for batch, length in SHAPES:
         mask = torch.ones(batch, length, dtype=torch.int64)
         mask[:, -2:] = 0
         arrays = torch.randint(0, 30000, (batch, length)).numpy(), mask.numpy()
-        static = stepwell.compile(model, arrays, threads=options.threads)
+        static = stepwell.compile(model, arrays, threads=options.threads, cache=False)
         ratio = ratio_quartiles(lambda: dynamic(*arrays), lambda: static(*arrays), options.rounds)
         print(f"  {batch} x {length:<6}{ratio}", flush=True)
 

@@ -44,7 +44,7 @@ def main() -> None:
 
     wrapper, (ids, mask) = workloads.build("bert-base-s128")
     inputs = {"input_ids": ids, "attention_mask": mask}
-    compiled = stepwell.compile(wrapper.model, kwargs=inputs)
+    compiled = stepwell.compile(wrapper.model, kwargs=inputs, cache=False)
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         start = time.perf_counter()
         compiled.report(file := Path(folder, "report.html"))

@@ -39,7 +39,7 @@ def build(name: str) -> workloads.Workload:
 def compare(workload: str, threads: int, rounds: int) -> None:
     model, inputs = build(workload)
     arrays = [tensor.numpy() for tensor in inputs]
-    on = stepwell.compile(model, inputs, threads=threads)
+    on = stepwell.compile(model, inputs, threads=threads, cache=False)
     fired = {remark.stage for remark in on.remarks if remark.applied}
 
     def kernels(function: CompiledFunction) -> int:
@@ -48,7 +48,7 @@ def compare(workload: str, threads: int, rounds: int) -> None:
     print(f"\n{workload}: {kernels(on)} kernels")
     # The first row compiles the same thing again, and so shows the noise.
     for disabled in ([], *([name] for name in REWRITES if name in fired)):
-        off = stepwell.compile(model, inputs, threads=threads, disable=disabled)
+        off = stepwell.compile(model, inputs, threads=threads, disable=disabled, cache=False)
         ratio = ratio_quartiles(lambda: off(*arrays), lambda: on(*arrays), rounds)
         name = f"without {disabled[0] if disabled else 'nothing'}"
         print(f"  {name:<28}{ratio} {kernels(off):>5} kernels", flush=True)

@@ -15,7 +15,7 @@ from stepwell.runtime.pool import usable_cores
 def speed_up(workload: str, threads: int, rounds: int) -> str:
     model, inputs = workloads.build(workload)
     arrays = [tensor.numpy() for tensor in inputs]
-    one, many = (stepwell.compile(model, inputs, threads=n) for n in (1, threads))
+    one, many = (stepwell.compile(model, inputs, threads=n, cache=False) for n in (1, threads))
     return ratio_quartiles(lambda: one(*arrays), lambda: many(*arrays), rounds)
 
 
@@ -28,7 +28,8 @@ def slow_down(larger: str, threads: int, rounds: int) -> str:
 
 
 def compile_seconds(workload: str) -> float:
-    stepwell.compile(*workloads.build("mlp-b1"))  # loading the compiler would flatter the ratio
+    # Loading the compiler would flatter the ratio.
+    stepwell.compile(*workloads.build("mlp-b1"), cache=False)
     model, inputs = workloads.build(workload)
     start = time.perf_counter()
     stepwell.compile(model, inputs, cache=False)

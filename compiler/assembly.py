@@ -1,20 +1,23 @@
 """Turns the last stage into what the runtime takes."""
 
 import numpy as np
-from xdsl.dialects.builtin import ArrayAttr, ModuleOp
+from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, ModuleOp, i64
 from xdsl.ir import BlockArgument
 
 from ..dialects import native
 from ..dialects.graph import FuncOp
 from ..dialects.tensor import type_of
 from ..lowering import machine_code
-from ..lowering.compilation import Compilation, Weights
+from ..lowering.compilation import Weights, same_bits
 from ..lowering.homes import is_found
+from ..lowering.target import CACHE_LINE, Target
 from ..lowering.to_loops import FOUND_SIZES, REQUIREMENTS
+from ..runtime import pool
+from ..runtime.cpu import Needs
 from ..runtime.faults import Fault
-from ..runtime.function import Program
 from ..runtime.memory import allocate
-from ..runtime.signature import Output, Signature
+from ..runtime.program import Build
+from ..runtime.signature import Output
 
 # Their places among the parameters of @main.
 _PARAMETERS = {"weights": 1, "state": 2}
@@ -25,37 +28,67 @@ def outputs_of(function: FuncOp) -> list[Output]:
     return [Output(type_of(x).dtype.numpy, type_of(x).rank, is_found(x)) for x in values]
 
 
-def assemble(
-    module: ModuleOp, llvm_ir: str, signature: Signature, compilation: Compilation
-) -> Program:
+def assemble(module: ModuleOp, llvm_ir: str, target: Target) -> Build:
     def texts(name: str) -> list[str]:
         array = module.attributes[name]
         assert isinstance(array, ArrayAttr)
         return [text.data for text in array]
 
+    workers = pool.source_for(target.architecture)
     failures = (op for op in module.walk() if isinstance(op, native.FailIfOp))
-    return Program(
-        signature,
-        machine_code.object_file(llvm_ir, compilation.target),
-        weights=lay_out(module, "weights", compilation.weights),
-        state=lay_out(module, "state", compilation.weights),
+    return Build(
+        target.name,
+        needs_of(target),
+        machine_code.object_file(llvm_ir, target),
+        machine_code.portable_object_file(workers, target),
+        pool.version_of(workers),
         requirements=texts(REQUIREMENTS),
         faults=[Fault(op.cause.data, op.message.data) for op in failures],
         found_sizes=texts(FOUND_SIZES),
-        missing_features=compilation.target.missing_on_host(),
     )
 
 
+def needs_of(target: Target) -> Needs:
+    implied = [] if target.cpu == "generic" else [target.cpu]
+    return Needs.of(target.triple, sorted(target.features) or implied)
+
+
+class Block:
+    """The weights, or the state, of one or more builds. What they lay out alike is held once."""
+
+    def __init__(self, name: str) -> None:
+        self._parameter, self._end = _PARAMETERS[name], 0
+        self._placed: dict[str, dict[int, np.ndarray]] = {}
+        """By key and offset."""
+
+    def take(self, module: ModuleOp, weights: Weights) -> None:
+        """The first module keeps its offsets, and the others are given new ones."""
+        is_first = not self._placed
+        ops = [
+            op
+            for op in module.walk()
+            if isinstance(op, native.WeightOp) and isinstance(op.block, BlockArgument)
+            if op.block.index == self._parameter
+        ]
+        arrays = {key: weights.pop(key) for key in dict.fromkeys(op.key.data for op in ops)}
+        for op in ops:
+            array, known = arrays[op.key.data], self._placed.setdefault(op.key.data, {})
+            if not is_first:
+                alike = (at for at, other in known.items() if same_bits(other, array))
+                op.offset = IntegerAttr(next(alike, self._end + -self._end % CACHE_LINE), i64)
+            known.setdefault(offset := op.offset.value.data, array)
+            self._end = max(self._end, offset + array.nbytes)
+
+    def filled(self) -> np.ndarray:
+        """Memory of its own, where later changes to the model cannot reach."""
+        block = allocate(self._end)
+        for key in list(self._placed):
+            for at, array in self._placed.pop(key).items():  # frees each packed copy that has moved
+                block[at : at + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+        return block
+
+
 def lay_out(module: ModuleOp, name: str, weights: Weights) -> np.ndarray:
-    """Copy tensors into memory of their own, where later changes to the model cannot reach."""
-    offsets = {
-        op.key.data: op.offset.value.data
-        for op in module.walk()
-        if isinstance(op, native.WeightOp) and isinstance(op.block, BlockArgument)
-        if op.block.index == _PARAMETERS[name]
-    }
-    block = allocate(max((at + weights[key].nbytes for key, at in offsets.items()), default=0))
-    for key, offset in offsets.items():
-        array = weights.pop(key)  # so that a packed copy is freed as soon as it has moved
-        block[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
-    return block
+    block = Block(name)
+    block.take(module, weights)
+    return block.filled()

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
-from ..runtime.function import Function, Program
+from ..runtime.files import check_writable, save_text
+from ..runtime.function import Function
+from ..runtime.program import Program
+from .c_export.export import export
 from .inspection import summary
 from .inspection.probes import inputs_of
 from .inspection.profile import Profile
 from .inspection.profiler import Profiler
 from .inspection.record import Record
-from .inspection.saving import check_writable, save_text
 from .inspection.verification import Verification
 from .inspection.verifier import verify
 from .report.page import page_of
@@ -22,13 +24,17 @@ from .stages import Stages
 
 
 class CompiledFunction(Function):
-    """Call it like the model. The rest tells what the compiler did, and changes nothing."""
+    """Call it like the model. The rest ships it, or tells what the compiler did."""
 
     def __init__(self, program: Program, threads: int | None, record: Record) -> None:
         super().__init__(program, threads)
         self._record = record
         self.stages = Stages(record.stages)
         self.remarks = record.remarks
+
+    def export_c(self, folder: str | os.PathLike[str], name: str = "model") -> None:
+        """Write `name.o`, `name.h` and `name.weights`, for a program in C or C++."""
+        export(self._program, self.stages["llvm"], self._record.target, folder, name)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time each kernel on these arguments. The first profile builds a copy of the code."""

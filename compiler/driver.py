@@ -1,36 +1,34 @@
 """`stepwell.compile`: checks the options, runs the pipeline and loads the result."""
 
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from ..dialects.graph import FuncOp
 from ..errors import CompileError
-from ..lowering import machine_code, to_llvm
 from ..lowering import target as targets
 from ..lowering.compilation import Compilation
-from ..runtime.function import Program
+from ..lowering.target import Target
+from ..runtime.pool import check_threads
+from ..runtime.program import Build, Program
 from ..runtime.signature import Signature
-from .assembly import assemble
+from .assembly import Block
+from .cache.folder import Folder
+from .cache.lookup import Lookup
 from .compiled import CompiledFunction
 from .dump import Dump, DumpWriter
-from .frontend.entry import import_model
-from .frontend.in_pytorch import check_shapes
+from .frontend.entry import exported, import_best
 from .inspection.origin import Origin, name_of
 from .inspection.record import Record
-from .listing import Listing
 from .pipeline import PIPELINE, Step
 from .progress import Progress
-from .resume import is_stage, resume
+from .resume import check_fit, is_stage, resume
 from .stages import Recorder
-from .user_passes import blaming_the_input, user_steps
-from .wellformed import check_module
+from .translation import Translation
+from .user_passes import user_steps
 
 
 def compile(
@@ -40,7 +38,7 @@ def compile(
     dynamic_shapes: Any = None,
     threads: int | None = None,
     precision: str = "f32",
-    target: str | None = None,
+    target: str | Sequence[str | None] | None = None,
     disable: Iterable[str] = (),
     dump: str | os.PathLike[str] | None = None,
     cache: bool = True,
@@ -56,9 +54,10 @@ def compile(
         threads: By default, the cores that this process may use.
         precision: Only "f32", which leaves the weights as they are.
         target: By default this CPU, or "x86-64-v2", "x86-64-v3", "x86-64-v4" or "aarch64".
+            With a list, the function holds code for each, and runs the fastest that it can.
         disable: The names of optional passes to skip.
         dump: A folder that gets one numbered file for each stage, and the weights.
-        cache: Allows machine code to be reused between processes. This version keeps none.
+        cache: Whether to reuse the result of an equal compilation, and to keep this one.
         passes: xDSL passes, which run on the `aten` level before Stepwell's own.
 
     Raises:
@@ -67,77 +66,91 @@ def compile(
     _check_options(threads, precision, dump)
     own_steps = user_steps(_listed(passes))
     steps = [*own_steps, *_enabled_steps(disable)]
-    compilation, recorder = Compilation(target=targets.named(target)), Recorder()
     with Progress(len(steps)) as progress:
         progress.begin("import")
+        job = _Job(_in_order(target), steps, dump, progress)
         if is_stage(model):
             _check_resuming(Path(model), dynamic_shapes, dump)
-            dumped, origin = Dump.beside(Path(model)), None
-            compilation.target = targets.named(target := target or dumped.target)
-            module, signature, steps = resume(Path(model), dumped, steps, compilation)
-            progress.passes = len(steps)
+            program, record = _from_stage(Path(model), job, keeps_target=target is None)
         else:
-            module, signature, captured = import_model(
-                model, args, kwargs, dynamic_shapes, compilation
-            )
-            origin = Origin(model, captured.arguments, dynamic_shapes, steps, compilation.weights)
-            del captured  # the exported graphs
-        if dump is not None:
-            recorder.on_stage = DumpWriter(Path(dump), signature, target, compilation).write
-        build = _Build(module, compilation, recorder, progress, origin is None or bool(own_steps))
-        build.run_passes(steps, verify_all=dump is not None)
-        program = build.generate_code(signature)
-    facts = recorder.stages, compilation.remarks, compilation.target
-    return CompiledFunction(program, threads, Record(name_of(model), *facts, origin))
+            # A dump shows the passes at work, and the code of a user's pass is in no key.
+            folder = Folder.of_user() if cache and dump is None and not own_steps else None
+            lookup = Lookup(folder, job.targets, steps)
+            given = model, args, kwargs, dynamic_shapes
+            program, record = _from_model(given, job, lookup, is_foreign=bool(own_steps))
+    return CompiledFunction(program, threads, record)
 
 
 @dataclass(frozen=True)
-class _Build:
-    module: ModuleOp
-    compilation: Compilation
-    recorder: Recorder
+class _Job:
+    targets: Sequence[Target]
+    """The first is the one that runs here, and whose stages are shown."""
+    steps: Sequence[Step]
+    dump: str | os.PathLike[str] | None
     progress: Progress
-    is_foreign: bool
-    """Whether a user has had a hand in the IR, so that it needs more checks."""
 
-    def run_passes(self, steps: Iterable[Step], verify_all: bool) -> None:
-        module = self.module
-        module.verify()
-        self.recorder.record_module("import", "the program as it comes in", module)
-        for step in steps:
-            is_checked = self.is_foreign and step.name == "lower-to-kernels"
-            with self._stage(step.name):
-                if verify_all or step.verified:
-                    module.verify()
-                if is_checked:
-                    check_shapes(FuncOp.of(module))
-                step.apply(self.compilation, module)
-                if is_checked:
-                    check_module(module)
-            self.recorder.record_module(step.name, step.summary, module)
 
-    def generate_code(self, signature: Signature) -> Program:
-        record, target = self.recorder.record, self.compilation.target
-        with self._stage("llvm"):
-            llvm_ir = machine_code.optimise(to_llvm.translate(self.module, target), target)
-        record("llvm", "translate to LLVM IR and optimise", lambda: Listing(llvm_ir))
-        with self._stage("asm"):
-            program = assemble(self.module, llvm_ir, signature, self.compilation)
-        summary = "select instructions and allocate registers"
-        record("asm", summary, lambda: Listing(machine_code.assembly(llvm_ir, target)))
-        return program
+def _from_model(
+    given: tuple[Any, Any, Any, Any], job: _Job, lookup: Lookup, is_foreign: bool
+) -> tuple[Program, Record]:
+    model, _, _, dynamic_shapes = given
+    name, target = name_of(model), job.targets[0]
+    compilation, recorder = Compilation(target=target), Recorder()
+    with exported(*given) as exports:
+        if hit := lookup.find(exports):
+            weights = [hit.program.weights, hit.program.state]
+            origin = Origin(model, hit.captured.arguments, dynamic_shapes, job.steps, weights)
+            return hit.program, Record(
+                name, hit.stages, hit.remarks, target, origin, is_reused=True
+            )
+        module, signature, captured = import_best(exports, compilation)
+        lookup.witness(exports, captured)
+    weights = compilation.weights.values()
+    origin = Origin(model, captured.arguments, dynamic_shapes, job.steps, weights)
+    del exports, captured  # the exported graphs
+    program = _build(
+        Translation(module, compilation, job.progress, is_foreign, recorder), signature, job
+    )
+    lookup.keep(program, recorder.stages, compilation.remarks)
+    return program, Record(name, recorder.stages, compilation.remarks, target, origin)
 
-    def _stage(self, name: str) -> AbstractContextManager[None]:
-        self.progress.begin(name)
-        return blaming_the_input(name) if self.is_foreign else nullcontext()
+
+def _from_stage(stage: Path, job: _Job, keeps_target: bool) -> tuple[Program, Record]:
+    dumped, recorder = Dump.beside(stage), Recorder()
+    chosen = [targets.named(dumped.target)] if keeps_target else job.targets
+    compilation = Compilation(target=chosen[0])
+    module, signature, steps = resume(stage, dumped, job.steps, compilation)
+    for other in chosen[1:]:
+        check_fit(module, dumped, other)
+    first = Translation(module, compilation, job.progress, is_foreign=True, recorder=recorder)
+    program = _build(first, signature, replace(job, targets=chosen, steps=steps))
+    return program, Record(name_of(stage), recorder.stages, compilation.remarks, chosen[0], None)
+
+
+def _build(first: Translation, signature: Signature, job: _Job) -> Program:
+    job.progress.passes = (len(job.steps) + 2) * len(job.targets) - 2
+    if job.dump is not None:
+        first.recorder.on_stage = DumpWriter(Path(job.dump), signature, first.compilation).write
+    weights, state, builds = Block("weights"), Block("state"), dict[Target, Build]()
+    for translation in [first, *map(first.copy_for, job.targets[1:])]:
+        module, compilation = translation.module, translation.compilation
+        translation.run_passes(job.steps, verify_all=job.dump is not None)
+        weights.take(module, compilation.weights)
+        state.take(module, compilation.weights)
+        builds[compilation.target] = translation.generate_code()
+    ordered = [builds[target] for target in targets.fastest_first(job.targets)]
+    return Program(signature, ordered, weights.filled(), state.filled())
+
+
+def _in_order(names: object) -> list[Target]:
+    """The first is the one that `Program.build` chooses."""
+    listed = targets.fastest_first(targets.several(names))
+    first = next((target for target in listed if not target.missing_on_host()), listed[-1])
+    return [first, *(target for target in listed if target != first)]
 
 
 def _check_options(threads: object, precision: object, dump: object) -> None:
-    if threads is not None and (type(threads) is not int or threads < 1):
-        raise CompileError(
-            f"threads must be a whole number from 1 up, but is {threads!r}. "
-            "Leave it out to use every core that this process may."
-        )
+    check_threads(threads, CompileError)
     if precision != "f32":
         raise CompileError(f'precision {precision!r} is not supported. Use "f32".')
     if not isinstance(dump, str | os.PathLike | None):

@@ -14,8 +14,10 @@ from xdsl.dialects.builtin import LocationAttr
 from ..dialects.tensor import DType
 from ..errors import CompileError, Error
 from ..lowering.compilation import Compilation
+from ..lowering.target import NAMED_TARGETS
 from ..runtime import portable
 from ..runtime.signature import Signature
+from .array_files import add_array
 from .listing import Listing
 from .saved_sources import append_sources, find_sources
 from .stages import Stage
@@ -38,8 +40,7 @@ class WeightFile(Mapping[str, np.ndarray]):
         if new := [name for name in weights if name not in self._names]:
             with _writing(self._path.parent), zipfile.ZipFile(self._path, "a") as archive:
                 for name in new:
-                    with archive.open(_member(name), "w", force_zip64=True) as file:
-                        np.lib.format.write_array(file, weights[name], allow_pickle=False)
+                    add_array(archive, _member(name), weights[name])
                     self._names.add(name)
 
     def __getitem__(self, name: str) -> np.ndarray:
@@ -102,15 +103,14 @@ class Dump:
 class DumpWriter:
     """Writes each stage as soon as it exists, so that a failing pass leaves its input behind."""
 
-    def __init__(
-        self, folder: Path, signature: Signature, target: str | None, compilation: Compilation
-    ) -> None:
+    def __init__(self, folder: Path, signature: Signature, compilation: Compilation) -> None:
+        target = compilation.target
         self._folder, self._weights, self._files = folder, compilation.weights, list[str]()
         self._last: Listing | None = None
         self._manifest = {
             "version": _VERSION,
-            "target": target,
-            "vector_bytes": compilation.target.vector_bytes,
+            "target": target.name if target in NAMED_TARGETS.values() else None,
+            "vector_bytes": target.vector_bytes,
             "files": self._files,
             "signature": portable.to_plain(signature),
         }

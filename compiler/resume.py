@@ -17,9 +17,8 @@ from ..errors import CompileError
 from ..lowering.compilation import Compilation, Remark, Weights
 from ..lowering.target import Target
 from ..runtime.function import FIXED_WORDS
-from ..runtime.portable import tuple_of
 from ..runtime.signature import DynamicAxis, Input, Signature
-from ..runtime.trees import Leaf
+from ..runtime.trees import Leaf, tuple_of
 from .assembly import outputs_of
 from .dump import Dump
 from .pipeline import PIPELINE, Step

@@ -6,10 +6,11 @@ in an edited copy, under any name, for as long as that line is unchanged.
 
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple
 from difflib import SequenceMatcher
 from pathlib import Path
+from typing import Any
 
 from xdsl.dialects.builtin import LocationAttr
 
@@ -17,14 +18,23 @@ from ..dialects.source import Source, location_of, sources_in
 from .listing import Listing
 
 
-def append_sources(path: Path, listing: Listing) -> None:
+def plain_sources(listing: Listing) -> dict[str, Any]:
+    """The location of each line, for JSON."""
     distinct = {id(location): location for location in listing.locations}
     numbers = {key: n for n, key in enumerate(distinct)}
-    record = {
-        "checksums": _checksums(listing.text.split("\n")),
+    return {
         "locations": [numbers[id(location)] for location in listing.locations],
         "table": [list(map(astuple, sources_in(location))) for location in distinct.values()],
     }
+
+
+def read_sources(plain: Mapping[str, Any]) -> list[LocationAttr]:
+    table = [location_of(Source(*fields) for fields in group) for group in plain["table"]]
+    return [table[number] for number in plain["locations"]]
+
+
+def append_sources(path: Path, listing: Listing) -> None:
+    record = {"checksums": _checksums(listing.text.split("\n")), **plain_sources(listing)}
     with path.open("a") as file:
         print(json.dumps(record, separators=(",", ":")), file=file)
 
@@ -34,10 +44,10 @@ def find_sources(path: Path, lines: Sequence[str]) -> dict[int, LocationAttr]:
     ours = _checksums(lines)
     records = map(json.loads, path.read_text().splitlines())
     nearest = min(records, key=lambda record: len(set(ours) ^ set(record["checksums"])))
-    table = [location_of(Source(*fields) for fields in group) for group in nearest["table"]]
-    matches = SequenceMatcher(None, nearest["checksums"][: len(nearest["locations"])], ours)
+    locations = read_sources(nearest)
+    matches = SequenceMatcher(None, nearest["checksums"][: len(locations)], ours)
     return {
-        new + step: table[nearest["locations"][old + step]]
+        new + step: locations[old + step]
         for old, new, length in matches.get_matching_blocks()
         for step in range(length)
     }

@@ -87,7 +87,7 @@ def _judge_together(verdict: Verdict, samples: Sequence[Sample]) -> None:
     """If one graph of them all fails, each is tried on its own."""
     model = Calls(verdict.entry, samples)
     try:
-        actual = stepwell.compile(model, model.inputs(), threads=1)(*model.inputs())
+        actual = stepwell.compile(model, model.inputs(), threads=1, cache=False)(*model.inputs())
     except Exception as error:
         if len(samples) > 1:
             for sample in samples:

@@ -45,7 +45,7 @@ class Weights(dict[str, np.ndarray]):
 
         def is_free(key: str) -> bool:
             known = self[key] if key in self else self.saved.get(key)
-            return known is None or _same_bits(known, array)
+            return known is None or same_bits(known, array)
 
         key = next(filter(is_free, chain([name], (f"{name}.{attempt}" for attempt in count(2)))))
         self.setdefault(key, array)
@@ -65,7 +65,7 @@ class Weights(dict[str, np.ndarray]):
         return self[value.owner.key.data] if isinstance(value.owner, graph.WeightOp) else None
 
 
-def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
     bits = f"u{a.itemsize}"
     return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))
 

@@ -1,5 +1,9 @@
 """LLVM's part: optimisation, instruction selection and the object file."""
 
+import re
+from collections.abc import Mapping
+from functools import cache
+
 import llvmlite.binding as llvm
 from llvmlite import ir
 
@@ -38,3 +42,37 @@ def object_file(llvm_ir: str, target: Target) -> bytes:
 def assembly(llvm_ir: str, target: Target) -> str:
     with llvm.create_context() as context, llvm.parse_assembly(llvm_ir, context) as parsed:
         return _machine(target).emit_assembly(parsed)
+
+
+@cache
+def portable_object_file(llvm_ir: str, target: Target) -> bytes:
+    """For any CPU of the target's architecture."""
+    with llvm.create_context() as context, _portable(llvm_ir, target, context) as parsed:
+        return _machine(target).emit_object(parsed)
+
+
+def linked_object_file(
+    llvm_ir: str, shared_ir: str, names: Mapping[str, str], target: Target
+) -> bytes:
+    """An object for a linker, with its symbols renamed by `names`.
+
+    Of `shared_ir` the linker keeps one copy for all objects, so that is compiled for any CPU.
+    """
+    with llvm.create_context() as context, llvm.parse_assembly(llvm_ir, context) as module:
+        shared = _portable(shared_ir, target, context)
+        for function in shared.functions:
+            if function.name in names:
+                function.linkage = "weak_any"
+        module.link_in(shared)
+        for old, new in names.items():
+            module.get_function(old).name = new
+        return _machine(target).emit_object(module)
+
+
+def _portable(llvm_ir: str, target: Target, context: llvm.ContextRef) -> llvm.ModuleRef:
+    oldest = "x86-64" if target.architecture == "x86_64" else "generic"
+    attributes = f'"target-cpu"="{oldest}" "target-features"=""'
+    text = re.sub(r"^(define [^{\n]*){", rf"\1{attributes} {{", llvm_ir, flags=re.M)
+    module = llvm.parse_assembly(text, context)
+    module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
+    return module

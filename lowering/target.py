@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -24,6 +26,10 @@ class Target:
     vector_registers: int
     cache_bytes: int
     """The size of one core's second-level cache."""
+
+    @property
+    def name(self) -> str:
+        return self.architecture if self.cpu == "generic" else self.cpu
 
     @property
     def has_fma(self) -> bool:
@@ -114,3 +120,15 @@ def named(name: str | None) -> Target:
             "or leave it out to compile for this CPU."
         )
     return NAMED_TARGETS[name]
+
+
+def several(names: object) -> list[Target]:
+    """From one name or a list of them."""
+    listed: Any = names if isinstance(names, list | tuple) else [names]
+    if not listed:
+        raise CompileError("The list of targets is empty. Leave it out to compile for this CPU.")
+    return list(dict.fromkeys(map(named, listed)))
+
+
+def fastest_first(targets: Iterable[Target]) -> list[Target]:
+    return sorted(targets, key=lambda x: (x.vector_bytes, len(x.features), x.name), reverse=True)

@@ -46,6 +46,10 @@ def from_torch(tensor: Any) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
+def as_numpy(result: Any) -> np.ndarray:
+    return result if isinstance(result, np.ndarray) else from_torch(result)
+
+
 def to_torch(array: np.ndarray) -> Any:
     torch = sys.modules["torch"]
     if array.dtype.names:
@@ -55,6 +59,14 @@ def to_torch(array: np.ndarray) -> Any:
 
 def dtype_name(dtype: np.dtype) -> str:
     return "bfloat16" if dtype == BFLOAT16 else str(dtype)
+
+
+def dtype_named(name: str) -> np.dtype:
+    return BFLOAT16 if name == "bfloat16" else np.dtype(name)
+
+
+def describe(input: Input) -> str:
+    return f"{input.name}: {dtype_name(input.dtype)}{input.shape_text}"
 
 
 def _from_tensor(value: Any, input: Input) -> np.ndarray:

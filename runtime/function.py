@@ -1,21 +1,22 @@
 """A compiled model as a Python callable. One call from Python is one native call."""
 
 import ctypes
+import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from ctypes import addressof
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from ..errors import ArtifactError, InputError
-from . import jit, pool
-from .arrays import BFLOAT16, as_array, like_inputs
+from . import artifact, jit, pickling, pool
+from .arrays import BFLOAT16, as_array, describe, like_inputs
 from .faults import FAULT_WORDS, Fault
-from .memory import address_of, allocate, first_byte
-from .signature import Signature
+from .memory import address_of, allocate, copy_of, first_byte
+from .program import Program
 from .trees import Leaf
 from .writes import require_writable, write_back
 
@@ -24,26 +25,6 @@ _NativeEntry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _MOST_REMEMBERED_SHAPES = 1024
 # The frame begins with the threads, the weights, the state, the arena, its size and the report.
 FIXED_WORDS = 6
-
-
-@dataclass(frozen=True)
-class Program:
-    """All that the compiler hands over."""
-
-    signature: Signature
-    code: bytes
-    """An object file with `stepwell_measure` and `stepwell_main`."""
-    weights: np.ndarray
-    state: np.ndarray
-    """The first values of the buffers that the model writes."""
-    requirements: Sequence[str]
-    """The message for each condition on the sizes."""
-    faults: Sequence[Fault]
-    """What each status from 1 on means."""
-    found_sizes: Sequence[str]
-    """The sizes that come from data, as the code reports them."""
-    missing_features: Sequence[str]
-    """What the code needs and this CPU lacks."""
 
 
 @dataclass(frozen=True)
@@ -70,9 +51,7 @@ class _Workspace:
         self.frame[3:5] = address_of(self.arena), arena_bytes
 
 
-def _one_at_a_time(main: Callable[[Any], int]) -> Callable[[Any], int]:
-    turn = threading.Lock()
-
+def _one_at_a_time(main: Callable[[Any], int], turn: "threading.Lock") -> Callable[[Any], int]:
     def locked(frame: Any) -> int:
         with turn:
             return main(frame)
@@ -80,15 +59,25 @@ def _one_at_a_time(main: Callable[[Any], int]) -> Callable[[Any], int]:
     return locked
 
 
+def _unpickle(program: tuple[Any, ...], threads: int | None, file: str | None) -> "Function":
+    """Pickles name this function."""
+    version, header, sections = program
+    return Function(pickling.unpickled(version, header, sections, file), threads, file=file)
+
+
 class Function:
     """Call it like the model. Several threads may, at once; with state, they take turns."""
 
     def __init__(
-        self, program: Program, threads: int | None, imports: Mapping[str, int] | None = None
+        self,
+        program: Program,
+        threads: int | None,
+        imports: Mapping[str, int] | None = None,
+        file: str | None = None,
     ) -> None:
-        self._program = program
+        self._program, self._build, self._file = program, program.build, file
         self._signature = program.signature
-        self._threads = threads or pool.usable_cores()
+        self._threads_asked, self._threads = threads, threads or pool.usable_cores()
         self._layouts: dict[tuple[tuple[int, ...], ...], _Layout] = {}
         self._idle: list[_Workspace] = []
         self._numbered_inputs = list(enumerate(program.signature.inputs))
@@ -99,16 +88,16 @@ class Function:
         )
         self._written = [n for n, input in enumerate(program.signature.inputs) if input.written]
         self._found = [n for n, output in enumerate(program.signature.outputs) if output.is_found]
-        self._state = allocate(len(program.state))
-        self._state[:] = program.state
+        self._state, self._turn = copy_of(program.state), threading.Lock()
         if not program.missing_features:
             entries = ["stepwell_measure", "stepwell_main"]
-            imports = {"stepwell_parallel": pool.parallel_entry(), **(imports or {})}
-            self._library = jit.link(program.code, entries, imports)
+            parallel = pool.parallel_entry(self._build.pool, self._build.pool_version)
+            imports = {"stepwell_parallel": parallel, **(imports or {})}
+            self._library = jit.link(self._build.code, entries, imports)
             self._measure: Callable[[Any], int] = _NativeEntry(self._library["stepwell_measure"])
             self._main: Callable[[Any], int] = _NativeEntry(self._library["stepwell_main"])
             if len(program.state):
-                self._main = _one_at_a_time(self._main)
+                self._main = _one_at_a_time(self._main, self._turn)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """A small model runs in the time of a few Python calls, so the usual case makes none."""
@@ -141,7 +130,7 @@ class Function:
             workspace.make_room(layout.arena_bytes)
         workspace.frame[FIXED_WORDS:] = words + layout.sizes
         while status := self._main(workspace.address):
-            self._recover(self._program.faults[status - 1], workspace, layout)
+            self._recover(self._build.faults[status - 1], workspace, layout)
         if self._found:
             self._take_found_outputs(workspace, outputs)
         self._idle.append(workspace)
@@ -151,10 +140,24 @@ class Function:
             return outputs[0]
         return signature.result.build(iter(like_inputs(outputs, leaves)))
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `stepwell.load`. State is saved as it was before the first call."""
+        artifact.save(self._program, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The copy is like a loaded function, and goes on from the present state."""
+        with self._turn:
+            present = replace(self._program, state=self._state.copy())
+        return _unpickle, (pickling.pickled(present), self._threads_asked, self._file)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(map(describe, self._signature.inputs))
+        return f"<Stepwell function ({inputs}) for {self._build.target}, {self._threads} thread(s)>"
+
     def _new_workspace(self, layout: _Layout) -> _Workspace:
         program, outputs = self._program, self._signature.outputs
         words = FIXED_WORDS + len(self._signature.inputs) + len(outputs) + len(layout.sizes)
-        found = len(program.found_sizes) + sum(1 + outputs[n].rank for n in self._found)
+        found = len(self._build.found_sizes) + sum(1 + outputs[n].rank for n in self._found)
         workspace = _Workspace(words, FAULT_WORDS + found)
         workspace.frame[:3] = self._threads, *map(address_of, (program.weights, self._state))
         return workspace
@@ -174,11 +177,11 @@ class Function:
         raise fault.error(workspace.report[:FAULT_WORDS], self._sizes_of(workspace, layout))
 
     def _sizes_of(self, workspace: _Workspace, layout: _Layout) -> dict[str, int]:
-        names = [*(size.name for size in self._signature.sizes), *self._program.found_sizes]
+        names = [*(size.name for size in self._signature.sizes), *self._build.found_sizes]
         return dict(zip(names, [*layout.sizes, *workspace.report[FAULT_WORDS:]], strict=False))
 
     def _take_found_outputs(self, workspace: _Workspace, outputs: list[np.ndarray]) -> None:
-        words = iter(workspace.report[FAULT_WORDS + len(self._program.found_sizes) :])
+        words = iter(workspace.report[FAULT_WORDS + len(self._build.found_sizes) :])
         for n in self._found:
             output = self._signature.outputs[n]
             offset, *shape = islice(words, 1 + output.rank)
@@ -187,17 +190,16 @@ class Function:
     def _lay_out(self, shapes: tuple[tuple[int, ...], ...]) -> _Layout:
         program, outputs = self._program, self._signature.outputs
         if program.missing_features:
-            raise ArtifactError(
-                f"This code needs {', '.join(program.missing_features)}, which this CPU lacks.\n"
-                "Compile without `target` to run it here."
-            )
+            raise ArtifactError(program.why_it_cannot_run)
         sizes = self._signature.solve(shapes)
-        results = np.empty(1 + len(program.requirements) + sum(o.rank for o in outputs), np.int64)
+        results = np.empty(
+            1 + len(self._build.requirements) + sum(o.rank for o in outputs), np.int64
+        )
         self._measure((ctypes.c_int64 * (1 + len(sizes)))(address_of(results), *sizes.values()))
 
         numbers = iter(results.tolist())
         arena_bytes = next(numbers)
-        for requirement in program.requirements:
+        for requirement in self._build.requirements:
             if next(numbers) < 0:
                 came = ", ".join(f"{size.name} = {value}" for size, value in sizes.items())
                 advice = f", but got {came}.\nCompile for these sizes separately." if came else "."

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-HUGE_PAGE = 2 << 20
+CACHE_LINE, PAGE, HUGE_PAGE = 64, 4096, 2 << 20
 first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
@@ -25,6 +25,12 @@ def allocate(size: int) -> np.ndarray:
         with suppress(OSError):  # only whole ones: the rest of a last one would be wasted
             pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
     return block[start : start + size]
+
+
+def copy_of(data: np.ndarray) -> np.ndarray:
+    block = allocate(len(data))
+    block[:] = data
+    return block
 
 
 def address_of(array: np.ndarray) -> int:

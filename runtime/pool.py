@@ -5,30 +5,49 @@ import math
 import os
 import platform
 import threading
-from functools import cache
+import zlib
 from pathlib import Path
+from typing import Any
 
+from ..errors import Error
 from . import jit
 
-_lock = threading.Lock()
+ENTRIES = "stepwell_parallel", "stepwell_forget_workers"
+_lock, _loaded = threading.Lock(), list[Any]()
 
 
-def parallel_entry() -> int:
-    """The address of `stepwell_parallel`. No thread starts until a kernel needs it."""
+def parallel_entry(code: bytes, version: int) -> int:
+    """The address of `stepwell_parallel`. No thread starts until a kernel needs it.
+
+    `code` is some version of pool.ll, compiled. If it is this one, that saves 25 ms.
+    """
     with _lock:
-        return _load()
+        if not _loaded:
+            source = source_for(platform.machine())
+            pool = jit.link(code if version == version_of(source) else source, ENTRIES, {})
+            jit.keep_forever(pool)
+            forget = ctypes.CFUNCTYPE(None)(pool["stepwell_forget_workers"])
+            os.register_at_fork(after_in_child=forget)
+            _loaded.append(pool)
+        return _loaded[0]["stepwell_parallel"]
 
 
-@cache
-def _load() -> int:
-    x86 = platform.machine() == "x86_64"
-    hint = "@llvm.x86.sse2.pause()" if x86 else "@llvm.aarch64.isb(i32 15)"
+def version_of(source: str) -> int:
+    return zlib.crc32(source.encode())
+
+
+def source_for(architecture: str) -> str:
+    hint = "@llvm.x86.sse2.pause()" if architecture == "x86_64" else "@llvm.aarch64.isb(i32 15)"
     source = Path(__file__).with_name("pool.ll").read_text()
-    source += f"define internal void @relax() nounwind {{ call void {hint} ret void }}"
-    pool = jit.link(source, ["stepwell_parallel", "stepwell_forget_workers"], {})
-    jit.keep_forever(pool)
-    os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(pool["stepwell_forget_workers"]))
-    return pool["stepwell_parallel"]
+    return source + f"define internal void @relax() nounwind {{ call void {hint} ret void }}"
+
+
+def check_threads(threads: object, error: type[Error]) -> None:
+    if threads is not None and (type(threads) is not int or threads < 1):
+        raise error(
+            f"threads must be a whole number from 1 up, but is {threads!r}. "
+            "Leave it out to use every core that this process may."
+        )
 
 
 def usable_cores() -> int:

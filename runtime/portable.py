@@ -1,15 +1,15 @@
 """A signature as plain data, for JSON. Reading it back needs none of the model's classes."""
 
-from collections import namedtuple
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from .arrays import BFLOAT16, dtype_name
+from ..errors import InputError
+from .arrays import dtype_name, dtype_named
 from .signature import DynamicAxis, Input, Output, Signature, Size
-from .trees import Branch, Constant, Leaf, Number, Tree
+from .stand_ins import Fields, named_tuple
+from .trees import Branch, Constant, Leaf, Number, Tree, tuple_of
 
 
 def to_plain(signature: Signature) -> dict[str, Any]:
@@ -37,31 +37,32 @@ def from_plain(plain: dict[str, Any]) -> Signature:
     )
 
 
-def tuple_of(children: Sequence[Tree]) -> Branch:
-    return Branch(tuple, children, None, list, tuple)
-
-
 def _typed(fields: dict[str, Any]) -> dict[str, Any]:
-    name = fields["dtype"]
-    return fields | {"dtype": BFLOAT16 if name == "bfloat16" else np.dtype(name)}
+    return fields | {"dtype": dtype_named(fields["dtype"])}
 
 
 def _plain_tree(tree: Tree) -> dict[str, Any]:
-    """A class that is a dictionary, as a Hugging Face output is, becomes a plain one."""
     if isinstance(tree, Leaf):
         return {"kind": "number" if isinstance(tree, Number) else "tensor"}
     if isinstance(tree, Constant):
+        if isinstance(tree.value, float):  # JSON has no infinity and no NaN
+            return {"kind": "float", "value": float.__repr__(tree.value)}
         return {"kind": "constant", "value": tree.value}
     plain: dict[str, Any] = {"children": list(map(_plain_tree, tree.children))}
-    if (keys := tree.keys or tree.fields) and not issubclass(tree.type, tuple):
-        return plain | {"kind": "dict", "keys": list(keys)}
-    if fields := getattr(tree.type, "__match_args__", None):  # a named tuple, or one of PyTorch's
-        return plain | {"kind": "named", "name": tree.type.__name__, "keys": list(fields)}
-    return plain | {"kind": {list: "list", dict: "dict"}.get(tree.type, "tuple"), "keys": []}
+    if tree.keys is not None:
+        return plain | {"kind": "dict", "keys": list(tree.keys)}
+    if tree.fields:
+        name = {"name": tree.name or tree.type.__name__, "keys": list(tree.fields)}
+        return plain | name | {"kind": "named" if issubclass(tree.type, tuple) else "fields"}
+    return plain | {"kind": "list" if tree.type is list else "tuple"}
+
+
+def _key(plain: Any) -> Any:
+    return tuple(map(_key, plain)) if isinstance(plain, list) else plain
 
 
 def _tree(plain: dict[str, Any]) -> Tree:
-    children, keys = list(map(_tree, plain.get("children", ()))), plain.get("keys", [])
+    children, keys = list(map(_tree, plain.get("children", ()))), _key(plain.get("keys", []))
     match plain["kind"]:
         case "tensor":
             return Leaf()
@@ -69,11 +70,37 @@ def _tree(plain: dict[str, Any]) -> Tree:
             return Number()
         case "constant":
             return Constant(plain["value"])
+        case "float":
+            return Constant(float(plain["value"]))
         case "dict":
             return Branch(dict, children, keys, list, lambda x: dict(zip(keys, x, strict=True)))
         case "named":
-            return Branch(tuple, children, None, list, namedtuple(plain["name"], keys)._make)
+            make = partial(named_tuple, plain["name"], keys)
+            return Branch(tuple, children, None, list, make, keys, plain["name"])
+        case "fields":
+            take = partial(_values_of, plain["name"], keys)
+            return Branch(
+                object,
+                children,
+                None,
+                take,
+                lambda x: Fields(zip(keys, x, strict=True)),
+                keys,
+                plain["name"],
+            )
         case "list":
             return Branch(list, children, None, list, list)
-        case _:
+        case "tuple":
             return tuple_of(children)
+        case unknown:
+            raise ValueError(f"a tree has no {unknown}")
+
+
+def _values_of(name: str, fields: Sequence[str], value: Any) -> list[Any]:
+    try:
+        return [value[x] if isinstance(value, Mapping) else getattr(value, x) for x in fields]
+    except (KeyError, AttributeError):
+        raise InputError(
+            f"Expected a {name}, or a mapping with the keys {list(fields)}, "
+            f"but got a {type(value).__name__} without them."
+        ) from None

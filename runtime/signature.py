@@ -1,13 +1,13 @@
 """What a compiled function takes and returns, and the checks on a call's arguments."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ..errors import InputError
-from .trees import Leaf, Tree
+from .trees import Leaf, Tree, leaves_of, tuple_of
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,27 @@ class Signature:
         are_tensors = all(isinstance(tree, Leaf) for tree in self.parameters.values())
         is_flat = are_tensors and list(self.positional) == list(self.parameters)
         return len(self.positional) if is_flat and self.positional else None
+
+    @property
+    def output_names(self) -> list[str]:
+        """For where there are no trees: `logits`, `hidden_states_1`, `output_0` or `output`."""
+        names: list[str] = []
+        for path, leaf in leaves_of(self.result):
+            if isinstance(leaf, Leaf):
+                is_named = path and isinstance(path[0], str) and path[0]
+                name = "_".join(map(str, path if is_named else ("output", *path)))
+                while name in names:
+                    name += "_"
+                names.append(name)
+        return names
+
+    def flattened(self) -> "Signature":
+        """It takes the inputs by position, and gives a tuple of the outputs."""
+        names = [str(n) for n in range(len(self.inputs))]
+        result = tuple_of([Leaf()] * len(self.outputs))
+        return replace(
+            self, parameters=dict.fromkeys(names, Leaf()), positional=names, result=result
+        )
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The value for each of `parameters`."""

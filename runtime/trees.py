@@ -61,6 +61,8 @@ class Branch:
     put_together: Callable[[list[Any]], Any]
     fields: Sequence[str] = ()
     """The names of the children, if the container is of another class and has any."""
+    name: str = ""
+    """That of the class that `type` stands in for."""
 
     def gather(self, value: Any, path: str, leaves: list[Any]) -> None:
         if self.keys is not None:
@@ -94,3 +96,19 @@ class Branch:
 
 
 Tree: TypeAlias = Leaf | Constant | Branch
+
+
+def tuple_of(children: Sequence[Tree]) -> Branch:
+    return Branch(tuple, children, None, list, tuple)
+
+
+def leaves_of(
+    tree: Tree, path: tuple[Any, ...] = ()
+) -> Iterator[tuple[tuple[Any, ...], Leaf | Constant]]:
+    """Each with the keys, fields and positions that lead to it."""
+    if not isinstance(tree, Branch):
+        yield path, tree
+        return
+    keys = tree.keys or tree.fields or range(len(tree.children))
+    for key, child in zip(keys, tree.children, strict=True):
+        yield from leaves_of(child, (*path, key))

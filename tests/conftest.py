@@ -1,7 +1,11 @@
 import gc
+import os
 
 import pytest
 import torch
+
+# A test compiles for itself, unless it is about the cache.
+os.environ["STEPWELL_CACHE_SIZE"] = "0"
 
 
 def pytest_collection_finish():

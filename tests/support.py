@@ -6,6 +6,7 @@ import re
 from collections import namedtuple
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -160,3 +161,12 @@ def assert_stages_parse_back(compiled, names=None):
 
 def count_kernels(compiled):
     return compiled.stages["plan-memory"].count("kernel.map")
+
+
+def file_behind(array):
+    """The file that this process has mapped at the array's address."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, *fields = line.split(maxsplit=5)
+        start, end = (int(address, 16) for address in span.split("-"))
+        if start <= array.ctypes.data < end:
+            return "".join(fields[4:])

@@ -20,7 +20,7 @@ def visit(name: str) -> bool:
     model, example = exhibit.model.eval(), exhibit.calls[0]
     shapes = {key: exhibit.axes.get(key) for key in example}
     start = time.perf_counter()
-    compiled = stepwell.compile(model, kwargs=example, dynamic_shapes=shapes)
+    compiled = stepwell.compile(model, kwargs=example, dynamic_shapes=shapes, cache=False)
     seconds = time.perf_counter() - start
 
     errors = []

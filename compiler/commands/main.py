@@ -43,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _explain(options: argparse.Namespace) -> None:
     # These take seconds to import, which --help should not.
     from ..driver import compile
-    from ..inspection.saving import check_writable
+    from ...runtime.files import check_writable
 
     if check_writable(options.output).resolve() == options.model.resolve():
         raise Error(f"The page would replace {options.model}. Give -o another name.")

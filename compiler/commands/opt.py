@@ -18,9 +18,9 @@ from ...dialects.graph import StoredOp
 from ...errors import CompileError, Error
 from ...lowering import target as targets
 from ...lowering.compilation import Compilation, Weights
+from ...runtime.files import check_writable, save_text
 from ..analysis.rounding import rounded
 from ..dump import MANIFEST, Dump
-from ..inspection.saving import check_writable, save_text
 from ..inspection.tables import printable, table
 from ..pipeline import PIPELINE
 from ..reading import Text, read_file

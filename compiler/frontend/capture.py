@@ -8,8 +8,8 @@ import warnings
 import zipfile
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -27,6 +27,7 @@ from .examples import AxisRequests, prepare_examples
 from .exporting import exports
 from .failures import explained
 from .functions import FunctionModule
+from .observation import Observation
 from .storage import addressed_inputs
 from .training import dropout_as_alias, refuse_training_modules, refuse_training_ops
 
@@ -36,9 +37,7 @@ _exporting = threading.RLock()
 
 @dataclass(frozen=True)
 class Captured:
-    program: ExportedProgram
     given_program: ExportedProgram
-    """Before it was decomposed."""
     module: torch.nn.Module | None
     """The model itself, unless it came already exported."""
     examples: list[Any] | None
@@ -51,6 +50,13 @@ class Captured:
     """The leaves that the model calls `as_strided` on."""
     arguments: tuple[tuple[Any, ...], dict[str, Any]] | None
     """The examples as they were given, by position and by name."""
+    observations: list[Observation] = field(default_factory=list)
+    """Each run of the model that the import has relied on."""
+
+    @cached_property
+    def program(self) -> ExportedProgram:
+        """Decomposed, which takes longer than the export."""
+        return _decompose(self.given_program)
 
 
 def captures(
@@ -67,9 +73,7 @@ def captures(
             )
         examples = model.example_inputs and pytree.tree_leaves(model.example_inputs)
         addressed = addressed_inputs(model)
-        yield Captured(
-            _decompose(model), model, None, examples, None, None, addressed, model.example_inputs
-        )
+        yield Captured(model, None, examples, None, None, addressed, model.example_inputs)
         return
 
     module = _as_module(model)
@@ -84,7 +88,6 @@ def captures(
                     "Compiled code sees only the input's own elements.\nPass a contiguous copy."
                 )
             yield Captured(
-                _decompose(program),
                 program,
                 module,
                 examples.leaves,

@@ -1,14 +1,11 @@
-"""Runs the model in PyTorch, and leaves it as it was."""
+"""What eager PyTorch gives, for `verify`."""
 
-import copy
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
-from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
+from torch.export.graph_signature import ConstantArgument, InputKind, TensorArgument
 from torch.utils import _pytree as pytree
 
 from ...errors import InputError
@@ -16,8 +13,7 @@ from ...runtime.arrays import from_torch
 from ...runtime.signature import Signature
 from .capture import Captured, tracing
 from .examples import own_copy
-from .exporting import unchanged
-from .stored import STATE_WRITES
+from .observation import run_model, writes_of
 
 
 def expected_of(
@@ -37,7 +33,7 @@ def expected_of(
     try:
         with tracing(), torch.compiler.set_stance("force_eager"):
             eager = captured.given_program.module() if model is None else model
-            values = run_model(eager, program, args, kwargs, inputs)
+            values = run_model(eager, writes_of(program), args, kwargs, inputs)
     except Exception as error:
         raise InputError(
             f"The model itself fails on these inputs, in PyTorch: {error!r}"
@@ -47,24 +43,3 @@ def expected_of(
         for spec, value in zip(specs.output_specs, values, strict=True)
         if not isinstance(spec.arg, ConstantArgument)
     ]
-
-
-def run_model(
-    model: torch.nn.Module, program: ExportedProgram, args: Any, kwargs: Any, inputs: dict[str, Any]
-) -> list[Any]:
-    """What the graph should give: the last value of all that is written, and then the results."""
-    specs = program.graph_signature.output_specs
-    writes = [(s.kind, s.target or "") for s in specs if s.kind is not OutputKind.USER_OUTPUT]
-    with unchanged(model):
-        for path, module in model.named_modules():  # the model writes to copies, which are dropped
-            for key, buffer in module._buffers.items():
-                module._buffers[key] = None if buffer is None else buffer.clone()
-            for key, parameter in module._parameters.items():
-                if (OutputKind.PARAMETER_MUTATION, f"{path}.{key}".lstrip(".")) in writes:
-                    module._parameters[key] = copy.deepcopy(parameter)
-        results = pytree.tree_leaves(model(*args, **kwargs))
-        written = [
-            attrgetter(name)(model) if kind in STATE_WRITES else inputs[name]
-            for kind, name in writes
-        ]
-    return written + results

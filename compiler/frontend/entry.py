@@ -1,7 +1,7 @@
 """The frontend's steps, in order."""
 
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,22 +20,38 @@ from .sizes import Sizes
 from .trial import Trial
 
 
-def import_model(
-    model: Any,
-    args: Any,
-    kwargs: Mapping[str, Any] | None,
-    dynamic_shapes: Any,
-    compilation: Compilation,
-) -> tuple[ModuleOp, Signature, Captured]:
-    misfits: list[_Candidate] = []
+class Exports:
+    """The graphs of a model, the most general first. Each is made once, when it is asked for."""
+
+    def __init__(self, graphs: Iterator[Captured]) -> None:
+        self._graphs, self.made = graphs, list[Captured]()
+        self.is_exhausted = False
+
+    def __iter__(self) -> Iterator[Captured]:
+        yield from self.made
+        for captured in self._graphs:
+            self.made.append(captured)
+            yield captured
+        self.is_exhausted = True
+
+
+@contextmanager
+def exported(
+    model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+) -> Iterator[Exports]:
     with tracing(), closing(captures(model, args, kwargs, dynamic_shapes)) as graphs:
-        for captured in graphs:
-            chosen = _import(captured, compilation.weights)
-            if chosen.takes_the_examples:
-                break
-            misfits.append(chosen)
-        else:
-            chosen = misfits[0]
+        yield Exports(graphs)
+
+
+def import_best(exports: Exports, compilation: Compilation) -> tuple[ModuleOp, Signature, Captured]:
+    misfits: list[_Candidate] = []
+    for captured in exports:
+        chosen = _import(captured, compilation.weights)
+        if chosen.takes_the_examples:
+            break
+        misfits.append(chosen)
+    else:
+        chosen = misfits[0]
     compilation.remarks += chosen.remarks
     return ModuleOp([chosen.function]), chosen.signature, chosen.captured
 
@@ -50,7 +66,7 @@ class _Candidate:
 
 
 def _import(captured: Captured, weights: Weights) -> _Candidate:
-    interface = Interface(captured)
+    interface = Interface(captured, captured.program)
     sizes = Sizes(captured, interface.inputs)
     function, guards = import_graph(captured.program, interface.inputs, sizes, weights)
     trial = Trial(captured, interface.inputs, sizes)

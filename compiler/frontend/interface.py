@@ -1,11 +1,13 @@
 """Describes the exported program's arguments and results in the runtime's terms."""
 
 import inspect
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
+from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 from torch.utils import _pytree as pytree
 from xdsl.ir import SSAValue
@@ -15,7 +17,7 @@ from ...dialects.index import Expr
 from ...dialects.tensor import shape_of, type_of
 from ...errors import CompileError, InputError
 from ...runtime.signature import DynamicAxis, Input, Signature, Size
-from ...runtime.trees import Branch, Constant, Leaf, Number, Tree
+from ...runtime.trees import Branch, Constant, Leaf, Number, Tree, leaves_of
 from ..assembly import outputs_of
 from .capture import Captured
 from .inputs import TensorInput
@@ -23,8 +25,7 @@ from .sizes import Sizes, as_affine
 
 
 class Interface:
-    def __init__(self, captured: Captured) -> None:
-        program = captured.program
+    def __init__(self, captured: Captured, program: ExportedProgram) -> None:
         call = program.module_call_graph[0].signature
         assert call is not None
         args, kwargs = call.in_spec.children()
@@ -73,6 +74,13 @@ class Interface:
             self._parameters, self._positional, inputs, list(named.values()), result, outputs
         )
 
+    def with_own_classes(self, saved: Signature) -> Signature:
+        """A signature that comes from a file has stand-ins for the model's containers."""
+        result = _tree(self._out_spec, (leaf for _, leaf in leaves_of(saved.result)))
+        return replace(
+            saved, parameters=self._parameters, positional=self._positional, result=result
+        )
+
 
 def _positional(captured: Captured, names: Sequence[str], count: int) -> list[str]:
     """Examples that came by name may come by position later, if the model allows that."""
@@ -115,13 +123,23 @@ def _tree(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
 
     children = [_tree(child, leaves) for child in spec.children()]
     keys = context if spec.type in (dict, OrderedDict) else None
+    keys = context[1] if spec.type is defaultdict else keys
     kind = spec.type if isinstance(spec.type, type) else context  # a named tuple's class
-    is_named = isinstance(context, list) and [*map(type, context)] == [str] * len(children)
 
     def put_together(items: list[Any]) -> Any:
         return node.unflatten_fn(items, context)
 
-    return Branch(kind, children, keys, take_apart, put_together, context if is_named else ())
+    return Branch(kind, children, keys, take_apart, put_together, _fields(kind, context, children))
+
+
+def _fields(kind: type, context: Any, children: Sequence[Tree]) -> Sequence[str]:
+    """A dataclass lists those that are not None first, and a Hugging Face output only those."""
+    first = context[0] if isinstance(context, list) and context else None
+    declared = getattr(kind, "__match_args__", None) if issubclass(kind, tuple) else None
+    for names in (declared, context, first):
+        if isinstance(names, list | tuple) and [*map(type, names)] == [str] * len(children):
+            return names
+    return ()
 
 
 def _paths(tree: Tree, path: str) -> Iterator[str]:

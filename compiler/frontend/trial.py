@@ -11,20 +11,20 @@ from typing import Any
 
 import torch
 from torch.fx import Interpreter, Node
-from torch.utils import _pytree as pytree
 
 from ...dialects.index import Var
 from ...dialects.source import Source
 from .calls import Unsupported
 from .capture import Captured
-from .eager import run_model
 from .examples import resized
 from .inputs import TensorInput
 from .locations import source_of
+from .observation import observe, writes_of
 from .sizes import Sizes, as_affine
 
 # Of the largest output. Decomposed operators round differently, and a deep model adds that up.
 _SURELY_ROUNDING, _PERHAPS_ROUNDING = 1e-5, 1e-3
+_FAILS = "PyTorch fails at that size"
 
 
 class Differs(Exception):
@@ -73,8 +73,6 @@ class Trial:
                 resized(leaves[input.leaf], [max(int(n), 0) for n in shape])
             )
 
-        assert program.call_spec.in_spec is not None
-        args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
         checker = _ShapeChecker(program.graph_module, sizes, values)
         try:
             with torch.no_grad():
@@ -82,13 +80,15 @@ class Trial:
                 specs = program.graph_signature.input_specs
                 operands = [stored[spec.target] if spec.target else next(given) for spec in specs]
                 results = checker.run(*operands, enable_io_processing=False)
-                if captured.module is None:
-                    return 0, checker.source
-                by_name = {input.node.name: leaves[input.leaf] for input in inputs}
-                expected = run_model(captured.module, program, args, kwargs, by_name)
         except Exception as error:  # whatever goes wrong at size 1 is a reason to leave it out
-            why = error.why if isinstance(error, Differs) else "PyTorch fails at that size"
+            why = error.why if isinstance(error, Differs) else _FAILS
             raise Differs(why, checker.source) from error
+        if captured.module is None:
+            return 0, checker.source
+        expected, observation = observe(captured.module, program, writes_of(program), leaves)
+        captured.observations.append(observation)
+        if expected is None:
+            raise Differs(_FAILS, checker.source)
         errors = map(_error, results, expected) if len(results) == len(expected) else [math.inf]
         return max(errors, default=0), checker.source
 

@@ -3,7 +3,7 @@
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,13 +23,13 @@ class Origin:
         arguments: tuple[tuple[Any, ...], dict[str, Any]] | None,
         dynamic_shapes: Any,
         steps: Sequence[Step],
-        weights: Mapping[str, np.ndarray],
+        weights: Iterable[np.ndarray],
     ) -> None:
         self.arguments, self.dynamic_shapes, self.steps = arguments, dynamic_shapes, steps
         held: Any = Path(model).absolute() if isinstance(model, str | os.PathLike) else model
         self.model: Callable[[], Any] = lambda: held
         """Gives None once the model has been freed."""
-        if sum(weight.nbytes for weight in weights.values()) > LARGEST_MODEL_KEPT:
+        if sum(weight.nbytes for weight in weights) > LARGEST_MODEL_KEPT:
             with suppress(TypeError):  # such as a path, which holds no weights
                 self.model = (weakref.WeakMethod if inspect.ismethod(held) else weakref.ref)(held)
 

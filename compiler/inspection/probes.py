@@ -10,11 +10,10 @@ from xdsl.dialects.builtin import ModuleOp
 from ...dialects.index import Var
 from ...lowering import machine_code, to_llvm
 from ...lowering.target import Target
-from ...runtime.arrays import as_array, from_torch
-from ...runtime.function import Function, Program
-from ...runtime.portable import tuple_of
+from ...runtime.arrays import as_array, as_numpy
+from ...runtime.function import Function
+from ...runtime.program import Program
 from ...runtime.signature import Signature
-from ...runtime.trees import Leaf
 
 
 def inputs_of(
@@ -31,20 +30,15 @@ def sizes_of(signature: Signature, inputs: Sequence[np.ndarray]) -> dict[Var, in
 def with_probes(program: Program, loops: ModuleOp, target: Target) -> Program:
     """A second build. The usual one has no probes, and so pays nothing for them."""
     llvm_ir = machine_code.optimise(to_llvm.translate(loops, target, probed=True), target)
-    return replace(program, code=machine_code.object_file(llvm_ir, target))
+    build = replace(program.build, code=machine_code.object_file(llvm_ir, target))
+    return replace(program, builds=[build])
 
 
 class Rehearsal(Function):
     """Each run starts from the same state, and from copies of the inputs that the model writes."""
 
     def __init__(self, program: Program, threads: int, probe: int | None = None) -> None:
-        names = [str(n) for n in range(len(program.signature.inputs))]
-        flat = replace(
-            program.signature,
-            parameters=dict.fromkeys(names, Leaf()),
-            positional=names,
-            result=tuple_of([Leaf()] * len(program.signature.outputs)),
-        )
+        flat = program.signature.flattened()
         imports = None if probe is None else {to_llvm.PROBE: probe}
         super().__init__(replace(program, signature=flat), threads, imports)
 
@@ -58,7 +52,7 @@ class Rehearsal(Function):
         return [x.copy() if n in self._written else x for n, x in enumerate(inputs)]
 
     def results(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [x if isinstance(x, np.ndarray) else from_torch(x) for x in self(*inputs)]
+        return list(map(as_numpy, self(*inputs)))
 
     def last_sizes(self, inputs: Sequence[np.ndarray]) -> dict[Var, int]:
         """Those of the last run, with the ones that it found."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...dialects.index import Var
-from .saving import save_text
+from ...runtime.files import save_text
 from .tables import table
 
 _HEADINGS = "# kernel calls ms share GFLOP/s GB/s source module"

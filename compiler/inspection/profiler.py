@@ -12,8 +12,8 @@ from ...dialects.index import Expr, Var
 from ...errors import Error
 from ...lowering.to_llvm import PROBE
 from ...runtime import jit
-from ...runtime.function import Program
 from ...runtime.memory import address_of
+from ...runtime.program import Program
 from .kernels import operator_of
 from .probes import Rehearsal, with_probes
 from .profile import Event, KernelProfile, Profile

@@ -28,6 +28,8 @@ class Record:
     target: Target
     origin: Origin | None
     """None for a function that was compiled from a stage."""
+    is_reused: bool = False
+    """Whether it came from the cache."""
 
     @property
     def plan_stage(self) -> Stage | None:

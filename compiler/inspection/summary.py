@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from html import escape
 
-from ...runtime.arrays import dtype_name
-from ...runtime.function import Program
+from ...runtime.arrays import describe, dtype_name
+from ...runtime.program import Program
 from .record import Record
 from .tables import printable, table
 
@@ -29,7 +29,7 @@ class Summary:
 def summarise(program: Program, threads: int, record: Record) -> Summary:
     """From the text of the stages, since parsing one would keep a prompt waiting."""
     signature, applied = program.signature, sum(remark.applied for remark in record.remarks)
-    inputs = (f"{x.name}: {dtype_name(x.dtype)}{x.shape_text}" for x in signature.inputs)
+    inputs = map(describe, signature.inputs)
     sizes = (f"{size.name} in {size.least} to {size.most or 'inf'}" for size in signature.sizes)
     first, loops = (record.stages[name].listing for name in ("import", "expand-math"))
     operators = sum(n for name, n in first.op_counts.items() if name.startswith("aten."))
@@ -49,7 +49,9 @@ def summarise(program: Program, threads: int, record: Record) -> Summary:
         "arena": arena
         and (_in_units(int(arena[1])) if arena[1].isdigit() else f"{arena[1]} bytes"),
         "target": f"{record.target.cpu} ({record.target.architecture}), {threads} thread(s)",
-        "compiled in": f"{sum(stage.seconds for stage in record.stages.values()):.1f} s",
+        "also for": ", ".join(x.target for x in program.builds if x is not program.build),
+        "compiled in": f"{sum(stage.seconds for stage in record.stages.values()):.1f} s"
+        + ", and taken from the cache" * record.is_reused,
     }
     return Summary(record.name, [(name, text) for name, text in facts.items() if text])
 

@@ -24,11 +24,11 @@ from ...lowering.expand_math import ExpandMath
 from ...lowering.homes import is_found
 from ...lowering.plan_memory import padded_bytes
 from ...lowering.to_loops import is_run
-from ...runtime.function import Program
 from ...runtime.memory import address_of
+from ...runtime.program import Program
 from ..assembly import lay_out
 from ..frontend.eager import expected_of
-from ..frontend.entry import import_model
+from ..frontend.entry import exported, import_best
 from ..listing import first_line_of, print_module
 from ..pipeline import Step
 from ..reference.graph import Evaluator, Stopped
@@ -68,9 +68,8 @@ def verify(
     inputs = inputs_of(program.signature, args, kwargs)
     verifier = _Verifier(program, threads, record, inputs)
     examples = origin.arguments or ((), None)
-    module, _, captured = import_model(
-        model, *examples, origin.dynamic_shapes, verifier.compilation
-    )
+    with exported(model, *examples, origin.dynamic_shapes) as exports:
+        module, _, captured = import_best(exports, verifier.compilation)
     if print_module(module) != record.stages["import"].listing.text:
         raise Error(_CHANGED)
     expected = expected_of(captured, program.signature, args, kwargs)
@@ -120,7 +119,8 @@ class _Verifier:
 
         plan = graph.FuncOp.of(module.clone())
         to_loops.apply(self.compilation, module)
-        if not np.array_equal(lay_out(module, "weights", weights), self.program.weights):
+        block = lay_out(module, "weights", weights)  # those for other targets follow
+        if not np.array_equal(block, self.program.weights[: len(block)]):
             raise Error(_CHANGED)
         state, plain = lay_out(module, "state", weights), module.clone()
         ExpandMath(keep_libm=True).apply(self.compilation, plain)

@@ -1,0 +1,63 @@
+"""`f.export_c`."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+from ...errors import ArtifactError
+from ...lowering import machine_code
+from ...lowering.target import Target
+from ...runtime import artifact, pool
+from ...runtime.files import replacing
+from ...runtime.program import Program
+from .header import Symbols, header_of
+
+
+def check_c_name(name: object) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,99}", name):
+        raise ArtifactError(
+            f"{name!r} cannot begin the names in a C header.\n"
+            "Use up to 100 letters, digits and underscores, with a letter first."
+        )
+
+
+def check_one_target(count: int) -> None:
+    if count > 1:
+        raise ArtifactError(
+            "An object file holds the code for one target.\n"
+            "Compile for each by itself, and export them under different names."
+        )
+
+
+def export(
+    program: Program, llvm_ir: str, target: Target, folder: str | os.PathLike[str], name: str
+) -> None:
+    check_c_name(name)
+    check_one_target(len(program.builds))
+    stem = _made(folder) / name
+    # Each file names the others by a digest, so that those of two exports cannot be mixed.
+    placement = artifact.save(program, stem.with_suffix(".weights"))
+    workers = pool.source_for(target.architecture)
+    ours, pools = (hashlib.sha256(x).hexdigest()[:8] for x in (placement.prefix, workers.encode()))
+    names = {entry: f"{entry}_{pools}" for entry in pool.ENTRIES}
+    names |= {f"stepwell_{entry}": f"{name}_{entry}_{ours}" for entry in ("measure", "main")}
+    symbols = Symbols(*(names[f"stepwell_{x}"] for x in ("measure", "main", "forget_workers")))
+    contents = {
+        ".o": machine_code.linked_object_file(llvm_ir, workers, names, target),
+        ".h": header_of(program, name, symbols, placement).encode(),
+    }
+    for suffix, data in contents.items():
+        with replacing(stem.with_suffix(suffix), ArtifactError) as file:
+            file.write(data)
+
+
+def _made(folder: object) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise ArtifactError(f"Expected the path of a folder, but got a {type(folder).__name__}.")
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        why = getattr(error, "strerror", error)
+        raise ArtifactError(f"Cannot make the folder {folder}: {why}.") from error
+    return Path(folder)

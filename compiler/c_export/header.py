@@ -1,0 +1,138 @@
+"""Fills in template.h. A name from the model becomes an identifier or a string, never code."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from string import Template
+
+import numpy as np
+
+from ...runtime.arrays import dtype_name
+from ...runtime.container import Placement
+from ...runtime.faults import FAULT_WORDS
+from ...runtime.program import Program
+from ...runtime.signature import DynamicAxis, Input, Size
+from .cpuid import places_of
+
+_TYPES = {"float32": "float", "float64": "double", "bool": "bool"}
+_TYPES |= dict.fromkeys(("float16", "bfloat16"), "uint16_t")
+
+
+@dataclass(frozen=True)
+class Symbols:
+    measure: str
+    main: str
+    forget_workers: str
+
+
+def header_of(program: Program, name: str, symbols: Symbols, placement: Placement) -> str:
+    signature, build = program.signature, program.build
+    sizes = dict(
+        zip(signature.sizes, _members("n", (x.name for x in signature.sizes)), strict=True)
+    )
+    inputs = list(
+        zip(signature.inputs, _members("in", (x.name for x in signature.inputs)), strict=True)
+    )
+    outputs = list(zip(signature.outputs, _members("out", signature.output_names), strict=True))
+    ranks = sum(output.rank for output in signature.outputs)
+    lists = {
+        "input_members": [
+            *(f"int64_t {member}; /* {_range_of(size)} */" for size, member in sizes.items()),
+            *(_input_member(input, member, sizes) for input, member in inputs),
+        ]
+        or ["char unused;"],
+        "output_members": [
+            f"struct {{ {_type_of(x.dtype)} *data; int64_t shape[{x.rank or 1}]; }} {member};"
+            f" /* {dtype_name(x.dtype)} of rank {x.rank} */"
+            for x, member in outputs
+        ]
+        or ["char unused;"],
+        "sizes": [
+            f'{{in->{member}, {size.least}, {size.most or "INT64_MAX"}, "{member}"}},'
+            for size, member in sizes.items()
+        ],
+        "inputs": [f'{{in->{x}, {int(0 in input.shape)}, "{x}"}},' for input, x in inputs],
+        "outputs": [
+            f"{{NULL, out->{member}.shape, {x.rank}, {x.dtype.itemsize}, {int(x.is_found)}}},"
+            for x, member in outputs
+        ],
+        "hand_over": [
+            f"out->{member}.data = ({_type_of(x.dtype)} *)outputs[{n}].data;"
+            for n, (x, member) in enumerate(outputs)
+        ],
+        "release": [f"free(out->{member}.data);" for _, member in outputs],
+        "requirements": [f"{_string(text)}," for text in build.requirements],
+        "faults": [f"{{'{x.cause[0]}', {_string(x.message)}}}," for x in build.faults],
+        "features": [
+            f'{{"{feature}", {leaf}u, {subleaf}, {register}, {bit}}},'
+            for feature, (leaf, subleaf, register, bit) in places_of(build.needs.features).items()
+        ],
+    }
+    facts = {
+        "name": name,
+        "target": build.target,
+        "prefix": _string(placement.prefix),
+        "file_bytes": placement.file_bytes,
+        "weights_start": placement.starts["weights"],
+        "weights_bytes": len(program.weights),
+        "weights_crc": placement.checksums["weights"],
+        "state_start": placement.starts["state"],
+        "state_bytes": len(program.state),
+        "state_crc": placement.checksums["state"],
+        "size_count": len(sizes),
+        "input_count": len(inputs),
+        "output_count": len(outputs),
+        "requirement_count": len(build.requirements),
+        "rank_sum": ranks,
+        "found_start": FAULT_WORDS + len(build.found_sizes),
+    }
+    text = Template(Path(__file__).with_name("template.h").read_text()).safe_substitute(
+        facts | asdict(symbols)
+    )
+    # A line with only `@list` becomes one for each item. Last, since it adds users' text.
+    return re.sub(
+        r"^( *)@(\w+)\n",
+        lambda x: "".join(f"{x[1]}{item}\n" for item in lists[x[2]]),
+        text,
+        flags=re.M,
+    )
+
+
+def _members(prefix: str, names: Iterable[str]) -> list[str]:
+    """The prefix keeps a name from being a keyword or a macro."""
+    members: list[str] = []
+    for name in names:
+        member = "_".join([prefix, *re.findall(r"[A-Za-z0-9]+", name)])
+        while member in members:
+            member += "_"
+        members.append(member)
+    return members
+
+
+def _input_member(input: Input, member: str, sizes: Mapping[Size, str]) -> str:
+    shape = ", ".join(_extent(axis, sizes) for axis in input.shape)
+    qualifier, note = ("", ", written in place") if input.written else ("const ", "")
+    comment = f"/* {dtype_name(input.dtype)}[{shape}]{note} */"
+    return f"{qualifier}{_type_of(input.dtype)} *{member}; {comment}"
+
+
+def _extent(axis: int | DynamicAxis, sizes: Mapping[Size, str]) -> str:
+    if isinstance(axis, int):
+        return str(axis)
+    return str(replace(axis, size=replace(axis.size, name=sizes[axis.size])))
+
+
+def _range_of(size: Size) -> str:
+    return f"{size.least} or more" if size.most is None else f"{size.least} to {size.most}"
+
+
+def _type_of(dtype: np.dtype) -> str:
+    return _TYPES.get(name := dtype_name(dtype), f"{name}_t")
+
+
+def _string(text: str | bytes) -> str:
+    """Two question marks could begin a trigraph."""
+    data = text.encode(errors="backslashreplace") if isinstance(text, str) else text
+    plain = (chr(x) if 32 <= x < 127 and chr(x) not in '"\\?' else f"\\{x:03o}" for x in data)
+    return f'"{"".join(plain)}"'

@@ -1,0 +1,1 @@
+"""Keeps the results of compilations for later processes."""

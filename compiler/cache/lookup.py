@@ -1,0 +1,152 @@
+"""Finds an earlier compilation of the same model, and proves that it is the same.
+
+The key is the exported graph with its weights, the options and the compiler. Two things can still
+differ under one key: the graphs that export gives if the first does not fit, and what the model
+does at sizes that export has not traced. An entry holds the evidence of both, and a hit gathers it
+again.
+"""
+
+import hashlib
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...errors import ArtifactError
+from ...lowering.compilation import Remark
+from ...lowering.target import Target
+from ...runtime import artifact
+from ...runtime.arrays import dtype_name, dtype_named
+from ...runtime.memory import copy_of
+from ...runtime.program import Program
+from ..frontend.capture import Captured
+from ..frontend.entry import Exports
+from ..frontend.fingerprint import fingerprint
+from ..frontend.interface import Interface
+from ..frontend.observation import Observation
+from ..pipeline import Step
+from ..stages import Stage
+from . import transcript
+from .folder import Folder
+
+
+@dataclass(frozen=True)
+class Hit:
+    captured: Captured
+    program: Program
+    stages: Mapping[str, Stage]
+    remarks: Sequence[Remark]
+
+
+class Lookup:
+    """One compilation's use of the cache: `find`, and after a miss, `witness` and `keep`."""
+
+    def __init__(
+        self, folder: Folder | None, targets: Sequence[Target], steps: Sequence[Step]
+    ) -> None:
+        self._folder, self._targets, self._steps = folder, targets, steps
+        self._key: str | None = None
+        self._first: str | None = None
+        self._evidence: dict[str, Any] = {}
+        self._trial_inputs: dict[str, bytes] = {}
+
+    def find(self, exports: Exports) -> Hit | None:
+        if self._folder is None or (first := fingerprint(next(iter(exports)))) is None:
+            return None
+        targets = [
+            vars(x) | {"features": sorted(x.features), "triple": x.triple} for x in self._targets
+        ]
+        facts = first, targets, [step.name for step in self._steps], _COMPILER
+        self._first, self._key = first, hashlib.sha256(repr(facts).encode()).hexdigest()
+        if (entry := self._folder.read(self._key)) is None:
+            return None
+        header, sections = entry
+        if (captured := self._confirm(header["evidence"], sections, exports)) is None:
+            return None
+        program = artifact.put_together(header, sections)
+        signature = Interface(captured, captured.given_program).with_own_classes(program.signature)
+        # Once it is copied, nothing that happens to the entry can reach the function.
+        program = replace(program, signature=signature, weights=copy_of(program.weights))
+        return Hit(
+            captured, program, *transcript.unpacked(sections["transcript"], self._targets[0])
+        )
+
+    def witness(self, exports: Exports, chosen: Captured) -> None:
+        """Note what the import has relied on, so that the graphs can be freed."""
+        if self._key is None:
+            return
+        fingerprints = list(self._fingerprints(exports.made))
+        if None in fingerprints:
+            self._key = None
+        self._evidence = {
+            "fingerprints": fingerprints + [None] * exports.is_exhausted,
+            "observations": [list(map(self._plain, x.observations)) for x in exports.made],
+            "chosen": [x is chosen for x in exports.made].index(True),
+        }
+
+    def keep(
+        self, program: Program, stages: Mapping[str, Stage], remarks: Sequence[Remark]
+    ) -> None:
+        if self._folder is None or self._key is None:
+            return
+        with suppress(ArtifactError):  # its signature cannot be saved
+            header, sections = artifact.taken_apart(program)
+            more = {"transcript": transcript.packed(stages, remarks), **self._trial_inputs}
+            self._folder.write(self._key, header | {"evidence": self._evidence}, more | sections)
+
+    def _fingerprints(self, graphs: Sequence[Captured]) -> Iterator[str | None]:
+        yield self._first
+        yield from map(fingerprint, graphs[1:])
+
+    def _confirm(
+        self, evidence: Mapping[str, Any], sections: Mapping[str, np.ndarray], exports: Exports
+    ) -> Captured | None:
+        graphs = list(islice(exports, len(evidence["fingerprints"])))
+        fingerprints = list(self._fingerprints(graphs))
+        if (
+            None in fingerprints
+            or fingerprints + [None] * exports.is_exhausted != evidence["fingerprints"]
+        ):
+            return None
+        for graph, observations in zip(graphs, evidence["observations"], strict=True):
+            for plain in observations:
+                assert graph.module is not None and graph.examples is not None
+                observation = _observation(plain, sections)
+                if not observation.is_repeated(graph.module, graph.given_program, graph.examples):
+                    return None
+        return graphs[evidence["chosen"]]
+
+    def _plain(self, observation: Observation) -> dict[str, Any]:
+        inputs = []
+        for leaf, array in observation.inputs.items():
+            self._trial_inputs[name := f"input {len(self._trial_inputs)}"] = array.tobytes()
+            inputs.append((leaf, name, dtype_name(array.dtype), array.shape))
+        return vars(observation) | {"inputs": inputs}
+
+
+def _observation(plain: Mapping[str, Any], sections: Mapping[str, np.ndarray]) -> Observation:
+    inputs = {
+        leaf: sections[name].view(dtype_named(dtype)).reshape(shape)
+        for leaf, name, dtype, shape in plain["inputs"]
+    }
+    return Observation(inputs, plain["writes"], plain["digest"])
+
+
+def _compiler() -> tuple[object, ...]:
+    """The source itself, since a checkout changes more often than its version number."""
+    root, source = Path(__file__).parents[2], hashlib.sha256()
+    for part in ("compiler", "dialects", "lowering", "runtime"):
+        for file in sorted((root / part).rglob("*.py")):
+            source.update(file.read_bytes())
+    libraries = map(version, ("torch", "xdsl", "llvmlite", "numpy"))
+    return source.hexdigest(), *libraries, sys.version_info[:2]
+
+
+# Taken on import. A process that outlives an upgrade still runs the compiler that it began with.
+_COMPILER = _compiler()

@@ -1,0 +1,66 @@
+"""A program as the header and the sections of a `.stepwell` file."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from ..errors import ArtifactError
+from . import container, portable
+from .cpu import Needs
+from .faults import Fault
+from .files import replacing
+from .program import Build, Program
+
+WEIGHTS = "weights"
+
+
+def save(program: Program, path: str | os.PathLike[str]) -> container.Placement:
+    parts = taken_apart(program)
+    with replacing(path, ArtifactError) as file:
+        return container.write(file, *parts)
+
+
+def open_file(path: str | os.PathLike[str], verify: bool) -> Program:
+    parts = container.read(container.mapped(path), str(path), () if verify else [WEIGHTS])
+    with container.understanding(str(path)):
+        return put_together(*parts)
+
+
+def taken_apart(program: Program) -> tuple[dict[str, Any], dict[str, Any]]:
+    signature = portable.to_plain(program.signature)
+    try:
+        json.dumps(signature, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise ArtifactError(
+            f"A key among the model's arguments or results cannot be saved: {error}.\n"
+            "Use strings, numbers and tuples of them as keys."
+        ) from None
+    codes, builds = {}, list(map(asdict, program.builds))
+    for n, build in enumerate(builds):
+        for part in ("code", "pool"):
+            codes[f"{part} {n}"], build[part] = build[part], f"{part} {n}"
+    header = {"signature": signature, "builds": builds}
+    return header, {**codes, "state": program.state, WEIGHTS: program.weights}
+
+
+def put_together(header: Mapping[str, Any], sections: Mapping[str, np.ndarray]) -> Program:
+    def build(plain: Mapping[str, Any]) -> Build:
+        return Build(
+            plain["target"],
+            Needs(**plain["needs"]),
+            bytes(sections[plain["code"]]),
+            bytes(sections[plain["pool"]]),
+            plain["pool_version"],
+            plain["requirements"],
+            [Fault(**fault) for fault in plain["faults"]],
+            plain["found_sizes"],
+        )
+
+    if not (builds := list(map(build, header["builds"]))):
+        raise ValueError("there is no code")
+    signature = portable.from_plain(header["signature"])
+    return Program(signature, builds, sections[WEIGHTS], sections["state"].copy())

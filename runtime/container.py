@@ -1,0 +1,161 @@
+"""The frame of a `.stepwell` file: a prefix, a header in JSON, and sections of bytes.
+
+docs/format.md describes it.
+"""
+
+import json
+import mmap
+import os
+import stat
+import struct
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ..errors import ArtifactError
+from .checksum import crc32
+from .memory import CACHE_LINE, HUGE_PAGE, PAGE
+
+MAGIC, VERSION = b"STEPWELL", 1
+# The magic, the version, the header's length, the file's length and the header's checksum.
+# The prefix is these and their own checksum, in every version.
+_FIELDS, _CHECKSUM = struct.Struct("<8sIIQI"), struct.Struct("<I")
+_PREFIX_BYTES = _FIELDS.size + _CHECKSUM.size
+_REMEDY = "Copy the file again, or compile and save the model again."
+
+
+@dataclass(frozen=True)
+class _Section:
+    name: str
+    bytes: int
+    alignment: int
+    crc32: int
+
+    def start_after(self, end: int) -> int:
+        return end + -end % self.alignment
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where everything is in a file, for a reader that has no JSON."""
+
+    prefix: bytes
+    """Its checksums cover all the rest, so it tells one file from another."""
+    file_bytes: int
+    starts: Mapping[str, int]
+    checksums: Mapping[str, int]
+
+
+def write(file: BinaryIO, header: Mapping[str, Any], contents: Mapping[str, Any]) -> Placement:
+    """Each of `contents` is bytes, or an array of them."""
+    sections = [
+        _Section(name, len(data), _alignment(len(data)), crc32(data))
+        for name, data in contents.items()
+    ]
+    text = json.dumps({**header, "sections": list(map(asdict, sections))}, allow_nan=False).encode()
+    end, starts, gaps = _PREFIX_BYTES + len(text), {}, []
+    for section in sections:
+        start = starts[section.name] = section.start_after(end)
+        gaps.append(start - end)
+        end = start + section.bytes
+    fields = _FIELDS.pack(MAGIC, VERSION, len(text), end, crc32(text))
+    prefix = fields + _CHECKSUM.pack(crc32(fields))
+    file.write(prefix + text)
+    for gap, data in zip(gaps, contents.values(), strict=True):
+        file.write(bytes(gap))
+        file.write(data)
+    return Placement(prefix, end, starts, {section.name: section.crc32 for section in sections})
+
+
+def _alignment(size: int) -> int:
+    """The system can map a large section with huge pages only if it starts on one."""
+    return HUGE_PAGE if size >= 8 * HUGE_PAGE else PAGE if size >= PAGE else CACHE_LINE
+
+
+def mapped(path: str | os.PathLike[str]) -> np.ndarray:
+    """The bytes of a file, which all processes that map it share."""
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for a writer
+            raise ArtifactError(f"{path} is not a file. Give the path of a .stepwell file.")
+        with open(path, "rb") as file:
+            if not os.fstat(file.fileno()).st_size:
+                return np.empty(0, np.uint8)
+            pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except (OSError, ValueError) as error:
+        why = getattr(error, "strerror", error)
+        raise ArtifactError(f"Cannot read {path}: {why}.") from error
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
+
+
+def read(
+    data: np.ndarray, name: str, unchecked: Container[str] = ()
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The header, and a view of each section."""
+    text, contents = _header_of(data, name), {}
+    with understanding(name):
+        header, end = json.loads(text), _PREFIX_BYTES + len(text)
+        for section in (_Section(**fields) for fields in header.pop("sections")):
+            start = section.start_after(end)
+            if data[end:start].any():
+                raise damaged(name, f"the padding before its {section.name} is not empty")
+            contents[section.name] = view = data[start : (end := start + section.bytes)]
+            if section.name not in unchecked and crc32(view) != section.crc32:
+                raise damaged(name, f"the checksum of its {section.name} is wrong")
+        if end != len(data):
+            raise damaged(name, "its sections do not fill it")
+    return header, contents
+
+
+def _header_of(data: np.ndarray, name: str) -> bytes:
+    prefix = data[:_PREFIX_BYTES].tobytes()
+    if not MAGIC.startswith(prefix[: len(MAGIC)]):
+        raise ArtifactError(
+            f"{name} is not a Stepwell file.\nWrite one with `stepwell compile` or `f.save`."
+        )
+    if len(prefix) < _PREFIX_BYTES:
+        raise ArtifactError(f"{name} is truncated: it has only {len(data)} bytes.\n{_REMEDY}")
+    _, version, header_bytes, file_bytes, checksum = _FIELDS.unpack_from(prefix)
+    is_intact = prefix[_FIELDS.size :] == _CHECKSUM.pack(crc32(prefix[: _FIELDS.size]))
+    if version > VERSION:
+        raise ArtifactError(
+            f"{name} is from a newer Stepwell{'' if is_intact else ', or is damaged'}: "
+            f"it has format version {version}, and this one reads up to {VERSION}.\n"
+            "Upgrade Stepwell, or save the model again with this version."
+        )
+    if not is_intact or version < 1:
+        raise damaged(name, "the checksum of its first bytes is wrong")
+    if len(data) < file_bytes:
+        raise ArtifactError(
+            f"{name} is truncated: it has {len(data):,} of its {file_bytes:,} bytes.\n{_REMEDY}"
+        )
+    if len(data) > file_bytes:
+        raise damaged(name, f"{len(data) - file_bytes:,} byte(s) follow its end")
+    text = data[_PREFIX_BYTES : _PREFIX_BYTES + header_bytes].tobytes()
+    if crc32(text) != checksum:
+        raise damaged(name, "the checksum of its header is wrong")
+    return text
+
+
+def damaged(name: str, how: str) -> ArtifactError:
+    return ArtifactError(f"{name} is damaged: {how}.\n{_REMEDY}")
+
+
+@contextmanager
+def understanding(name: str) -> Iterator[None]:
+    """A header can match its checksum and still be none that Stepwell wrote."""
+    try:
+        yield
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise damaged(name, "its header is malformed") from error
