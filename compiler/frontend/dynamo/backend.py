@@ -1,0 +1,118 @@
+"""The entry point that `torch.compile` finds under the name "stepwell"."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch.fx import GraphModule
+
+from ....errors import CompileError
+from .arguments import Kind, arguments_of, symbol_places
+from .results import Results
+from .variant import SET_GRAD, Plan, Variant
+
+_OPTIONS = "freezing", "threads", "target", "disable", "cache"
+_MOST_VARIANTS = 64
+
+
+def backend(
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """Dynamo would bury an error from here in one of its own, so each waits for the call."""
+    try:
+        if mode not in (None, "default") or set(options or ()) - set(_OPTIONS):
+            raise CompileError(
+                f"The stepwell backend does not know {mode or dict(options or {})!r}.\n"
+                f"It has no modes, and its options are {', '.join(_OPTIONS)}."
+            )
+        return _Graph(graph, example_inputs, dict(options or {})).run
+    except CompileError as error:
+        message = str(error)
+
+    def refuse(*_: object) -> None:
+        raise CompileError(message)
+
+    return refuse
+
+
+class _Graph:
+    """It is compiled on its first call: only then are there real tensors, and no tracer at work."""
+
+    def __init__(
+        self, graph: GraphModule, examples: Sequence[Any], options: dict[str, Any]
+    ) -> None:
+        self._places = symbol_places(graph)
+        hints = {
+            x: getattr(getattr(examples[n], "node", None), "hint", examples[n]) or 2
+            for x, n in self._places.items()
+        }
+        self._arguments, self._results = list(arguments_of(graph, hints)), Results(graph, hints)
+        self._plans = list(self._plans_for(graph, examples, options.pop("freezing", False)))
+        self._options, self._compiling = options, threading.RLock()
+        self._variants: dict[object, Variant] = {}
+        self._failed: set[int] = set()
+        switches = graph.graph.find_nodes(op="call_function", target=SET_GRAD)
+        self._grad_mode_after: Any = switches[-1].args[0] if switches else None
+
+    def _plans_for(
+        self, graph: GraphModule, examples: Sequence[Any], freezing: bool
+    ) -> Iterator[Plan]:
+        """The most general first. What one cannot compile or does not take, the next may."""
+
+        def places(*kinds: Kind) -> list[int]:
+            return [n for n, argument in enumerate(self._arguments) if argument.kind in kinds]
+
+        # A tensor that was made in inference mode does not count its changes.
+        weights = [n for n in places(Kind.WEIGHT) if freezing and not examples[n].is_inference()]
+        numbers = [], places(Kind.FLOAT), places(Kind.FLOAT, Kind.INTEGER)
+        for fixed in dict.fromkeys(map(tuple, numbers)):
+            yield Plan(graph, self._arguments, self._results, [*weights, *fixed], is_static=False)
+        if any(argument.dynamic_axes for argument in self._arguments):
+            yield Plan(graph, self._arguments, self._results, [*weights, *numbers[-1]], True)
+
+    def run(self, *args: Any) -> list[Any]:
+        for number in range(len(self._plans)):
+            variant = None if number in self._failed else self._variant(number, args)
+            if variant is not None and (values := variant.run(args)) is not None:
+                if self._grad_mode_after is not None:
+                    SET_GRAD(self._grad_mode_after)
+                return self._results.rebuild(args, values, self._places)
+        raise CompileError("The graph does not take the sizes that it was compiled for.")
+
+    def _variant(self, number: int, args: Sequence[Any]) -> Variant | None:
+        plan = self._plans[number]
+        shapes = [args[n].shape for n in plan.passed] if plan.is_static else []
+        key = number, *shapes, *(self._identity(n, args[n]) for n in plan.fixed)
+        if (variant := self._variants.get(key)) is not None and not variant.is_stale(args):
+            return variant
+        with self._compiling:
+            try:
+                variant = Variant(plan, args, self._options)
+            except CompileError:
+                if number == len(self._plans) - 1:
+                    raise
+                self._failed.add(number)
+                return None
+            if variant.writes_weights:  # the model has to see those writes
+                self._plans = [replace(x, fixed=self._numbers_in(x)) for x in self._plans]
+                return self._variant(number, args)
+            kept = [x for x in self._variants.items() if not x[1].is_orphaned]
+            self._variants = dict([*kept[1 - _MOST_VARIANTS :], (key, variant)])
+        return variant
+
+    def _numbers_in(self, plan: Plan) -> list[int]:
+        return [n for n in plan.fixed if self._arguments[n].kind is not Kind.WEIGHT]
+
+    def _identity(self, n: int, value: Any) -> object:
+        kind = self._arguments[n].kind
+        return (
+            id(value)
+            if kind is Kind.WEIGHT
+            else repr(value.item())
+            if kind is Kind.FLOAT
+            else value
+        )

@@ -1,0 +1,129 @@
+"""One of Dynamo's graphs, compiled with some of its arguments as constants."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import Dim
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.traceback import preserve_node_meta
+
+from ....errors import CompileError, InputError
+from ....runtime.function import Function
+from ...driver import compile
+from .arguments import Argument, Kind
+from .layout import from_order, in_order
+from .results import Results
+
+SET_GRAD = torch._C._set_grad_enabled
+# Dynamo makes graphs of their own for the sizes 0 and 1, so no trial at those is needed.
+_DYNAMIC: Any = Dim.AUTO
+_DYNAMIC = _DYNAMIC(min=2)
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: GraphModule
+    arguments: Sequence[Argument]
+    results: Results
+    fixed: Sequence[int]
+    """The arguments that are compiled in."""
+    is_static: bool
+
+    @property
+    def passed(self) -> list[int]:
+        kinds = ((n, x.kind) for n, x in enumerate(self.arguments) if n not in self.fixed)
+        return [n for n, kind in kinds if kind not in (Kind.EXTENT, Kind.UNUSED)]
+
+
+class Variant:
+    def __init__(self, plan: Plan, args: Sequence[Any], options: dict[str, Any]) -> None:
+        self._passed = [(n, plan.arguments[n]) for n in plan.passed]
+        weights = [n for n in plan.fixed if plan.arguments[n].kind is Kind.WEIGHT]
+        self._frozen = [(n, weakref.ref(args[n]), _stamp(args[n])) for n in weights]
+        shapes = [
+            dict.fromkeys([0] if x.kind is Kind.INTEGER else x.dynamic_axes, _DYNAMIC) or None
+            for _, x in self._passed
+        ]
+        dynamic = {"inputs": tuple(shapes)} if any(shapes) and not plan.is_static else None
+        inputs = self._inputs(args)
+        compiled = compile(_Model(plan, args), inputs, dynamic_shapes=dynamic, **options)
+        self._function = Function(compiled._program, options.get("threads"))  # without the stages
+        self.writes_weights = len(compiled._program.state) > 0
+        for (_, argument), input in zip(self._passed, compiled._signature.inputs, strict=True):
+            if input.written and argument.why_not_written:
+                raise CompileError(f"The model writes to a tensor {argument.why_not_written}")
+
+    @property
+    def is_orphaned(self) -> bool:
+        return any(weight() is None for _, weight, _ in self._frozen)
+
+    def is_stale(self, args: Sequence[Any]) -> bool:
+        return any(x() is not args[n] or _stamp(args[n]) != stamp for n, x, stamp in self._frozen)
+
+    def run(self, args: Sequence[Any]) -> Sequence[Any] | None:
+        """None if it does not take these sizes."""
+        if any(x.kind is Kind.INTEGER and args[n] < 0 for n, x in self._passed):
+            return None
+        inputs = self._inputs(args)
+        try:
+            return self._function(*inputs)
+        except InputError:
+            try:
+                self._function._lay_out(tuple(tuple(x.shape) for x in inputs))
+            except InputError:
+                return None
+            raise
+
+    def _inputs(self, args: Sequence[Any]) -> list[Any]:
+        """An integer travels as the size of an empty tensor."""
+        return [
+            torch.empty(max(args[n], 0), 0)
+            if x.kind is Kind.INTEGER
+            else in_order(args[n], list(x.order))
+            for n, x in self._passed
+        ]
+
+
+def _stamp(weight: torch.Tensor) -> tuple[int, int]:
+    return weight.data_ptr(), weight._version
+
+
+class _Model(torch.nn.Module):
+    def __init__(self, plan: Plan, args: Sequence[Any]) -> None:
+        super().__init__()
+        self.plan, self.numbers = plan, dict[int, Any]()
+        for n in plan.fixed:
+            if (argument := plan.arguments[n]).kind is Kind.WEIGHT:
+                self.register_buffer(f"weight{n}", args[n].detach())
+            else:
+                self.numbers[n] = args[n].item() if argument.kind is Kind.FLOAT else args[n]
+
+    def forward(self, *inputs: torch.Tensor) -> list[Any]:
+        plan, values = self.plan, dict(self.numbers)
+        values |= {int(name.removeprefix("weight")): x for name, x in self._buffers.items()}
+        for n, input in zip(plan.passed, inputs, strict=True):
+            kind, order = plan.arguments[n].kind, plan.arguments[n].order
+            values[n] = input.size(0) if kind is Kind.INTEGER else from_order(input, order)
+        for n, argument in enumerate(plan.arguments):
+            if argument.kind is Kind.EXTENT:
+                values[n] = values[argument.axis_of[0]].size(argument.axis_of[1])
+        replay = _Replay(plan.graph, garbage_collect_values=False)
+        replay.extra_traceback = False
+        with preserve_node_meta():  # errors and remarks then name the user's lines
+            replay.run(*map(values.get, range(len(plan.arguments))), enable_io_processing=False)
+        return [
+            in_order(replay.env[x], list(order)) if isinstance(x, Node) else x  # pyright: ignore[reportArgumentType]
+            for x, order in plan.results.computed
+        ]
+
+
+class _Replay(Interpreter):
+    def run_node(self, n: Node) -> Any:
+        if n.target is SET_GRAD:
+            return None
+        if n.target == "item" and isinstance(number := self.env[n.all_input_nodes[0]], int | float):
+            return number
+        return super().run_node(n)
