@@ -1,21 +1,92 @@
-"""The `stepwell` command."""
+"""The `stepwell` command. Its work is imported late, so that `--help` and `run` need no PyTorch."""
 
 import argparse
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
+from typing import Any, NoReturn
 
 from ...errors import Error
+from ..installed import require_compiler
 from .running import status_of
+
+_MODEL = """\
+MODEL is one of:
+  model.pt2          a program from torch.export.save
+  file.py:function   a function that returns (model, args), perhaps followed by kwargs and
+                     dynamic_shapes; with --input, it may also be or return the model alone
+  name, or folder    a Hugging Face model, with a dynamic batch and length
+  stage.mlir         a stage in a dump folder"""
+_INPUT = "FILE.npy for the next input, NAME=FILE.npy, or FILE.npz with several by name"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {_one_line(message)}. See `{self.prog} --help`.\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("stepwell", description="Compiles PyTorch models for the CPU.")
+    parser = _Parser("stepwell", description="Compiles PyTorch models for the CPU, and runs them.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for declare in (_declare_compile, _declare_run, _declare_bench, _declare_explain):
+        declare(commands)
+    # argparse takes no inputs after an option, unless it is asked in two steps.
+    options, rest = parser.parse_known_args(arguments)
+    if rest and ("inputs" not in options or any(x.startswith("-") for x in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        options.inputs += rest
+    return status_of(parser.prog, lambda: _work(options))
 
+
+def _work(options: argparse.Namespace) -> None:
+    module, function = options.work
+    try:
+        if module == "compiling":
+            require_compiler()
+        getattr(import_module(f".{module}", __package__), function)(options)
+    except Error as error:
+        raise Error(_one_line(str(error))) from error
+    except MemoryError as error:
+        raise Error(f"Out of memory: {error}. Use smaller sizes.") from error
+
+
+def _one_line(text: str) -> str:
+    return " ".join(line.strip() for line in text.splitlines())
+
+
+def _command(commands: Any, name: str, summary: str, *epilog: str) -> argparse.ArgumentParser:
+    return commands.add_parser(
+        name,
+        help=summary,
+        description=f"{summary[0].upper()}{summary[1:]}.",
+        epilog="\n\n".join(epilog),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+
+
+def _declare_compile(commands: Any) -> None:
+    examples = """\
+examples:
+  stepwell compile sentence-transformers/all-MiniLM-L6-v2 -o minilm.stepwell
+  stepwell compile model.pt2 --target x86-64-v3,x86-64-v4
+  stepwell compile net.py:build --input x.npy --dynamic x=batch --c out"""
+    command = _command(
+        commands, "compile", "compile a model to a .stepwell file, or for C", _MODEL, examples
+    )
+    add = command.add_argument
+    add("-o", "--output", type=Path, metavar="FILE", help="default: named after the model")
+    add("--c", type=Path, metavar="FOLDER", help="write an object, a header and the weights there")
+    add("--name", default="model", help="of those files, and the prefix in C; default: model")
+    _add_compiler_options(command)
+    command.set_defaults(work=("compiling", "save"))
+
+
+def _declare_explain(commands: Any) -> None:
     summary = "write a page that shows what the compiler does to a model, and why"
-    explain = commands.add_parser("explain", help=summary, description=summary.capitalize() + ".")
-    explain.add_argument("model", type=Path, help="a .pt2 file, or a .mlir stage in a dump folder")
-    explain.add_argument(
+    command = _command(commands, "explain", summary, _MODEL)
+    add = command.add_argument
+    add(
         "-o",
         "--output",
         type=Path,
@@ -23,30 +94,63 @@ def main(arguments: Sequence[str] | None = None) -> int:
         metavar="FILE",
         help="default: report.html",
     )
-    explain.add_argument("--threads", type=int, metavar="N", help="default: all that may be used")
-    explain.add_argument("--target", help="default: this CPU; or x86-64-v2, -v3, -v4 or aarch64")
-    explain.add_argument(
+    _add_threads(command)
+    _add_compiler_options(command)
+    command.set_defaults(work=("compiling", "explain"))
+
+
+def _add_compiler_options(command: argparse.ArgumentParser) -> None:
+    add, listed = command.add_argument, {"type": lambda x: x.split(","), "action": "extend"}
+    add("model", metavar="MODEL", help="see below")
+    add("--input", action="append", default=[], metavar="FILE", help=f"an example: {_INPUT}")
+    dynamic = "names for an input's first axes, with _ for a static one, as in x=batch,_,seq"
+    add("--dynamic", action="append", default=[], metavar="INPUT=AXES", help=dynamic)
+    targets = "default: this CPU; or some of x86-64-v2, x86-64-v3, x86-64-v4 and aarch64"
+    add("--target", **listed, metavar="TARGETS", help=f"{targets}, with commas between")
+    add(
         "--disable",
-        type=lambda names: names.split(","),
-        action="extend",
+        **listed,
         default=[],
         metavar="PASSES",
         help="optional passes to skip, with commas between",
     )
-    explain.add_argument("--dump", type=Path, metavar="FOLDER", help="also write each stage there")
-    explain.set_defaults(run=_explain)
-
-    options = parser.parse_args(arguments)
-    return status_of(parser.prog, lambda: options.run(options))
+    add("--dump", type=Path, metavar="FOLDER", help="also write each stage there")
+    add("--no-cache", action="store_true", help="neither use nor fill the cache")
 
 
-def _explain(options: argparse.Namespace) -> None:
-    # These take seconds to import, which --help should not.
-    from ..driver import compile
-    from ...runtime.files import check_writable
+def _declare_run(commands: Any) -> None:
+    examples = """\
+examples:
+  stepwell run net.stepwell x.npy -o y.npy
+  stepwell run minilm.stepwell tokens.npz -o outputs.npz"""
+    command = _command(commands, "run", "run a .stepwell file on arrays from files", examples)
+    _add_runtime_options(command)
+    output = "a .npy file for a single output, or a .npz; default: print them"
+    command.add_argument("-o", "--output", type=Path, metavar="FILE", help=output)
+    command.set_defaults(work=("calling", "run"))
 
-    if check_writable(options.output).resolve() == options.model.resolve():
-        raise Error(f"The page would replace {options.model}. Give -o another name.")
-    chosen = {name: getattr(options, name) for name in ("threads", "target", "disable", "dump")}
-    compile(options.model, **chosen).report(options.output)
-    print(f"Wrote {options.output}")
+
+def _declare_bench(commands: Any) -> None:
+    notes = """\
+Without inputs it makes some up: random floats, and ones for integers.
+
+example:
+  stepwell bench minilm.stepwell --size batch=1 --size seq=128 --threads 2"""
+    command = _command(commands, "bench", "time the calls of a .stepwell file", notes)
+    _add_runtime_options(command)
+    add, sizes = command.add_argument, "a dynamic size; default: 1 for a first axis, otherwise 64"
+    add("--size", action="append", default=[], metavar="NAME=N", help=sizes)
+    add("--seconds", type=float, default=2.0, help="how long to go on; default: 2")
+    command.set_defaults(work=("calling", "bench"))
+
+
+def _add_runtime_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("file", type=Path, metavar="FILE", help="it holds native code, so it must be trusted")
+    add("inputs", nargs="*", default=[], metavar="INPUT", help=_INPUT)
+    _add_threads(command)
+    add("--no-verify", action="store_true", help="skip the checksum of the weights")
+
+
+def _add_threads(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--threads", type=int, metavar="N", help="default: all that may be used")

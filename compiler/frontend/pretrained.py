@@ -1,0 +1,99 @@
+"""A Hugging Face model, with examples that follow from its configuration."""
+
+import inspect
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...errors import CompileError
+from .locations import list_places
+from .recipes import Recipe
+
+# No two are equal, or export could take them for one size.
+_BATCH, _LENGTH, _DECODER_LENGTH = 2, 7, 5
+_SAMPLES, _PICTURE = 16_000, 224
+
+
+def from_pretrained(name: str, needs_examples: bool) -> Recipe:
+    model = _loaded(name)
+    if not needs_examples:
+        return Recipe(model)
+    inputs = _inputs_of(model)
+    examples = {key: example for key, (example, _) in inputs.items()}
+    return Recipe(model, (), examples, {key: axes for key, (_, axes) in inputs.items()})
+
+
+def _loaded(name: str) -> Any:
+    try:
+        transformers: Any = import_module("transformers")
+    except ImportError:
+        raise CompileError(
+            f"{name} is no model file, and a Hugging Face model needs transformers. "
+            "Check the path, or run `pip install transformers`."
+        ) from None
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        # Code from a repository is never run.
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        named = (getattr(transformers, kind, None) for kind in config.architectures or ())
+        kind = next(filter(None, named), transformers.AutoModel)
+        model, facts = kind.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        )
+    except Exception as error:
+        what = "is a folder" if Path(name).is_dir() else "is no file or folder"
+        why = [*str(error).strip().splitlines(), type(error).__name__][0]
+        raise CompileError(
+            f"{name} {what}, and cannot be loaded as a Hugging Face model: {why}"
+        ) from error
+    if missing := sorted(facts["missing_keys"]):
+        print(
+            f"{name} lacks these weights, so they are random: {list_places(missing, 3)}",
+            file=sys.stderr,
+        )
+    for module in model.modules():
+        if hasattr(getattr(module, "config", None), "use_cache"):
+            module.config.use_cache = False
+    return model.eval()
+
+
+def _inputs_of(model: Any) -> dict[str, tuple[torch.Tensor, dict[int, str]]]:
+    """Those that the model's tokenizer or processor gives, with their dynamic axes."""
+    config, taken = model.config, inspect.signature(model.forward).parameters
+
+    def tokens(length: int, name: str) -> tuple[torch.Tensor, dict[int, str]]:
+        return torch.ones(_BATCH, length, dtype=torch.int64), {0: "batch", 1: name}
+
+    inputs = {}
+    if "input_ids" in taken:
+        inputs |= {key: tokens(_LENGTH, "seq") for key in ("input_ids", "attention_mask")}
+        if getattr(config, "type_vocab_size", 0) > 1:
+            inputs["token_type_ids"] = tokens(_LENGTH, "seq")
+    if "pixel_values" in taken:
+        vision = getattr(config, "vision_config", config)
+        size = getattr(vision, "image_size", _PICTURE)
+        shape = (
+            getattr(vision, "num_channels", 3),
+            *((size, size) if isinstance(size, int) else size),
+        )
+        inputs["pixel_values"] = torch.zeros(_BATCH, *shape), {0: "batch"}
+    if "input_values" in taken:
+        inputs["input_values"] = torch.zeros(_BATCH, _SAMPLES), {0: "batch", 1: "samples"}
+    if (
+        "input_features" in taken
+        and hasattr(config, "max_source_positions")
+        and hasattr(config, "num_mel_bins")
+    ):
+        shape = config.num_mel_bins, 2 * config.max_source_positions
+        inputs["input_features"] = torch.zeros(_BATCH, *shape), {0: "batch"}
+    if not inputs:
+        raise CompileError(
+            f"Cannot tell what inputs a {type(model).__name__} takes. Give examples with --input."
+        )
+    if config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = tokens(_DECODER_LENGTH, "decoder_seq")
+    return {key: inputs[key] for key in taken if key in inputs}
