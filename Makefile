@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo classify test lint sweep conformance zoo bench bench-rewrites bench-dynamic bench-memory bench-scaling bench-report
+.PHONY: demo classify test lint sweep conformance zoo bench bench-rewrites bench-dynamic bench-memory bench-scaling bench-report bench-startup
 
 demo: .venv/demo
 	$(BIN)/python examples/semantic_search.py
@@ -36,6 +36,9 @@ bench: .venv/bench
 
 bench-memory: .venv/bench
 	$(BIN)/python benchmarks/memory.py $(ARGS)
+
+bench-startup: .venv/bench
+	$(BIN)/python benchmarks/startup.py $(ARGS)
 
 bench-scaling: .venv/demo
 	$(BIN)/python benchmarks/scaling.py $(ARGS)
