@@ -4,7 +4,13 @@ from unittest.mock import patch
 import pytest
 import torch
 from small_models import net
-from support import Model, assert_close_overall, assert_equal_to_rounding, assert_matches
+from support import (
+    Model,
+    assert_close_overall,
+    assert_equal_to_rounding,
+    assert_matches,
+    randomised,
+)
 from torch import nn
 
 import stepwell
@@ -126,6 +132,23 @@ def test_a_transformer_with_dynamic_shapes(compilations):
             ids = torch.randint(50, shape)
             assert_close_overall(function(ids, ids > 5), model(ids, ids > 5))
     assert compilations.call_count <= 2
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_layers_that_take_fused_kernels_outside_export(norm_first):
+    options = {"norm_first": norm_first, "activation": "gelu" if norm_first else "relu"}
+    layer = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True, **options)
+
+    def body(m, x, padding, order):
+        y = m.layer(x, order if norm_first else None, padding)
+        return m.layer.self_attn(y, y, y, need_weights=norm_first, average_attn_weights=False)
+
+    model = randomised(Model(body, layer=layer))
+    function = compiled(model, dynamic=True, options={"freezing": norm_first})
+    for batch, length in [(3, 5), (4, 7)]:
+        padding = torch.arange(length) > torch.randint(length, (batch, 1))
+        order = torch.ones(length, length).triu(1).bool()
+        assert_matches(function, model, torch.randn(batch, length, 16), padding, order)
 
 
 def test_gradients_are_refused_and_inference_still_works():

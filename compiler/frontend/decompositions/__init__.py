@@ -1,6 +1,6 @@
 """Operators that are written in terms of others: PyTorch's decompositions, and more like them."""
 
-from . import general, linalg
+from . import general, linalg, transformer
 from .counting import masks_broadcast
 from .custom import custom_operators
 from .recurrent import layers_as_loops
@@ -13,4 +13,5 @@ __all__ = [
     "layers_as_loops",
     "linalg",
     "masks_broadcast",
+    "transformer",
 ]

@@ -76,7 +76,9 @@ class _Graph:
 
     def run(self, *args: Any) -> list[Any]:
         for number in range(len(self._plans)):
-            variant = None if number in self._failed else self._variant(number, args)
+            if number in self._failed or not self._plans[number].takes(args):
+                continue
+            variant = self._variant(number, args)
             if variant is not None and (values := variant.run(args)) is not None:
                 if self._grad_mode_after is not None:
                     SET_GRAD(self._grad_mode_after)

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,8 +20,7 @@ from .results import Results
 
 SET_GRAD = torch._C._set_grad_enabled
 # Dynamo makes graphs of their own for the sizes 0 and 1, so no trial at those is needed.
-_DYNAMIC: Any = Dim.AUTO
-_DYNAMIC = _DYNAMIC(min=2)
+_DYNAMIC = Dim.AUTO(min=2)
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,11 @@ class Plan:
     """The arguments that are compiled in."""
     is_static: bool
 
-    @property
+    def takes(self, args: Sequence[Any]) -> bool:
+        """An integer is passed as a dynamic size, which is 2 or more."""
+        return all(args[n] >= 2 for n in self.passed if self.arguments[n].kind is Kind.INTEGER)
+
+    @cached_property
     def passed(self) -> list[int]:
         kinds = ((n, x.kind) for n, x in enumerate(self.arguments) if n not in self.fixed)
         return [n for n, kind in kinds if kind not in (Kind.EXTENT, Kind.UNUSED)]
@@ -65,8 +69,6 @@ class Variant:
 
     def run(self, args: Sequence[Any]) -> Sequence[Any] | None:
         """None if it does not take these sizes."""
-        if any(x.kind is Kind.INTEGER and args[n] < 0 for n, x in self._passed):
-            return None
         inputs = self._inputs(args)
         try:
             return self._function(*inputs)
@@ -78,11 +80,9 @@ class Variant:
             raise
 
     def _inputs(self, args: Sequence[Any]) -> list[Any]:
-        """An integer travels as the size of an empty tensor."""
+        """An integer is the size of an empty tensor."""
         return [
-            torch.empty(max(args[n], 0), 0)
-            if x.kind is Kind.INTEGER
-            else in_order(args[n], list(x.order))
+            torch.empty(args[n], 0) if x.kind is Kind.INTEGER else in_order(args[n], list(x.order))
             for n, x in self._passed
         ]
 
