@@ -21,6 +21,13 @@ from ..runtime.signature import Output
 
 # Their places among the parameters of @main.
 _PARAMETERS = {"weights": 1, "state": 2}
+# Features for the system and for cryptography, in which machines with one CPU often differ.
+_NEVER_USED = {
+    *("aes", "pclmul", "sha", "vaes", "vpclmulqdq", "rdrnd", "rdseed", "kl", "widekl", "sgx"),
+    *("clflushopt", "clwb", "clzero", "cldemote", "wbnoinvd", "invpcid", "fsgsbase", "pconfig"),
+    *("xsave", "xsavec", "xsaveopt", "xsaves", "pku", "shstk", "rtm", "tsxldtrk", "serialize"),
+    *("rdpid", "rdpru", "mwaitx", "waitpkg", "ptwrite", "uintr", "enqcmd", "movdiri", "movdir64b"),
+}
 
 
 def outputs_of(function: FuncOp) -> list[Output]:
@@ -50,7 +57,7 @@ def assemble(module: ModuleOp, llvm_ir: str, target: Target) -> Build:
 
 def needs_of(target: Target) -> Needs:
     implied = [] if target.cpu == "generic" else [target.cpu]
-    return Needs.of(target.triple, sorted(target.features) or implied)
+    return Needs.of(target.triple, sorted(target.features - _NEVER_USED) or implied)
 
 
 class Block:

@@ -211,6 +211,12 @@ def test_the_fastest_code_that_the_cpu_can_run_is_chosen(tmp_path):
         stepwell.load(file)
 
 
+@on_x86
+def test_code_for_this_cpu_does_not_ask_for_what_it_never_uses(file):
+    with cpu_with(set(cpu._this_machine().features) - {"aes", "xsave", "rdpid", "pku"}):
+        assert stepwell.load(file)(torch.randn(2, 24)).shape == (2, 5)
+
+
 @pytest.mark.parametrize("target", [[], ["x86-64-v3", "x86-64-v9"], [["aarch64"]]])
 def test_a_bad_list_of_targets_is_refused(target):
     with pytest.raises(CompileError, match="target"):
