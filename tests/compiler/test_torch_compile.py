@@ -135,7 +135,7 @@ def test_a_transformer_with_dynamic_shapes(compilations):
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
-def test_the_layers_that_take_fused_kernels_outside_export(norm_first):
+def test_the_encoder_layer_which_takes_a_fused_kernel_outside_export(norm_first):
     options = {"norm_first": norm_first, "activation": "gelu" if norm_first else "relu"}
     layer = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True, **options)
 

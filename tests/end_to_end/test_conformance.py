@@ -16,7 +16,12 @@ ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/operators.md").read_text()
 
 
-@pytest.mark.parametrize("entry", random.Random(0).sample(report.listed_as_matching(PAGE), 40))
+SAMPLE = random.Random(0).sample(report.listed_as_matching(PAGE), 40)
+
+
+@pytest.mark.parametrize(
+    "entry", [*SAMPLE[:16], *(pytest.param(x, marks=pytest.mark.sweep) for x in SAMPLE[16:])]
+)
 def test_what_the_page_lists_as_matching_does(entry):
     outcomes = [judge.judge(entry, dtype, most=3, seed=0).outcome for dtype in DTYPES]
     # Eager's own rounding differs from one CPU to the next.

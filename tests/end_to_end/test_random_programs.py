@@ -8,7 +8,7 @@ from support import assert_every_op_has_a_source, assert_stages_parse_back
 import stepwell
 from stepwell.compiler.pipeline import PIPELINE
 
-QUICK, LONG = range(40), range(40, 1000)
+QUICK, LONG = range(24), range(24, 1000)
 OPTIONAL = [step.run.name for step in PIPELINE if step.optional]
 
 

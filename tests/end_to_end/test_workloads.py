@@ -13,8 +13,13 @@ from transformers import BertConfig, BertModel
 
 import stepwell
 
+# These take long, and are made of the same layers as others.
+LARGER = "minilm-s128", "vit-base", "resnet50"
 
-@pytest.mark.parametrize("name", workloads.BUILDERS)
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.sweep] * (x in LARGER)) for x in workloads.BUILDERS]
+)
 def test_a_workload_matches_eager(name, tmp_path):
     model, inputs = workloads.build(name)
     if not name.startswith(("mlp", "mobilenet", "resnet")):
