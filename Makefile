@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo classify test lint sweep conformance zoo bench bench-rewrites bench-dynamic bench-memory bench-scaling bench-report bench-startup
+.PHONY: demo classify test lint sweep conformance zoo bench bench-rewrites bench-dynamic bench-memory bench-scaling bench-report bench-startup bench-ways-in
 
 demo: .venv/demo
 	$(BIN)/python examples/semantic_search.py
@@ -39,6 +39,9 @@ bench-memory: .venv/bench
 
 bench-startup: .venv/bench
 	$(BIN)/python benchmarks/startup.py $(ARGS)
+
+bench-ways-in: .venv/demo
+	$(BIN)/python benchmarks/ways_in.py $(ARGS)
 
 bench-scaling: .venv/demo
 	$(BIN)/python benchmarks/scaling.py $(ARGS)
