@@ -100,17 +100,15 @@ def _from_model(
         if hit := lookup.find(exports):
             weights = [hit.program.weights, hit.program.state]
             origin = Origin(model, hit.captured.arguments, dynamic_shapes, job.steps, weights)
-            return hit.program, Record(
-                name, hit.stages, hit.remarks, target, origin, is_reused=True
-            )
+            record = Record(name, hit.stages, hit.remarks, target, origin, is_reused=True)
+            return hit.program, record
         module, signature, captured = import_best(exports, compilation)
         lookup.witness(exports, captured)
     weights = compilation.weights.values()
     origin = Origin(model, captured.arguments, dynamic_shapes, job.steps, weights)
     del exports, captured  # the exported graphs
-    program = _build(
-        Translation(module, compilation, job.progress, is_foreign, recorder), signature, job
-    )
+    first = Translation(module, compilation, job.progress, is_foreign, recorder)
+    program = _build(first, signature, job)
     lookup.keep(program, recorder.stages, compilation.remarks)
     return program, Record(name, recorder.stages, compilation.remarks, target, origin)
 

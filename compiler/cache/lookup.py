@@ -73,9 +73,8 @@ class Lookup:
         signature = Interface(captured, captured.given_program).with_own_classes(program.signature)
         # Once it is copied, nothing that happens to the entry can reach the function.
         program = replace(program, signature=signature, weights=copy_of(program.weights))
-        return Hit(
-            captured, program, *transcript.unpacked(sections["transcript"], self._targets[0])
-        )
+        stages, remarks = transcript.unpacked(sections["transcript"], self._targets[0])
+        return Hit(captured, program, stages, remarks)
 
     def witness(self, exports: Exports, chosen: Captured) -> None:
         """Note what the import has relied on, so that the graphs can be freed."""
@@ -85,6 +84,7 @@ class Lookup:
         if None in fingerprints:
             self._key = None
         self._evidence = {
+            # A last None says that export had no further graph.
             "fingerprints": fingerprints + [None] * exports.is_exhausted,
             "observations": [list(map(self._plain, x.observations)) for x in exports.made],
             "chosen": [x is chosen for x in exports.made].index(True),
@@ -109,10 +109,8 @@ class Lookup:
     ) -> Captured | None:
         graphs = list(islice(exports, len(evidence["fingerprints"])))
         fingerprints = list(self._fingerprints(graphs))
-        if (
-            None in fingerprints
-            or fingerprints + [None] * exports.is_exhausted != evidence["fingerprints"]
-        ):
+        ended = [None] * exports.is_exhausted
+        if None in fingerprints or fingerprints + ended != evidence["fingerprints"]:
             return None
         for graph, observations in zip(graphs, evidence["observations"], strict=True):
             for plain in observations:

@@ -13,6 +13,7 @@ import torch
 from small_models import BATCH, net
 from support import INF, Model, assert_equal_to_rounding, assert_matches, check
 from torch import nn
+from torch.export import Dim
 
 import stepwell
 from stepwell.compiler.cache import lookup
@@ -94,7 +95,7 @@ def test_any_change_to_the_graph_misses():
 
 
 def test_any_change_to_the_options_or_the_compiler_misses():
-    x, limited = torch.randn(3), [{0: torch.export.Dim("batch", max=9)}]
+    x, limited = torch.randn(3), [{0: Dim("batch", max=9)}]
     for options in [{}, {"disable": "cse"}, *({"dynamic_shapes": s} for s in (BATCH, limited))]:
         assert not is_reused(nn.Tanh(), x, **options)
     assert not stepwell.compile(nn.Tanh(), x, target="aarch64")._record.is_reused
@@ -129,6 +130,14 @@ def test_what_the_model_does_at_size_one_is_looked_at_again():
         stepwell.compile(model, x, dynamic_shapes=BATCH)(x[:1])
     at_one = 2
     assert_matches(stepwell.compile(model, x, dynamic_shapes=BATCH), model, x[:1])
+
+
+def test_a_model_whose_first_graph_does_not_take_the_examples_hits_too():
+    def model(x):
+        return x.squeeze(0) * 2
+
+    hits = [is_reused(model, torch.randn(1, 3), dynamic_shapes=[{0: Dim.AUTO}]) for _ in range(2)]
+    assert hits == [False, True]
 
 
 def test_a_hit_leaves_the_model_alone_and_starts_from_its_state():

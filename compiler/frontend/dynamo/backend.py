@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from ....errors import CompileError
 from .arguments import Kind, arguments_of, symbol_places
+from .layout import hint_of
 from .results import Results
 from .variant import SET_GRAD, Plan, Variant
 
@@ -46,10 +47,7 @@ class _Graph:
         self, graph: GraphModule, examples: Sequence[Any], options: dict[str, Any]
     ) -> None:
         self._places = symbol_places(graph)
-        hints = {
-            x: getattr(getattr(examples[n], "node", None), "hint", examples[n]) or 2
-            for x, n in self._places.items()
-        }
+        hints = {symbol: hint_of(examples[n]) for symbol, n in self._places.items()}
         self._arguments, self._results = list(arguments_of(graph, hints)), Results(graph, hints)
         self._plans = list(self._plans_for(graph, examples, options.pop("freezing", False)))
         self._options, self._compiling = options, threading.RLock()
@@ -110,11 +108,6 @@ class _Graph:
         return [n for n in plan.fixed if self._arguments[n].kind is not Kind.WEIGHT]
 
     def _identity(self, n: int, value: Any) -> object:
-        kind = self._arguments[n].kind
-        return (
-            id(value)
-            if kind is Kind.WEIGHT
-            else repr(value.item())
-            if kind is Kind.FLOAT
-            else value
-        )
+        if (kind := self._arguments[n].kind) is Kind.FLOAT:
+            return repr(value.item())  # 0.0 is not -0.0, and a NaN is a NaN
+        return id(value) if kind is Kind.WEIGHT else value

@@ -28,6 +28,11 @@ def expression_of(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) else size
 
 
+def hint_of(size: Any) -> int:
+    """Its value in the call that Dynamo traced."""
+    return (size.node.hint or _TYPICAL_SIZE) if isinstance(size, torch.SymInt) else size
+
+
 def value_of(expression: Any, symbols: Mapping[Any, int]) -> int:
     if isinstance(expression, int):
         return expression
