@@ -41,12 +41,12 @@ def test_imports_point_one_way(folder):
     for file in files:
         allowed = MAY_IMPORT[folder] | {f"stepwell.{folder}"} | sys.stdlib_module_names
         if file.is_relative_to(ROOT / "compiler" / "frontend"):
-            allowed |= {"torch"}
+            allowed |= {"torch", "transformers"} if file.name == "pretrained.py" else {"torch"}
         parts = (name.split(".") for name in imports_of(file))
         found = {".".join(part[:2]) if part[0] == "stepwell" else part[0] for part in parts}
         assert found <= allowed, file
 
 
 def test_the_package_and_the_runtime_load_without_torch_and_xdsl():
-    code = "import sys, stepwell.runtime.function; assert not {'torch', 'xdsl'} & set(sys.modules)"
+    code = "import sys, stepwell.runtime.loading; assert not {'torch', 'xdsl'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ def from_pretrained(name: str, needs_examples: bool) -> Recipe:
 
 def _loaded(name: str) -> Any:
     try:
-        transformers: Any = import_module("transformers")
+        import transformers
     except ImportError:
         raise CompileError(
             f"{name} is no model file, and a Hugging Face model needs transformers. "
@@ -40,7 +39,7 @@ def _loaded(name: str) -> Any:
         # Code from a repository is never run.
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         named = (getattr(transformers, kind, None) for kind in config.architectures or ())
-        kind = next(filter(None, named), transformers.AutoModel)
+        kind: Any = next(filter(None, named), transformers.AutoModel)
         model, facts = kind.from_pretrained(
             name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
         )
