@@ -15,7 +15,7 @@ from ..lowering.target import Target
 from ..runtime.pool import check_threads
 from ..runtime.program import Build, Program
 from ..runtime.signature import Signature
-from .assembly import Block
+from .assembly import Block, needs_of
 from .cache.folder import Folder
 from .cache.lookup import Lookup
 from .compiled import CompiledFunction
@@ -143,7 +143,7 @@ def _build(first: Translation, signature: Signature, job: _Job) -> Program:
 def _in_order(names: object) -> list[Target]:
     """The first is the one that `Program.build` chooses."""
     listed = targets.fastest_first(targets.several(names))
-    first = next((target for target in listed if not target.missing_on_host()), listed[-1])
+    first = next((target for target in listed if not needs_of(target).missing()), listed[-1])
     return [first, *(target for target in listed if target != first)]
 
 

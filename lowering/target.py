@@ -53,12 +53,6 @@ class Target:
     def lanes(self, dtype: DType = DType.f32) -> int:
         return self.vector_bytes // dtype.computed.numpy.itemsize
 
-    def missing_on_host(self) -> list[str]:
-        """What keeps this machine from running the code."""
-        if self.architecture != host_architecture():
-            return [self.architecture]
-        return sorted(self.features - host().features)
-
     @staticmethod
     def describe(architecture: str, cpu: str, features: frozenset[str]) -> Target:
         """The cache is the smallest that is common among such CPUs."""

@@ -57,6 +57,13 @@ def to_torch(array: np.ndarray) -> Any:
     return torch.from_numpy(array)
 
 
+def without_bfloat16(array: np.ndarray) -> np.ndarray:
+    """The same numbers, in float32 if NumPy lacks their dtype."""
+    if array.dtype != BFLOAT16:
+        return array
+    return np.asarray(array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+
+
 def dtype_name(dtype: np.dtype) -> str:
     return "bfloat16" if dtype == BFLOAT16 else str(dtype)
 

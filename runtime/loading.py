@@ -6,6 +6,7 @@ from ..errors import ArtifactError
 from . import artifact
 from .function import Function
 from .pool import check_threads
+from .program import Program
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None, verify: bool = True) -> Function:
@@ -22,10 +23,14 @@ def load(path: str | os.PathLike[str], threads: int | None = None, verify: bool 
         ArtifactError: If the file is truncated, damaged, foreign or newer, or if this machine
             cannot run its code.
     """
+    check_threads(threads, ArtifactError)
+    return Function(runnable_program(path, verify), threads, file=os.path.abspath(path))
+
+
+def runnable_program(path: str | os.PathLike[str], verify: bool) -> Program:
     if not isinstance(path, str | os.PathLike):
         raise ArtifactError(f"Expected the path of a file, but got a {type(path).__name__}.")
-    check_threads(threads, ArtifactError)
     program = artifact.open_file(path, verify)
     if program.missing_features:
         raise ArtifactError(f"{path} cannot run here. {program.why_it_cannot_run}")
-    return Function(program, threads, file=os.path.abspath(path))
+    return program

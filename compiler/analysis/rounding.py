@@ -3,6 +3,7 @@
 import numpy as np
 
 from ...dialects.tensor import BFLOAT16, DType
+from ...runtime.arrays import without_bfloat16
 
 _MANTISSA_BITS = {DType.bf16: 7, DType.f16: 10, DType.f32: 23, DType.f64: 52}
 
@@ -14,10 +15,8 @@ def spacing(dtype: DType) -> float:
 
 def widened(array: np.ndarray) -> np.ndarray:
     """The same numbers in float64."""
-    if array.dtype == BFLOAT16:
-        array = np.asarray(array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     with np.errstate(invalid="ignore"):
-        return array.astype(np.float64)
+        return without_bfloat16(array).astype(np.float64)
 
 
 def rounded(wide: np.ndarray, dtype: DType) -> np.ndarray:

@@ -9,9 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from ...errors import Error, InputError
-from ...runtime.arrays import BFLOAT16, as_numpy, describe, dtype_name
+from ...runtime.arrays import BFLOAT16, as_numpy, describe, dtype_name, without_bfloat16
 from ...runtime.function import Function
-from ...runtime.loading import load
+from ...runtime.loading import runnable_program
+from ...runtime.pool import check_threads
 from ...runtime.signature import DynamicAxis, Input, Signature, Size
 from ..array_files import check_output, read_arrays, write_arrays
 
@@ -22,8 +23,9 @@ def run(options: Namespace) -> None:
     signature, function = _loaded(options)
     if options.output is not None:
         check_output(options.output, signature.output_names)
-    results = map(_widened, function(*_given_inputs(signature, options.inputs)))
-    outputs = dict(zip(signature.output_names, results, strict=True))
+    results = function(*_given_inputs(signature, options.inputs))
+    arrays = (without_bfloat16(as_numpy(result)) for result in results)
+    outputs = dict(zip(signature.output_names, arrays, strict=True))
     if options.output is not None:
         write_arrays(options.output, outputs)
     for name, array in outputs.items():
@@ -55,7 +57,8 @@ def bench(options: Namespace) -> None:
 
 def _loaded(options: Namespace) -> tuple[Signature, Function]:
     """Files have no place for nested arguments or for constants, so the function is a flat one."""
-    program = load(options.file, options.threads, not options.no_verify)._program
+    check_threads(options.threads, Error)
+    program = runnable_program(options.file, not options.no_verify)
     flat = replace(program, signature=program.signature.flattened())
     return program.signature, Function(flat, options.threads)
 
@@ -128,12 +131,6 @@ def _narrowed(array: np.ndarray, input: Input) -> np.ndarray:
         return array
     bits = np.where(np.isnan(array), np.float32("nan"), array).view(np.uint32)
     return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, np.uint16).view(BFLOAT16)
-
-
-def _widened(result: object) -> np.ndarray:
-    if (array := as_numpy(result)).dtype != BFLOAT16:
-        return array
-    return np.asarray(array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
 
 
 def _described(name: str, array: np.ndarray) -> str:

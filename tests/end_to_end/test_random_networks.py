@@ -4,11 +4,12 @@ from random_networks import Network, use_small_cache
 from support import assert_close_overall, assert_every_op_has_a_source, assert_stages_parse_back
 
 import stepwell
+from stepwell.compiler.assembly import needs_of
 from stepwell.lowering.target import NAMED_TARGETS
 
 QUICK, ALL = 6, 400
 PASSES = "fold-views", "choose-layouts", "fuse-epilogues", "fold-padding", "write-in-place"
-TARGETS = [name for name, target in NAMED_TARGETS.items() if not target.missing_on_host()]
+TARGETS = [name for name, target in NAMED_TARGETS.items() if not needs_of(target).missing()]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from stepwell.compiler.assembly import needs_of
 from stepwell.lowering import target as targets
 
 
@@ -9,7 +10,7 @@ from stepwell.lowering import target as targets
 def target(request, monkeypatch):
     """A target that this CPU lacks still gets its own tiles and vector width, which LLVM splits."""
     wanted = targets.NAMED_TARGETS[request.param]
-    if wanted.missing_on_host():
+    if needs_of(wanted).missing():
         stand_in = replace(
             targets.host(),
             vector_bytes=wanted.vector_bytes,

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support import INF, NAN
 
 import stepwell
+from stepwell.compiler.assembly import needs_of
 from stepwell.lowering.target import NAMED_TARGETS
 
 MOST_ULPS = {"exp": 1.1, "erf": 1.3, "tanh": 1.4}
@@ -38,7 +39,7 @@ def floats(first, stop, step=1):
 @pytest.mark.parametrize("name", MOST_ULPS)
 @pytest.mark.parametrize("target", [None, "x86-64-v2"])
 def test_a_sample_of_all_floats(name, target):
-    if target and NAMED_TARGETS[target].missing_on_host():
+    if target and needs_of(NAMED_TARGETS[target]).missing():
         pytest.skip(f"this CPU cannot run {target}")
     function = compiled(name, target)
     has_fma = "llvm.fma." in function.stages["llvm"]
