@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo classify test lint sweep conformance zoo bench bench-rewrites bench-dynamic bench-memory bench-scaling bench-report bench-startup bench-ways-in
+.PHONY: demo classify test lint sweep fuzz soak conformance zoo bench bench-rewrites bench-dynamic bench-memory bench-scaling bench-size bench-report bench-startup bench-ways-in
 
 demo: .venv/demo
 	$(BIN)/python examples/semantic_search.py
@@ -21,6 +21,14 @@ lint: .venv/dev
 # Every float32 through exp, erf and tanh, and many more random programs.
 sweep: .venv/dev
 	$(BIN)/pytest tests -m sweep -rP --show-capture=stdout
+
+# 10,000 random programs and 100,000 damaged files. For one seed: ARGS="--programs 7:8 --files 0"
+fuzz: .venv/dev
+	$(BIN)/python fuzz/run.py $(ARGS)
+
+# A million calls, 500 compilations, and more threads than cores.
+soak: .venv/demo
+	$(BIN)/python benchmarks/soak.py $(ARGS)
 
 # PyTorch's own operator samples. It goes on where it was stopped, and writes docs/operators.md.
 conformance: .venv/dev
@@ -45,6 +53,9 @@ bench-ways-in: .venv/demo
 
 bench-scaling: .venv/demo
 	$(BIN)/python benchmarks/scaling.py $(ARGS)
+
+bench-size: .venv/demo
+	$(BIN)/python benchmarks/graph_size.py $(ARGS)
 
 bench-rewrites: .venv/demo
 	$(BIN)/python benchmarks/rewrites.py $(ARGS)

@@ -7,7 +7,7 @@ import workloads
 from measure import ratio_quartiles
 
 import stepwell
-from stepwell.runtime.pool import usable_cores
+from stepwell.runtime.quotas import usable_cores
 
 SHAPES = (1, 16), (1, 37), (1, 128), (8, 32), (4, 128), (1, 512)
 

@@ -13,7 +13,7 @@ from live_set import arena_and_live_bytes
 from measure import in_a_fresh_process
 
 import stepwell
-from stepwell.runtime.pool import usable_cores
+from stepwell.runtime.quotas import usable_cores
 
 HEADINGS = "weights", "arena", "alive", "compiling", "running", "ONNX Runtime"
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import stepwell
 from stepwell.compiler.driver import CompiledFunction
-from stepwell.runtime.pool import usable_cores
+from stepwell.runtime.quotas import usable_cores
 
 REWRITES = (
     "remove-aliases",

@@ -10,7 +10,7 @@ from plot import draw
 from workloads import ALL, BUILDERS, CONVOLUTIONS, SWEEP
 
 from stepwell.lowering.target import host
-from stepwell.runtime.pool import usable_cores
+from stepwell.runtime.quotas import usable_cores
 
 HEADINGS = ("engine", "latency ms", "best peer / this", "FMA peak", "compile s", "peak MB", "error")
 

@@ -9,7 +9,7 @@ from engines import Job, Run, with_stepwell
 from measure import in_a_fresh_process, ratio_quartiles
 
 import stepwell
-from stepwell.runtime.pool import usable_cores
+from stepwell.runtime.quotas import usable_cores
 
 
 def speed_up(workload: str, threads: int, rounds: int) -> str:

@@ -17,7 +17,7 @@ from engines import Job
 from measure import in_a_fresh_process
 
 import stepwell
-from stepwell.runtime.pool import usable_cores
+from stepwell.runtime.quotas import usable_cores
 
 _INPUTS = "import numpy as np; inputs = list(np.load('inputs.npz').values())\n"
 _STEPWELL = """import stepwell

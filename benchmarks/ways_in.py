@@ -9,7 +9,7 @@ import workloads
 from measure import ratio_quartiles
 
 import stepwell
-from stepwell.runtime.pool import usable_cores
+from stepwell.runtime.quotas import usable_cores
 
 
 @torch.no_grad()

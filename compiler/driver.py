@@ -20,6 +20,7 @@ from .cache.folder import Folder
 from .cache.lookup import Lookup
 from .compiled import CompiledFunction
 from .dump import Dump, DumpWriter
+from .frontend.capture import COMPILING
 from .frontend.entry import exported, import_best
 from .inspection.origin import Origin, name_of
 from .inspection.record import Record
@@ -66,7 +67,7 @@ def compile(
     _check_options(threads, precision, dump)
     own_steps = user_steps(_listed(passes))
     steps = [*own_steps, *_enabled_steps(disable)]
-    with Progress(len(steps)) as progress:
+    with COMPILING, Progress(len(steps)) as progress:
         progress.begin("import")
         job = _Job(_in_order(target), steps, dump, progress)
         if is_stage(model):

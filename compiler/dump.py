@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import LocationAttr
 
 from ..dialects.tensor import DType
 from ..errors import CompileError, Error
+from ..interrupts import uninterrupted
 from ..lowering.compilation import Compilation
 from ..lowering.target import NAMED_TARGETS
 from ..runtime import portable
@@ -114,20 +115,21 @@ class DumpWriter:
             "files": self._files,
             "signature": portable.to_plain(signature),
         }
-        with _writing(folder):
+        with uninterrupted(), _writing(folder):
             _clear(folder)
         self._weights.saved = self._saved = WeightFile(folder / WEIGHTS)
 
     def write(self, stage: Stage) -> None:
         name = f"{len(self._files):02}-{stage.name}.{_SUFFIXES.get(stage.name, 'mlir')}"
-        self._files.append(name)
-        with _writing(self._folder):
+        listing = stage.listing
+        with uninterrupted(), _writing(self._folder):
+            self._files.append(name)
             (self._folder / MANIFEST).write_text(json.dumps(self._manifest, default=repr))
-            (self._folder / name).write_text(stage.listing.text, encoding="utf-8")
-            if stage.listing.locations and stage.listing is not self._last:
-                append_sources(self._folder / SOURCES, stage.listing)
-        self._last = stage.listing
-        self._saved.add(self._weights)
+            (self._folder / name).write_text(listing.text, encoding="utf-8")
+            if listing.locations and listing is not self._last:
+                append_sources(self._folder / SOURCES, listing)
+            self._last = listing
+            self._saved.add(self._weights)
 
 
 def _clear(folder: Path) -> None:

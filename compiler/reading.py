@@ -20,6 +20,11 @@ from .dump import Dump
 from .listing import Listing
 from .wellformed import Malformed, check_module
 
+# Parsing, verifying and printing all recurse, and Python's stack must hold that.
+MOST_NESTING = 64
+_WIDEST_QUOTE = 400
+_BRACKETS = re.compile(r'"(?:[^"\\\n]|\\.)*"?|//.*|(?P<opens>[(\[{])|(?P<closes>[)\]}])')
+
 
 def read_file(path: Path) -> bytes:
     try:
@@ -56,6 +61,7 @@ class Text:
 
     def read(self, context: Context, dump: Dump | None) -> ModuleOp:
         """An op whose line is not in the dump gets its own place in the text, as in MLIR."""
+        self._check_nesting()
         module = self.parse(context)
         known = dump.sources_of(self._content.split("\n")) if dump else {}
         for op, (line, column) in self.places():
@@ -94,15 +100,26 @@ class Text:
                 op = op.parent_op()
             raise self._error(0 if op is None else self._starts[op], fault.why) from None
 
+    def _check_nesting(self) -> None:
+        depth = 0
+        for token in _BRACKETS.finditer(self._content):
+            depth += bool(token["opens"]) - bool(token["closes"])
+            if depth > MOST_NESTING:
+                why = f"this is nested too deeply; the limit is {MOST_NESTING} brackets"
+                raise self._error(token.start(), why)
+
     def _place(self, position: int) -> tuple[int, int]:
         line = bisect(self._line_starts, position)
         return self._lines_before + line, position - self._line_starts[line - 1] + 1
 
     def _error(self, position: int, why: str) -> CompileError:
         line, column = self._place(position)
-        quoted = self._content[position - column + 1 :].partition("\n")[0]
+        hidden = max(column - _WIDEST_QUOTE // 2, 0) if column > _WIDEST_QUOTE else 0
+        quoted = self._content[position - column + 1 + hidden :].partition("\n")[0][:_WIDEST_QUOTE]
         shown = "".join(c if c.isprintable() else " " for c in quoted).rstrip()
-        return CompileError(f"{self._name}:{line}:{column}: {why}\n{shown}\n{'^':>{column}}")
+        return CompileError(
+            f"{self._name}:{line}:{column}: {why}\n{shown}\n{'^':>{column - hidden}}"
+        )
 
 
 class _Parser(Parser):

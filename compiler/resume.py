@@ -16,9 +16,9 @@ from ..dialects.tensor import DType, TensorType
 from ..errors import CompileError
 from ..lowering.compilation import Compilation, Remark, Weights
 from ..lowering.target import Target
-from ..runtime.function import FIXED_WORDS
 from ..runtime.signature import DynamicAxis, Input, Signature
 from ..runtime.trees import Leaf, tuple_of
+from ..runtime.workspace import FIXED_WORDS
 from .assembly import outputs_of
 from .dump import Dump
 from .pipeline import PIPELINE, Step

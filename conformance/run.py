@@ -21,7 +21,7 @@ from report import summary, write_page
 from samples import DTYPES, ENTRIES
 from tqdm import tqdm
 
-from stepwell.runtime.pool import usable_cores
+from stepwell.runtime.quotas import usable_cores
 
 ROOT = Path(__file__).parents[1]
 

@@ -30,10 +30,14 @@ def readers(*values: SSAValue) -> Iterator[Operation]:
             yield kernel_of(use.operation) or use.operation
 
 
+def last_readers(value: SSAValue) -> list[Operation]:
+    """The writes and the return, with which the graph ends, that read `value` or a view of it."""
+    return [op for op in readers(value) if isinstance(op, WriteOp | ReturnOp)]
+
+
 def is_read_from(write: WriteOp, value: SSAValue) -> bool:
     """Whether `value`, or a view of it, is read by `write` or by anything after it."""
-    last = (op for op in readers(value) if isinstance(op, WriteOp | ReturnOp))
-    return any(op is write or write.is_before_in_block(op) for op in last)
+    return any(op is write or write.is_before_in_block(op) for op in last_readers(value))
 
 
 def overwrites(value: SSAValue) -> list[WriteOp]:

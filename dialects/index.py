@@ -16,6 +16,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 Function: TypeAlias = Literal["div", "mod", "min", "max"]
+# Each reshape can double an index, so nothing is nested in one that has more calls than this.
+MOST_CALLS = 32
 
 
 @dataclass(frozen=True)
@@ -121,10 +123,11 @@ class Expr:
         step, rest = _split(self, axis.terms[0])
         return None if step.depends_on(axis) or rest.depends_on(axis) else step
 
-    def count_calls(self) -> int:
+    @cached_property
+    def calls(self) -> int:
         """How far this is from affine: the number of calls that depend on an axis."""
-        calls = (atom for atom in self.atoms() if isinstance(atom, Call) and not atom.is_size)
-        return sum(1 + call.lhs.count_calls() + call.rhs.count_calls() for call in calls)
+        found = (atom for atom in self.atoms() if isinstance(atom, Call) and not atom.is_size)
+        return sum(1 + call.lhs.calls + call.rhs.calls for call in found)
 
     def fold(self, variable: Callable[[Var], Any], functions: Mapping[Function, Any]) -> Any:
         """Compute the expression in any arithmetic, given its variables and its four functions."""
@@ -288,6 +291,10 @@ def unpermute(index: Sequence[Expr], order: Sequence[int]) -> Shape:
     return tuple(index[order.index(axis)] for axis in range(len(order)))
 
 
+def count_calls(index: Iterable[Expr]) -> int:
+    return sum(position.calls for position in index)
+
+
 def at_most(a: Index, b: Index) -> bool:
     """Whether `a <= b` is proved for every value of the variables. False means not proved."""
     least = _least(Expr.of(b - a))
@@ -437,7 +444,7 @@ def _recombine(expr: Expr) -> Expr:
                 scale = Expr(((_share(monomial, (atom,))[1], coefficient),))
                 spelled_out = atom.lhs - atom.lhs // atom.rhs * atom.rhs
                 candidate = expr + (spelled_out - Expr.of(atom)) * scale
-                if candidate.count_calls() < expr.count_calls():
+                if candidate.calls < expr.calls:
                     return _recombine(candidate)
     return expr
 

@@ -1,12 +1,14 @@
 """LLVM's part: optimisation, instruction selection and the object file."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from ..interrupts import uninterrupted
 from .target import Target, host, host_features
 
 
@@ -21,33 +23,52 @@ def _machine(target: Target) -> llvm.TargetMachine:
     )
 
 
+@contextmanager
+def _context() -> Iterator[llvm.ContextRef]:
+    """Ctrl-C could leave a module to be freed after its context, which crashes the process."""
+    with uninterrupted(), llvm.create_context() as context:
+        yield context
+
+
 def optimise(module: ir.Module, target: Target) -> str:
     machine = _machine(target)
     module.data_layout = str(machine.target_data)
-    with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
+    text = str(module)
+    with _context() as context, llvm.parse_assembly(text, context) as parsed:
         parsed.verify()
         options = llvm.create_pipeline_tuning_options(speed_level=2)
         # The schedules have chosen the vectors and the unrolling already.
         options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
         passes = llvm.create_pass_builder(machine, options)
-        passes.getModulePassManager().run(parsed, passes)
+        with _freed(passes.getModulePassManager()) as manager:
+            manager.run(parsed, passes)
         return str(parsed)
 
 
+@contextmanager
+def _freed(manager: llvm.ModulePassManager) -> Iterator[llvm.ModulePassManager]:
+    """llvmlite never frees one: of its two base classes, the one that would comes second."""
+    try:
+        yield manager
+    finally:
+        llvm.NewPassManager._dispose(manager)
+        manager.detach()
+
+
 def object_file(llvm_ir: str, target: Target) -> bytes:
-    with llvm.create_context() as context, llvm.parse_assembly(llvm_ir, context) as parsed:
+    with _context() as context, llvm.parse_assembly(llvm_ir, context) as parsed:
         return _machine(target).emit_object(parsed)
 
 
 def assembly(llvm_ir: str, target: Target) -> str:
-    with llvm.create_context() as context, llvm.parse_assembly(llvm_ir, context) as parsed:
+    with _context() as context, llvm.parse_assembly(llvm_ir, context) as parsed:
         return _machine(target).emit_assembly(parsed)
 
 
 @cache
 def portable_object_file(llvm_ir: str, target: Target) -> bytes:
     """For any CPU of the target's architecture."""
-    with llvm.create_context() as context, _portable(llvm_ir, target, context) as parsed:
+    with _context() as context, _portable(llvm_ir, target, context) as parsed:
         return _machine(target).emit_object(parsed)
 
 
@@ -58,7 +79,7 @@ def linked_object_file(
 
     Of `shared_ir` the linker keeps one copy for all objects, so that is compiled for any CPU.
     """
-    with llvm.create_context() as context, llvm.parse_assembly(llvm_ir, context) as module:
+    with _context() as context, llvm.parse_assembly(llvm_ir, context) as module:
         shared = _portable(shared_ir, target, context)
         for function in shared.functions:
             if function.name in names:

@@ -24,6 +24,8 @@ from .homes import Timeline, holders, place_outside_the_arena, settle, writers
 from .target import CACHE_LINE
 
 TYPICAL_SIZE = 128
+# Planning compares the tensors that are alive together. Past this many, some share with no other.
+MOST_RIVALS = 64
 
 
 @dataclass(eq=False)
@@ -47,17 +49,22 @@ class PlanMemory(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         function = FuncOp.of(op)
         place_outside_the_arena(function)
-        buffers = _intermediates(function)
+        buffers, floor = _intermediates(function), Expr()
+        apart = _find_rivals(buffers)
+        for buffer in apart:
+            settle(buffer.tensor, Home("arena", floor))
+            floor += buffer.size
+        buffers = [buffer for buffer in buffers if buffer not in apart]
         for buffer in sorted(
             buffers, key=lambda buffer: (buffer.sizes_found, -buffer.typical_size)
         ):
             buffer.typical_offset = _lowest_gap(buffer)
         for buffer in sorted(buffers, key=lambda buffer: buffer.typical_offset):
             below = [r for r in buffer.rivals if r.typical_offset < buffer.typical_offset]
-            buffer.offset = _end_of(below)
+            buffer.offset = _end_of(below, floor)
             settle(buffer.tensor, Home("arena", buffer.offset))
         known = [buffer for buffer in buffers if not (buffer.offset + buffer.size).is_found]
-        function.arena = ExprsAttr((_end_of(known),))
+        function.arena = ExprsAttr((_end_of(known, floor),))
 
 
 def padded_bytes(type: TensorType) -> Expr:
@@ -79,7 +86,11 @@ def lifetimes(function: FuncOp, timeline: Timeline) -> Iterator[tuple[SSAValue, 
     """A tensor for each piece of memory that kernels write, with its first use and its last."""
     covered: set[TensorOp] = set()
     for tensor in _last_holders_first(function.block):
-        if (kernels := writers(tensor)) and kernels[0] not in covered:
+        if (
+            tensor.owner not in covered
+            and (kernels := writers(tensor))
+            and kernels[0] not in covered
+        ):
             covered.update(kernels)
             values = holders(tensor)
             times = [timeline.time[value.op] for value in values if isinstance(value, OpResult)]
@@ -99,16 +110,25 @@ def _intermediates(function: FuncOp) -> list[_Buffer]:
         buffers.append(
             _Buffer(tensor, size, typical_size, first_use, last_use, bisect(findings, first_use))
         )
+    return sorted(buffers, key=lambda buffer: buffer.first_use)
 
-    buffers.sort(key=lambda buffer: buffer.first_use)
+
+def _find_rivals(buffers: Sequence[_Buffer]) -> dict[_Buffer, None]:
+    """Returns those that are set apart, which are the ones that would stay longest."""
     alive: list[_Buffer] = []
+    apart: dict[_Buffer, None] = {}
     for buffer in buffers:
         alive = [other for other in alive if other.last_use >= buffer.first_use]
         for other in alive:
             other.rivals.append(buffer)
             buffer.rivals.append(other)
         alive.append(buffer)
-    return buffers
+        if len(known := [x for x in alive if not x.size.is_found]) > MOST_RIVALS:
+            alive.remove(longest := max(known, key=lambda other: other.last_use))
+            apart[longest] = None
+    for buffer in buffers:
+        buffer.rivals = [rival for rival in buffer.rivals if rival not in apart]
+    return apart
 
 
 def _last_holders_first(block: Block) -> Iterator[SSAValue]:
@@ -131,9 +151,9 @@ def _lowest_gap(buffer: _Buffer) -> int:
     return offset
 
 
-def _end_of(buffers: Sequence[_Buffer]) -> Expr:
+def _end_of(buffers: Sequence[_Buffer], floor: Expr) -> Expr:
     """An offset that is past all of `buffers`, whatever the sizes."""
-    end = Expr()
+    end = floor
     for other in dict.fromkeys(buffer.offset + buffer.size for buffer in buffers):
         if at_most(other, end):
             continue

@@ -3,6 +3,7 @@
 from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
+from ..dialects import aliases
 from ..dialects.aten.call import AtenOp, map_leaves
 from ..dialects.tensor import type_of
 from .kernel_builder import KernelBuilder, Tensor
@@ -21,13 +22,17 @@ class LowerOperator(Rewrite):
         }
         built = LOWERINGS[op.name].build(b, **arguments)
         tensors = [built] if isinstance(built, Tensor) else built
-        rewriter.replace(op, [], list(map(_in_dtype_of, op.results, tensors)))
+        rewriter.replace(op, [], list(map(_standing_for, op.results, tensors)))
 
 
-def _in_dtype_of(result: SSAValue, tensor: Tensor) -> SSAValue:
-    """A formula on halves gives float32, which is rounded once, here."""
+def _standing_for(result: SSAValue, tensor: Tensor) -> SSAValue:
+    """A formula on halves gives float32, which is rounded once, here.
+
+    One with nothing to do gives its operand, which the graph may go on to overwrite.
+    """
     dtype = type_of(result).dtype
-    return (tensor if tensor.dtype is dtype else tensor.copy(dtype)).value
+    will_do = tensor.dtype is dtype and not aliases.overwrites(tensor.value)
+    return (tensor if will_do else tensor.copy(dtype)).value
 
 
 class LowerToKernels(RewritePass):

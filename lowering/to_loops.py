@@ -11,23 +11,23 @@ its offset and its extents follow in the report.
 """
 
 from collections.abc import Iterable, Sequence
-from functools import reduce
 
 from xdsl.context import Context
 from xdsl.dialects import arith, func, memref
-from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr, f64, i1, i8, i64
+from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr, i1, i8, i64
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from ..dialects import graph, native
 from ..dialects.home import Home, Space
-from ..dialects.index import Atom, Call, Expr, at_most, ceil_div, maximum, size
+from ..dialects.index import Expr, at_most, ceil_div, maximum, size
 from ..dialects.kernel import CheckOp, KernelOp, ScatterOp, TensorOp
 from ..dialects.tensor import shape_of, type_of
 from .compilation import Compilation
 from .homes import is_found, writers
 from .kernel_functions import KernelFunctions
 from .loop_builder import INDEX, Cell, LoopBuilder, buffer_for, buffer_type
+from .overflow import OVERFLOW, counts_in, unless_overflowing
 from .plan_memory import padded_bytes
 
 # Handing work to another core costs some hundreds of cycles, so it is dealt out in larger lots.
@@ -37,7 +37,6 @@ REQUIREMENTS = "requirements"
 # The one that names the sizes in the report.
 FOUND_SIZES = "found_sizes"
 FAULT_WORDS = 3
-LARGEST_ARENA = 1 << 62
 
 
 class LowerToLoops(ModulePass):
@@ -62,7 +61,9 @@ def _measure(model: graph.FuncOp, sizes: Sequence[str], slacks: Iterable[Expr]) 
     b.location = model.location
     outputs = (value for value in model.terminator.values if not is_found(value))
     extents = [extent for value in outputs for extent in shape_of(value)]
-    for position, expr in enumerate([*model.arena.data, *slacks, *extents]):
+    arena = unless_overflowing(b, model.arena.data[0], [*counts_in(model), *extents])
+    b.store(arena, b.entry.args[0], 0)
+    for position, expr in enumerate([*slacks, *extents], 1):
         b.store(b.index(expr), b.entry.args[0], position)
     return b.function("measure", [])
 
@@ -151,8 +152,7 @@ class _Main:
     def _require_room(self, end: Expr) -> None:
         """The runtime answers a failure with a larger arena, and calls again."""
         b = self.b
-        is_huge = b.compare("ogt", _magnitude(b, end), LARGEST_ARENA)  # `end` may have overflowed
-        needed = b.select(is_huge, LARGEST_ARENA, b.index(end))
+        needed = unless_overflowing(b, end)
         b.store(b.apply(arith.IndexCastOp, needed, result=i64), self.report, 0)
         self._fail_if(b.compare("sgt", needed, self.capacity), "arena", "")
 
@@ -171,7 +171,7 @@ class _Main:
         b = self.b
         for first, *later in zip(op.initial, op.carried, op.results, strict=True):
             self.buffers |= dict.fromkeys(later, self.buffers[first])
-        counter = Cell(b, "round", 0, LARGEST_ARENA)
+        counter = Cell(b, "round", 0, OVERFLOW)
 
         def goes_on() -> SSAValue:
             if op.bound is None:
@@ -234,16 +234,3 @@ def _home_of(tensor: SSAValue) -> Home:
     writer = tensor.owner if isinstance(tensor.owner, TensorOp) else writers(tensor)[0]
     assert writer.home is not None, "plan-memory runs first"
     return writer.home.data
-
-
-def _magnitude(b: LoopBuilder, expr: Expr) -> SSAValue:
-    """A bound on all that computing `expr` meets, in floats, which do not wrap round."""
-
-    def of_atom(atom: Atom) -> SSAValue:
-        if isinstance(atom, Call):
-            return b.add(_magnitude(b, atom.lhs), _magnitude(b, atom.rhs))
-        whole = b.apply(arith.IndexCastOp, b.index(Expr.of(atom)), result=i64)
-        return b.apply(arith.SIToFPOp, whole, result=f64)
-
-    terms = (reduce(b.mul, map(of_atom, atoms), b.constant(abs(c), f64)) for atoms, c in expr.terms)
-    return reduce(b.add, terms, b.constant(0, f64))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
+from .memory import require_room
 from .signature import Input
 
 # NumPy has no bfloat16, so the bits of one are held in a record.
@@ -30,7 +31,10 @@ def as_array(value: Any, input: Input) -> np.ndarray:
             f"The model calls as_strided on {input.name}, which is a view of another tensor.\n"
             "Pass a contiguous copy."
         )
-    return view if flags.c_contiguous and flags.aligned else np.array(view, order="C")
+    if flags.c_contiguous and flags.aligned:
+        return view
+    require_room(view.nbytes)  # an expanded one can be of any size
+    return np.array(view, order="C")
 
 
 def is_laid_out_plainly(value: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ArtifactError
-from . import container, portable
+from . import container, portable, schema
 from .cpu import Needs
 from .faults import Fault
 from .files import replacing
@@ -60,7 +60,9 @@ def put_together(header: Mapping[str, Any], sections: Mapping[str, np.ndarray]) 
             plain["found_sizes"],
         )
 
-    if not (builds := list(map(build, header["builds"]))):
-        raise ValueError("there is no code")
-    signature = portable.from_plain(header["signature"])
+    if not schema.fits(header, schema.HEADER) or not header["builds"]:
+        raise ValueError("the header does not fit the schema")
+    builds, signature = list(map(build, header["builds"])), portable.from_plain(header["signature"])
+    if len(signature.output_names) != len(signature.outputs):
+        raise ValueError("the result does not hold the outputs")
     return Program(signature, builds, sections[WEIGHTS], sections["state"].copy())

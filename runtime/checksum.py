@@ -4,7 +4,7 @@ import threading
 import zlib
 from typing import Any
 
-from .pool import usable_cores
+from .quotas import usable_cores
 
 _LEAST_PIECE = 4 << 20
 # Polynomials over GF(2), with the constant term in the top bit.

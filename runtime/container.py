@@ -24,6 +24,7 @@ MAGIC, VERSION = b"STEPWELL", 1
 # The prefix is these and their own checksum, in every version.
 _FIELDS, _CHECKSUM = struct.Struct("<8sIIQI"), struct.Struct("<I")
 _PREFIX_BYTES = _FIELDS.size + _CHECKSUM.size
+MOST_HEADER_BYTES = 16 << 20
 _REMEDY = "Copy the file again, or compile and save the model again."
 
 
@@ -56,6 +57,11 @@ def write(file: BinaryIO, header: Mapping[str, Any], contents: Mapping[str, Any]
         for name, data in contents.items()
     ]
     text = json.dumps({**header, "sections": list(map(asdict, sections))}, allow_nan=False).encode()
+    if len(text) > MOST_HEADER_BYTES:
+        raise ArtifactError(
+            f"The header would have {len(text):,} bytes, and the limit is {MOST_HEADER_BYTES:,}.\n"
+            "Keep long strings and lists out of the model's arguments and results."
+        )
     end, starts, gaps = _PREFIX_BYTES + len(text), {}, []
     for section in sections:
         start = starts[section.name] = section.start_after(end)
@@ -135,6 +141,9 @@ def _header_of(data: np.ndarray, name: str) -> bytes:
         )
     if len(data) > file_bytes:
         raise damaged(name, f"{len(data) - file_bytes:,} byte(s) follow its end")
+    if header_bytes > MOST_HEADER_BYTES:
+        limit = f"the limit is {MOST_HEADER_BYTES:,}"
+        raise damaged(name, f"its header has {header_bytes:,} bytes, and {limit}")
     text = data[_PREFIX_BYTES : _PREFIX_BYTES + header_bytes].tobytes()
     if crc32(text) != checksum:
         raise damaged(name, "the checksum of its header is wrong")

@@ -3,10 +3,11 @@
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import addressof
 from dataclasses import dataclass, replace
 from itertools import islice
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,19 @@ from ..errors import ArtifactError, InputError
 from . import artifact, jit, pickling, pool
 from .arrays import BFLOAT16, as_array, describe, like_inputs
 from .faults import FAULT_WORDS, Fault
-from .memory import address_of, allocate, copy_of, first_byte
+from .forks import awaited_by_forks
+from .memory import address_of, copy_of, first_byte, require_room
 from .program import Program
+from .quotas import usable_cores
 from .trees import Leaf
+from .workspace import FIXED_WORDS, Workspace
 from .writes import require_writable, write_back
 
 # Calls through ctypes release the GIL.
 _NativeEntry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _MOST_REMEMBERED_SHAPES = 1024
-# The frame begins with the threads, the weights, the state, the arena, its size and the report.
-FIXED_WORDS = 6
+# What the code asks for when its sizes overflow.
+_OVERFLOW = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -36,25 +40,22 @@ class _Layout:
     outputs: list[tuple[tuple[int, ...], np.dtype]]
 
 
-class _Workspace:
-    """The memory of one call in progress. It is kept for later calls."""
-
-    def __init__(self, words: int, report_words: int) -> None:
-        self.report = (ctypes.c_int64 * report_words)()
-        self.frame = (ctypes.c_int64 * words)()
-        self.address = addressof(self.frame)
-        self.frame[5] = addressof(self.report)
-        self.make_room(0)
-
-    def make_room(self, arena_bytes: int) -> None:
-        self.arena = allocate(arena_bytes)
-        self.frame[3:5] = address_of(self.arena), arena_bytes
+class _OutOfMemory(InputError, MemoryError):
+    pass
 
 
-def _one_at_a_time(main: Callable[[Any], int], turn: "threading.Lock") -> Callable[[Any], int]:
-    def locked(frame: Any) -> int:
+def _require_possible(
+    arena_bytes: int, outputs: Sequence[tuple[tuple[int, ...], np.dtype]]
+) -> None:
+    if arena_bytes >= _OVERFLOW:
+        raise MemoryError("its sizes overflow 64 bits")
+    require_room(arena_bytes + sum(prod(shape) * dtype.itemsize for shape, dtype in outputs))
+
+
+def _one_at_a_time(enter: Callable[[Any], int], turn: "threading.Lock") -> Callable[[Any], int]:
+    def locked(call: Any) -> int:
         with turn:
-            return main(frame)
+            return enter(call)
 
     return locked
 
@@ -77,9 +78,9 @@ class Function:
     ) -> None:
         self._program, self._build, self._file = program, program.build, file
         self._signature = program.signature
-        self._threads_asked, self._threads = threads, threads or pool.usable_cores()
+        self._threads_asked, self._threads = threads, threads or usable_cores()
         self._layouts: dict[tuple[tuple[int, ...], ...], _Layout] = {}
-        self._idle: list[_Workspace] = []
+        self._idle: list[Workspace] = []
         self._numbered_inputs = list(enumerate(program.signature.inputs))
         self._usual_count = program.signature.count_if_flat
         self._returns_one_array = (
@@ -89,15 +90,17 @@ class Function:
         self._written = [n for n, input in enumerate(program.signature.inputs) if input.written]
         self._found = [n for n, output in enumerate(program.signature.outputs) if output.is_found]
         self._state, self._turn = copy_of(program.state), threading.Lock()
-        if not program.missing_features:
+        self._can_run = not program.missing_features
+        self._calls_python = bool(imports)  # which checks that it is on its thread's own stack
+        if self._can_run:
+            shared = pool.entries(self._build.pool, self._build.pool_version)
+            imports = {"stepwell_parallel": shared["stepwell_parallel"], **(imports or {})}
             entries = ["stepwell_measure", "stepwell_main"]
-            parallel = pool.parallel_entry(self._build.pool, self._build.pool_version)
-            imports = {"stepwell_parallel": parallel, **(imports or {})}
             self._library = jit.link(self._build.code, entries, imports)
             self._measure: Callable[[Any], int] = _NativeEntry(self._library["stepwell_measure"])
-            self._main: Callable[[Any], int] = _NativeEntry(self._library["stepwell_main"])
+            self._enter: Callable[[Any], int] = _NativeEntry(shared["stepwell_enter"])
             if len(program.state):
-                self._main = _one_at_a_time(self._main, self._turn)
+                self._enter = _one_at_a_time(self._enter, awaited_by_forks(self._turn))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """A small model runs in the time of a few Python calls, so the usual case makes none."""
@@ -105,34 +108,37 @@ class Function:
         is_usual = len(args) == self._usual_count and not kwargs
         leaves = args if is_usual else signature.leaves(args, kwargs)
         inputs = [*leaves]
-        for n, input in self._numbered_inputs:
-            array = inputs[n]
-            if type(array) is np.ndarray and array.dtype is input.dtype and array.flags.carray:
-                words.append(addressof(first_byte(array)) if array.size else 0)
-            else:
-                array, is_usual = as_array(array, input), False
-                inputs[n] = array
-                words.append(address_of(array))
-            shapes += (array.shape,)
-        layout = self._layouts.get(shapes) or self._lay_out(shapes)
-        if self._written:
-            require_writable(self._written, leaves, signature.inputs)
-        outputs = []
-        for shape, dtype in layout.outputs:
-            outputs.append(array := np.empty(shape, dtype))
-            words.append(addressof(first_byte(array)) if array.size else 0)
-
         try:
-            workspace = self._idle.pop()
-        except IndexError:
-            workspace = self._new_workspace(layout)
-        if len(workspace.arena) < layout.arena_bytes:
-            workspace.make_room(layout.arena_bytes)
-        workspace.frame[FIXED_WORDS:] = words + layout.sizes
-        while status := self._main(workspace.address):
-            self._recover(self._build.faults[status - 1], workspace, layout)
-        if self._found:
-            self._take_found_outputs(workspace, outputs)
+            for n, input in self._numbered_inputs:
+                array = inputs[n]
+                if type(array) is np.ndarray and array.dtype is input.dtype and array.flags.carray:
+                    words.append(addressof(first_byte(array)) if array.size else 0)
+                else:
+                    array, is_usual = as_array(array, input), False
+                    inputs[n] = array
+                    words.append(address_of(array))
+                shapes += (array.shape,)
+            layout = self._layouts.get(shapes) or self._lay_out(shapes)
+            if self._written:
+                require_writable(self._written, leaves, signature.inputs)
+            outputs = []
+            for shape, dtype in layout.outputs:
+                outputs.append(array := np.empty(shape, dtype))
+                words.append(addressof(first_byte(array)) if array.size else 0)
+
+            try:
+                workspace = self._idle.pop()
+            except IndexError:
+                workspace = self._new_workspace(layout)
+            if len(workspace.arena) < layout.arena_bytes:
+                workspace.make_room(layout.arena_bytes)
+            workspace.frame[FIXED_WORDS:] = words + layout.sizes
+            while status := self._enter(workspace.address):
+                self._recover(self._build.faults[status - 1], workspace, layout)
+            if self._found:
+                self._take_found_outputs(workspace, outputs)
+        except MemoryError as error:
+            raise self._out_of_memory(error, leaves) from None
         self._idle.append(workspace)
         for n in self._written:
             write_back(inputs[n], leaves[n], signature.inputs[n])
@@ -154,33 +160,41 @@ class Function:
         inputs = ", ".join(map(describe, self._signature.inputs))
         return f"<Stepwell function ({inputs}) for {self._build.target}, {self._threads} thread(s)>"
 
-    def _new_workspace(self, layout: _Layout) -> _Workspace:
+    def _new_workspace(self, layout: _Layout) -> Workspace:
         program, outputs = self._program, self._signature.outputs
         words = FIXED_WORDS + len(self._signature.inputs) + len(outputs) + len(layout.sizes)
         found = len(self._build.found_sizes) + sum(1 + outputs[n].rank for n in self._found)
-        workspace = _Workspace(words, FAULT_WORDS + found)
+        main = self._library["stepwell_main"]
+        workspace = Workspace(main, words, FAULT_WORDS + found, has_stack=not self._calls_python)
         workspace.frame[:3] = self._threads, *map(address_of, (program.weights, self._state))
         return workspace
 
-    def _recover(self, fault: Fault, workspace: _Workspace, layout: _Layout) -> None:
+    def _recover(self, fault: Fault, workspace: Workspace, layout: _Layout) -> None:
         """A call that has failed has written nothing. If it lacked memory, it can start again."""
-        if fault.cause == "arena":
-            needed = workspace.report[0]
-            try:
-                workspace.make_room(max(needed, 2 * len(workspace.arena)))
-            except MemoryError as error:
-                raise InputError(
-                    f"The sizes that come from the data need {needed:,} bytes or more, "
-                    "which cannot be allocated.\nCheck the values that they are computed from."
-                ) from error
-            return
-        raise fault.error(workspace.report[:FAULT_WORDS], self._sizes_of(workspace, layout))
+        if fault.cause != "arena":
+            raise fault.error(workspace.report[:FAULT_WORDS], self._sizes_of(workspace, layout))
+        needed = workspace.report[0]
+        _require_possible(needed, [])
+        try:
+            require_room(ample := max(needed, 2 * len(workspace.arena)))
+            workspace.make_room(ample)
+        except MemoryError:
+            workspace.make_room(needed)
 
-    def _sizes_of(self, workspace: _Workspace, layout: _Layout) -> dict[str, int]:
+    def _out_of_memory(self, cause: MemoryError, leaves: Sequence[Any]) -> InputError:
+        inputs = zip(self._signature.inputs, leaves, strict=True)
+        came = ", ".join(f"{x.name} {list(getattr(value, 'shape', ()))}" for x, value in inputs)
+        values = ", check the values that sizes are computed from" * bool(self._build.found_sizes)
+        return _OutOfMemory(
+            f"There is not enough memory for a call on {came or 'no inputs'}: {cause}.\n"
+            f"Pass smaller inputs{values}, or give the process more memory."
+        )
+
+    def _sizes_of(self, workspace: Workspace, layout: _Layout) -> dict[str, int]:
         names = [*(size.name for size in self._signature.sizes), *self._build.found_sizes]
         return dict(zip(names, [*layout.sizes, *workspace.report[FAULT_WORDS:]], strict=False))
 
-    def _take_found_outputs(self, workspace: _Workspace, outputs: list[np.ndarray]) -> None:
+    def _take_found_outputs(self, workspace: Workspace, outputs: list[np.ndarray]) -> None:
         words = iter(workspace.report[FAULT_WORDS + len(self._build.found_sizes) :])
         for n in self._found:
             output = self._signature.outputs[n]
@@ -189,7 +203,7 @@ class Function:
 
     def _lay_out(self, shapes: tuple[tuple[int, ...], ...]) -> _Layout:
         program, outputs = self._program, self._signature.outputs
-        if program.missing_features:
+        if not self._can_run:
             raise ArtifactError(program.why_it_cannot_run)
         sizes = self._signature.solve(shapes)
         results = np.empty(
@@ -198,7 +212,7 @@ class Function:
         self._measure((ctypes.c_int64 * (1 + len(sizes)))(address_of(results), *sizes.values()))
 
         numbers = iter(results.tolist())
-        arena_bytes = next(numbers)
+        _require_possible(arena_bytes := next(numbers), [])
         for requirement in self._build.requirements:
             if next(numbers) < 0:
                 came = ", ".join(f"{size.name} = {value}" for size, value in sizes.items())
@@ -207,6 +221,7 @@ class Function:
         shaped = [
             ((0,) if o.is_found else tuple(islice(numbers, o.rank)), o.dtype) for o in outputs
         ]
+        _require_possible(arena_bytes, shaped)
         if len(self._layouts) >= _MOST_REMEMBERED_SHAPES:
             self._layouts.clear()
         layout = self._layouts[shapes] = _Layout(list(sizes.values()), arena_bytes, shaped)

@@ -4,25 +4,28 @@ import ctypes
 import itertools
 import threading
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 
 import llvmlite.binding as llvm
 
 from ..errors import ArtifactError
+from .forks import awaited_by_forks
 
-_lock = threading.Lock()
+awaited_by_forks(llvm.ffi.lib._lock)  # llvmlite holds it during every call into LLVM
+_lock = awaited_by_forks(threading.Lock())
 _serial = itertools.count()
+# An engine takes 250 kB, and keeps 10 kB of each library that it has ever had.
+_LIBRARIES_PER_ENGINE = 16
 
 
-@cache
-def _engine() -> llvm.LLJIT:
+@lru_cache(maxsize=1)
+def _engine(generation: int) -> llvm.LLJIT:
+    """It lives as long as any of its libraries."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # JITLink keeps an object in one piece. The older linker maps each section by itself, and aborts
     # the process if they happen to land more than 2 GB apart.
-    engine = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-    keep_forever(engine)
-    return engine
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 def keep_forever(owner: object) -> None:
@@ -42,7 +45,8 @@ def link(
         library.export_symbol(name)
     try:
         with _lock:
-            return library.link(_engine(), f"stepwell{next(_serial)}")
+            serial = next(_serial)
+            return library.link(_engine(serial // _LIBRARIES_PER_ENGINE), f"stepwell{serial}")
     except RuntimeError as error:
         raise ArtifactError(
             f"The machine code cannot be linked in this process: {error}"

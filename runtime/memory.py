@@ -8,23 +8,35 @@ from typing import Any
 
 import numpy as np
 
+from .quotas import usable_bytes
+
+_MUCH = 64 << 20
 CACHE_LINE, PAGE, HUGE_PAGE = 64, 4096, 2 << 20
 first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
-def allocate(size: int) -> np.ndarray:
+def allocate(size: int, may_be_huge: bool = True) -> np.ndarray:
     """Zeroed bytes, on huge pages where the system gives them: products stream through a lot."""
-    huge = size >= HUGE_PAGE
+    huge = may_be_huge and size >= HUGE_PAGE
     try:
         pages = mmap.mmap(-1, max(size, 1) + huge * HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
-        raise MemoryError(f"cannot allocate {size:,} bytes") from error
+        raise MemoryError(f"the system refuses {size:,} bytes") from error
     block = np.frombuffer(pages, np.uint8)
     start = -address_of(block) % HUGE_PAGE if huge else 0
     if huge and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # only whole ones: the rest of a last one would be wasted
             pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
+    elif not may_be_huge and hasattr(mmap, "MADV_NOHUGEPAGE"):
+        with suppress(OSError):
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
     return block[start : start + size]
+
+
+def require_room(size: int) -> None:
+    """Asking the system takes a while, so it is done only for much."""
+    if size >= _MUCH and size > (usable := usable_bytes()):
+        raise MemoryError(f"{size:,} bytes are needed, and this process may use {usable:,}")
 
 
 def copy_of(data: np.ndarray) -> np.ndarray:

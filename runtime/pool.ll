@@ -4,7 +4,8 @@
 ; starts on its own range. A thread that runs out takes from the others' ranges. So the job ends
 ; even if no worker ever turns up, and the caller waits only for those that did.
 ;
-; @relax, the CPU's hint for a spin loop, is appended by pool.py.
+; The file for the architecture is appended. It has @relax, the hint for a spin loop, and the
+; functions for the floating-point mode.
 
 ; Each part that two threads write is on cache lines of its own. The mutex and the condition are
 ; opaque, and larger than on any system.
@@ -17,7 +18,7 @@
   [16 x i64],       ; 8: mutex
   [16 x i64]        ; 9: condition
 }
-%Job = type { ptr, ptr, i64, i64 }  ; function(begin, end, frame), frame, grain, threads
+%Job = type { ptr, ptr, i64, i64, i64 }  ; function(begin, end, frame), frame, grain, threads, mode
 
 @workers = internal global [256 x %Worker] zeroinitializer, align 128  ; 0 is the caller
 @job = internal global %Job zeroinitializer, align 128
@@ -34,6 +35,41 @@ declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_signal(ptr)
 declare i32 @sched_yield()
+
+; `call` holds a function, the top of a stack or null, and then the function's frame. Kernels need
+; more stack than some threads have, and the caller's mode may trap or round another way.
+define i64 @stepwell_enter(ptr %call) nounwind "frame-pointer"="all" {
+  %function = load ptr, ptr %call
+  %top.at = getelementptr ptr, ptr %call, i64 1
+  %top = load ptr, ptr %top.at
+  %frame = getelementptr ptr, ptr %call, i64 2
+  %theirs = call i64 @mode()
+  %ours = call i64 @mode_for_kernels(i64 %theirs)
+  call void @change_mode(i64 %theirs, i64 %ours)
+  %old = call ptr @llvm.stacksave()
+  %stays = icmp eq ptr %top, null
+  %new = select i1 %stays, ptr %old, ptr %top
+  call void @llvm.stackrestore(ptr %new)
+  %status = notail call i64 %function(ptr %frame)
+  call void @llvm.stackrestore(ptr %old)
+  %after = call i64 @mode()
+  call void @change_mode(i64 %after, i64 %theirs)
+  ret i64 %status
+}
+
+; Setting the mode stalls the CPU, and is seldom needed.
+define internal void @change_mode(i64 %old, i64 %new) nounwind {
+entry:
+  %same = icmp eq i64 %old, %new
+  br i1 %same, label %done, label %change
+
+change:
+  call void @set_mode(i64 %new)
+  br label %done
+
+done:
+  ret void
+}
 
 define void @stepwell_parallel(ptr %function, ptr %frame, i64 %tasks, i64 %grain, i64 %wanted) nounwind {
 entry:
@@ -57,7 +93,9 @@ publish:
   %job.1 = insertvalue %Job %job.0, ptr %frame, 1
   %job.2 = insertvalue %Job %job.1, i64 %grain, 2
   %job.3 = insertvalue %Job %job.2, i64 %threads, 3
-  store %Job %job.3, ptr @job
+  %mode = call i64 @mode()
+  %job.4 = insertvalue %Job %job.3, i64 %mode, 4
+  store %Job %job.4, ptr @job
   br label %deal
 
 deal:
@@ -236,7 +274,11 @@ accept:
   %accepted = extractvalue { i64, i1 } %exchange, 1
   br i1 %accepted, label %work, label %poll
 
-work:
+work:  ; in the caller's mode, or a result would depend on which thread computes it
+  %mode.at = getelementptr %Job, ptr @job, i64 0, i32 4
+  %callers = load i64, ptr %mode.at
+  %own = call i64 @mode()
+  call void @change_mode(i64 %own, i64 %callers)
   call void @work(i64 %index)
   store atomic i64 0, ptr %state release, align 8
   br label %poll

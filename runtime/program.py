@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -40,12 +39,12 @@ class Program:
     state: np.ndarray
     """The first values of the buffers that the model writes."""
 
-    @cached_property
+    @property
     def build(self) -> Build:
         """The fastest that this machine can run, or else the least demanding."""
         return next((x for x in self.builds if not x.needs.missing()), self.builds[-1])
 
-    @cached_property
+    @property
     def missing_features(self) -> Sequence[str]:
         return self.build.needs.missing()
 

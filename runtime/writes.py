@@ -46,11 +46,17 @@ def _fault(value: Any, view: np.ndarray) -> str | None:
         return "it is read-only"
     if _is_negated(value):
         return "it is a negated view"
-    if view.size and any(
-        n > 1 and not step for n, step in zip(view.shape, view.strides, strict=True)
-    ):
-        return "it is expanded, so that its elements share memory"
+    if _overlaps_itself(view):
+        return "it is expanded or unfolded, so that its elements share memory"
     return None
+
+
+def _overlaps_itself(view: np.ndarray) -> bool:
+    """Two elements that coincide first differ along some axis, and could as well begin there."""
+    if view.flags.c_contiguous:
+        return False
+    corners = (view[(0,) * axis] for axis in range(view.ndim))
+    return any(_overlap(corner[:1], corner[1:]) for corner in corners)
 
 
 def _is_negated(value: Any) -> bool:

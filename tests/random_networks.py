@@ -1,28 +1,13 @@
 """Seeded random convolutional networks, with awkward sizes and every kind of layer."""
 
 import random
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from support import randomised
 from torch import nn
 
-from stepwell.lowering import target as targets
-from stepwell.lowering.bands import plan
-from stepwell.lowering.winograd import choice
-
 CHANNELS = 1, 3, 8, 11, 16, 24, 32, 37, 64
-
-
-def use_small_cache(monkeypatch, name, size):
-    """So that small images count as large, and are cut into bands and blocks at any price."""
-    monkeypatch.setattr(plan, "SPILL_BYTES_PER_CYCLE", 1e-3)
-    monkeypatch.setattr(plan, "PIECE_COLUMNS", (11, 4))
-    monkeypatch.setattr(choice, "LEAST_GAIN", 0)
-    monkeypatch.setitem(
-        targets.NAMED_TARGETS, name, replace(targets.NAMED_TARGETS[name], cache_bytes=size)
-    )
 
 
 class Network(nn.Module):

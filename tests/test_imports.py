@@ -9,17 +9,18 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+SHARED = "stepwell.errors", "stepwell.interrupts"
 MAY_IMPORT = {
     "dialects": {"xdsl", "numpy"},
-    "lowering": {"xdsl", "numpy", "llvmlite", "stepwell.dialects", "stepwell.errors"},
-    "runtime": {"numpy", "llvmlite", "stepwell.errors"},
+    "lowering": {"xdsl", "numpy", "llvmlite", "stepwell.dialects", *SHARED},
+    "runtime": {"numpy", "llvmlite", *SHARED},
     "compiler": {
         "xdsl",
         "numpy",
         "stepwell.dialects",
         "stepwell.lowering",
         "stepwell.runtime",
-        "stepwell.errors",
+        *SHARED,
     },
 }
 

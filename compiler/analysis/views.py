@@ -19,6 +19,10 @@ def any_index(value: SSAValue) -> Shape:
     return tuple(index.axis(f"i{n}", extent) for n, extent in enumerate(shape_of(value)))
 
 
+def can_follow(at: Shape) -> bool:
+    return index.count_calls(at) <= index.MOST_CALLS
+
+
 def index_in_input(op: RearrangingOp | ExpandOp, at: Shape) -> Shape:
     if isinstance(op, PermuteOp):
         return unpermute(at, op.order)
@@ -36,7 +40,7 @@ def index_in_result(op: RearrangingOp, at: Shape) -> Shape:
 def sources(value: SSAValue, at: Shape) -> Iterator[tuple[SSAValue, Shape]]:
     """`value` and each tensor that it is a view of, with the index of the element `at` there."""
     yield value, at
-    while isinstance(op := value.owner, RearrangingOp | ExpandOp):
+    while isinstance(op := value.owner, RearrangingOp | ExpandOp) and can_follow(at):
         value, at = op.input, index_in_input(op, at)
         yield value, at
 

@@ -3,12 +3,15 @@
 import hashlib
 import os
 import re
+from contextlib import ExitStack
+from dataclasses import fields
 from pathlib import Path
 
 from ...errors import ArtifactError
+from ...interrupts import uninterrupted
 from ...lowering import machine_code
 from ...lowering.target import Target
-from ...runtime import artifact, pool
+from ...runtime import artifact, container, pool
 from ...runtime.files import replacing
 from ...runtime.program import Program
 from .header import Symbols, header_of
@@ -36,20 +39,23 @@ def export(
     check_c_name(name)
     check_one_target(len(program.builds))
     stem = _made(folder) / name
-    # Each file names the others by a digest, so that those of two exports cannot be mixed.
-    placement = artifact.save(program, stem.with_suffix(".weights"))
-    workers = pool.source_for(target.architecture)
-    ours, pools = (hashlib.sha256(x).hexdigest()[:8] for x in (placement.prefix, workers.encode()))
-    names = {entry: f"{entry}_{pools}" for entry in pool.ENTRIES}
-    names |= {f"stepwell_{entry}": f"{name}_{entry}_{ours}" for entry in ("measure", "main")}
-    symbols = Symbols(*(names[f"stepwell_{x}"] for x in ("measure", "main", "forget_workers")))
-    contents = {
-        ".o": machine_code.linked_object_file(llvm_ir, workers, names, target),
-        ".h": header_of(program, name, symbols, placement).encode(),
-    }
-    for suffix, data in contents.items():
-        with replacing(stem.with_suffix(suffix), ArtifactError) as file:
-            file.write(data)
+    with ExitStack() as renaming, ExitStack() as drafts:  # all three are replaced, or none
+        weights, code, header = (
+            drafts.enter_context(replacing(stem.with_suffix(suffix), ArtifactError))
+            for suffix in (".weights", ".o", ".h")
+        )
+        # Each file names the others by a digest, so that those of two exports cannot be mixed.
+        placement = container.write(weights, *artifact.taken_apart(program))
+        workers = pool.source_for(target.architecture)
+        ours, pools = (
+            hashlib.sha256(x).hexdigest()[:8] for x in (placement.prefix, workers.encode())
+        )
+        names = {entry: f"{entry}_{pools}" for entry in pool.ENTRIES}
+        names |= {f"stepwell_{entry}": f"{name}_{entry}_{ours}" for entry in ("measure", "main")}
+        symbols = Symbols(*(names[f"stepwell_{field.name}"] for field in fields(Symbols)))
+        code.write(machine_code.linked_object_file(llvm_ir, workers, names, target))
+        header.write(header_of(program, name, symbols, placement).encode())
+        renaming.enter_context(uninterrupted())
 
 
 def _made(folder: object) -> Path:

@@ -13,6 +13,7 @@ from ...runtime.container import Placement
 from ...runtime.faults import FAULT_WORDS
 from ...runtime.program import Program
 from ...runtime.signature import DynamicAxis, Input, Size
+from ...runtime.workspace import STACK_BYTES
 from .cpuid import places_of
 
 _TYPES = {"float32": "float", "float64": "double", "bool": "bool"}
@@ -23,6 +24,7 @@ _TYPES |= dict.fromkeys(("float16", "bfloat16"), "uint16_t")
 class Symbols:
     measure: str
     main: str
+    enter: str
     forget_workers: str
 
 
@@ -80,6 +82,7 @@ def header_of(program: Program, name: str, symbols: Symbols, placement: Placemen
         "state_start": placement.starts["state"],
         "state_bytes": len(program.state),
         "state_crc": placement.checksums["state"],
+        "stack_bytes": STACK_BYTES,
         "size_count": len(sizes),
         "input_count": len(inputs),
         "output_count": len(outputs),

@@ -42,7 +42,7 @@ typedef struct {
     char error[1024];
     /* The rest is private. */
     unsigned char *file;
-    void *state, *arena;
+    void *state, *arena, *stack;
     int64_t threads, arena_bytes;
 } ${name}_session;
 
@@ -52,7 +52,7 @@ static inline int ${name}_open(${name}_session *session, const char *path, int t
 /* Reads all the weights, and checks them against their checksum. */
 static inline int ${name}_verify(${name}_session *session);
 
-/* The outputs belong to the caller. The calling thread needs 2 MB of free stack. */
+/* The outputs belong to the caller. */
 static inline int ${name}_run(${name}_session *session, const ${name}_inputs *in,
     ${name}_outputs *out);
 
@@ -64,6 +64,7 @@ static inline void ${name}_close(${name}_session *session);
 
 int64_t ${measure}(int64_t *frame);
 int64_t ${main}(int64_t *frame);
+int64_t ${enter}(int64_t *call);
 void ${forget_workers}(void);
 
 typedef struct {
@@ -145,6 +146,8 @@ static inline int ${name}_open(${name}_session *session, const char *path, int t
     int status = ${name}_map_(session, path);
     if (!status && !(session->state = malloc(${state_bytes} + 64)))
         status = ${name}_fail_(session, "There is no memory for the model's state.");
+    if (!status && !(session->stack = malloc(${stack_bytes} + 64)))
+        status = ${name}_fail_(session, "There is no memory for the kernels' stack.");
     if (status) {
         ${name}_close(session);
         return status;
@@ -198,12 +201,15 @@ static inline int ${name}_allocate_(${name}_session *session, ${name}_output_ *o
 }
 
 /* Runs the code until it has had enough memory. A call that fails has written nothing. */
-static inline int ${name}_execute_(${name}_session *session, int64_t *frame, int64_t *report) {
+static inline int ${name}_execute_(${name}_session *session, int64_t *call, int64_t *report) {
     /* The cause is an index, a condition or the arena. */
     static const struct { char cause; const char *message; } faults[] = {
         @faults
         {0, NULL},
     };
+    int64_t *frame = call + 2;
+    call[0] = (int64_t)(intptr_t)${main};
+    call[1] = ${name}_word_(${name}_aligned_(session->stack) + ${stack_bytes});
     for (;;) {
         frame[0] = session->threads;
         frame[1] = ${name}_word_(session->file + ${weights_start});
@@ -211,7 +217,7 @@ static inline int ${name}_execute_(${name}_session *session, int64_t *frame, int
         frame[3] = ${name}_word_(${name}_aligned_(session->arena));
         frame[4] = session->arena_bytes;
         frame[5] = ${name}_word_(report);
-        int64_t fault = ${main}(frame) - 1, twice = 2 * session->arena_bytes;
+        int64_t fault = ${enter}(call) - 1, twice = 2 * session->arena_bytes;
         if (fault < 0) return 0;
         if (faults[fault].cause == 'i')
             return ${name}_fail_(session, "%s that is out of range: %lld, where %lld to %lld is "
@@ -239,7 +245,7 @@ static inline int ${name}_call_(${name}_session *session, const ${name}_inputs *
         {in, 0, NULL},
     };
     int64_t question[1 + SIZES_], answers[1 + ${requirement_count} + ${rank_sum}];
-    int64_t frame[6 + INPUTS_ + OUTPUTS_ + SIZES_];
+    int64_t call[2 + 6 + INPUTS_ + OUTPUTS_ + SIZES_], *frame = call + 2;
     int64_t report[${found_start} + OUTPUTS_ + ${rank_sum}] = {0};
 
     if (!session->file) return ${name}_fail_(session, "The session is not open.");
@@ -259,6 +265,8 @@ static inline int ${name}_call_(${name}_session *session, const ${name}_inputs *
 
     question[0] = ${name}_word_(answers);
     ${measure}(question);
+    if (answers[0] >= (int64_t)1 << 62)
+        return ${name}_fail_(session, "These sizes overflow 64 bits.");
     const int64_t *next = answers + 1;
     for (int n = 0; requirements[n]; n++)
         if (*next++ < 0) return ${name}_fail_(session, "%s.", requirements[n]);
@@ -269,7 +277,7 @@ static inline int ${name}_call_(${name}_session *session, const ${name}_inputs *
         }
         frame[6 + INPUTS_ + n] = ${name}_word_(outputs[n].data);
     }
-    if (${name}_make_room_(session, answers[0]) || ${name}_execute_(session, frame, report))
+    if (${name}_make_room_(session, answers[0]) || ${name}_execute_(session, call, report))
         return 1;
 
     /* An output whose shape depends on data lies in the arena. */
@@ -305,8 +313,9 @@ static inline void ${name}_close(${name}_session *session) {
     if (session->file) munmap(session->file, ${file_bytes});
     free(session->state);
     free(session->arena);
+    free(session->stack);
     session->file = NULL;
-    session->state = session->arena = NULL;
+    session->state = session->arena = session->stack = NULL;
 }
 
 #ifdef __cplusplus

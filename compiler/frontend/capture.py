@@ -22,17 +22,27 @@ from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.utils import _pytree as pytree
 
 from ...errors import CompileError
-from .decompositions import custom_operators, decompositions, masks_broadcast
+from ...runtime.forks import awaited_by_forks
+from .decompositions import (
+    checked_inverses,
+    copies_kept,
+    custom_operators,
+    decompositions,
+    masks_broadcast,
+    refuse_writes_through_expand,
+)
 from .examples import AxisRequests, prepare_examples
 from .exporting import exports
 from .failures import explained
 from .functions import FunctionModule
+from .generated_code import sources_die_with_their_code
+from .limits import check_size, tracing_no_further
 from .observation import Observation
 from .storage import addressed_inputs
 from .training import dropout_as_alias, refuse_training_modules, refuse_training_ops
 
-# torch.export works by swapping global state.
-_exporting = threading.RLock()
+# torch.export works by swapping global state, and a child forked meanwhile would keep it so.
+COMPILING = awaited_by_forks(threading.RLock())
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,7 @@ def captures(
                 "An exported program brings its own dynamic shapes. "
                 "Give dynamic_shapes to torch.export.export, or compile the model itself."
             )
+        check_size(model.graph)
         examples = model.example_inputs and pytree.tree_leaves(model.example_inputs)
         addressed = addressed_inputs(model)
         yield Captured(model, None, examples, None, None, addressed, model.example_inputs)
@@ -101,7 +112,14 @@ def captures(
 @contextmanager
 def tracing() -> Iterator[None]:
     """What `captures` runs in."""
-    with _exporting, warnings.catch_warnings(), torch.no_grad(), ExitStack() as stance:
+    with (
+        COMPILING,
+        warnings.catch_warnings(),
+        torch.no_grad(),
+        tracing_no_further(),
+        sources_die_with_their_code(),
+        ExitStack() as stance,
+    ):
         # Branches and loops are traced by torch.compile, which the caller may have switched off.
         if eval_frame._stance.stance != "default":
             stance.enter_context(torch.compiler.set_stance("default"))
@@ -122,6 +140,8 @@ def _load(path: Path) -> ExportedProgram:
 def _as_module(model: Any) -> torch.nn.Module:
     if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         raise CompileError("torch.export cannot read TorchScript. Pass the original model.")
+    if isinstance(model, torch.fx.GraphModule):
+        check_size(model.graph)
     if isinstance(model, torch.nn.Module):
         return model
     if not callable(model) or inspect.isclass(model):
@@ -134,18 +154,20 @@ def _as_module(model: Any) -> torch.nn.Module:
 
 def _decompose(program: ExportedProgram) -> ExportedProgram:
     refuse_training_ops(program)
+    refuse_writes_through_expand(program)
     with (
         explained("PyTorch could not decompose the exported graph"),
         dropout_as_alias(program),
         masks_broadcast(),
         _quick_set_up(),
+        copies_kept(),
     ):
-        decomposed = None
+        decomposed, inverses = None, checked_inverses(program)
         if custom := custom_operators(program):
             with suppress(Exception):  # then they stay, and are reported as unsupported
-                decomposed = program.run_decompositions(decompositions(custom))
+                decomposed = program.run_decompositions(decompositions(inverses | custom))
         decomposed = _remove_effect_tokens(
-            decomposed or program.run_decompositions(decompositions())
+            decomposed or program.run_decompositions(decompositions(inverses))
         )
     # Decomposing lists the guards anew, and so loses those of a program that came from a file.
     decomposed._guards_code = list(dict.fromkeys(program._guards_code + decomposed._guards_code))

@@ -16,6 +16,7 @@ from .assignments import Assignments
 from .decompositions import layers_as_loops, masks_broadcast
 from .examples import Examples
 from .functions import spell_out_keywords
+from .limits import TooLarge
 from .locations import full_stack_traces
 
 # Six halvings leave more than 1 of this, and it keeps the remainders that they depend on.
@@ -31,6 +32,8 @@ def exports(module: torch.nn.Module, given: Examples) -> Iterator[tuple[Exported
     for examples in attempts:
         try:
             program = _export(module, examples)
+        except TooLarge:
+            raise
         except Exception as error:
             errors.append(error)
             continue

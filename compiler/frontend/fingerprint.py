@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from ...runtime.pool import usable_cores
+from ...runtime.quotas import usable_cores
 from .calls import SYMBOLIC
 from .capture import Captured
 from .observation import digest_of

@@ -19,6 +19,7 @@ from ...dialects.tensor import DType, TensorType
 from .builder import GraphBuilder
 from .calls import DTYPES, SYMBOLIC, Unsupported
 from .expressions import as_python, function_name, parse, read_expression
+from .limits import MOST_AXES
 from .sizes import Sizes
 
 _UNARY = [
@@ -72,6 +73,8 @@ class Numbers:
             raise Unsupported("a value that is not a dense tensor")
         if not tensor.is_cpu:
             raise Unsupported(f"a tensor on the device {tensor.device}")
+        if tensor.ndim > MOST_AXES:
+            raise Unsupported(f"a tensor of rank {tensor.ndim} (the limit is {MOST_AXES})")
         if tensor.dtype not in DTYPES:
             raise Unsupported(f"the dtype {str(tensor.dtype).removeprefix('torch.')}")
         return TensorType.of(DTYPES[tensor.dtype], map(self.integer, tensor.shape))

@@ -18,5 +18,8 @@ def addressed_inputs(program: ExportedProgram) -> set[int]:
 
 
 def owner_of(node: Any) -> Any:
-    source = node.args[0] if node.target is operator.getitem else node
-    return owner_of(source.args[0]) if getattr(source.target, "is_view", False) else node
+    while True:
+        source = node.args[0] if node.target is operator.getitem else node
+        if not getattr(source.target, "is_view", False):
+            return node
+        node = source.args[0]

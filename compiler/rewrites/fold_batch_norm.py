@@ -34,6 +34,7 @@ from ..analysis.rounding import rounded, spacing, widened
 from ..analysis.views import (
     RearrangingOp,
     any_index,
+    can_follow,
     index_in_input,
     index_in_result,
     rearrangements,
@@ -104,7 +105,7 @@ class FoldIntoProduct(AtenRewrite):
         value, at = product.result, any_index(product.result)
         axis = -1 if isinstance(product, LinearOp) else 1
         channel = _Channel(product, at[axis], shape_of(value)[axis])
-        while (op := value.get_user_of_unique_use()) is not None:
+        while (op := value.get_user_of_unique_use()) is not None and can_follow(at):
             if isinstance(op, RearrangingOp):
                 value, at = op.result, index_in_result(op, at)
             elif step := self._step(op, value, at, channel):
@@ -123,7 +124,7 @@ class FoldIntoProduct(AtenRewrite):
             return
         value, at, is_shared = product.input, any_index(product.input), False
         channel = _Channel(product, at[-1], shape_of(value)[-1])
-        while isinstance(op := value.owner, RearrangingOp | NormOp):
+        while isinstance(op := value.owner, RearrangingOp | NormOp) and can_follow(at):
             is_shared |= not value.has_one_use()
             value = op.input
             if isinstance(op, RearrangingOp):

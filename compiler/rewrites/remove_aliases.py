@@ -57,7 +57,8 @@ class ForwardCopy(Rewrite):
         original = op.src if isinstance(op, aten.CopyOp) else op.input
         if not isinstance(original, SSAValue) or op.result.type != original.type:
             return
-        for write in aliases.overwrites(original):
+        # The way back to the owner of `original` may be long, and matters only for the last ops.
+        for write in aliases.overwrites(original) if aliases.last_readers(op.result) else ():
             if aliases.is_read_from(write, op.result):
                 return self.decline(op, f"{op.name} keeps a value that a write replaces")
         if aliases.times_returned(op.result):

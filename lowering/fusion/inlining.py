@@ -9,7 +9,7 @@ from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.transforms.common_subexpression_elimination import cse
 
 from ...dialects.graph import FuncOp, RepeatOp, ops_in
-from ...dialects.index import Expr, Shape, at_most
+from ...dialects.index import MOST_CALLS, Expr, Shape, at_most, count_calls
 from ...dialects.kernel import (
     IndexingOp,
     KernelOp,
@@ -41,7 +41,16 @@ class FusionPass(RewritePass):
 
 def loads_of(producer: MapOp) -> list[LoadOp]:
     """Those that a formula can replace. No formula holds in the padding."""
-    return [load for load in all_loads_of(producer) if not load.padded]
+    return [load for load in all_loads_of(producer) if not load.padded and nests(producer, load)]
+
+
+def nests(producer: MapOp, load: LoadOp) -> bool:
+    """Whether the producer's indices stay short with that of `load` inside them."""
+    if not (inner := count_calls(load.exprs.data)):
+        return True
+    indexing = (op for op in producer.walk() if isinstance(op, IndexingOp))
+    outer = max((count_calls(op.exprs.data) for op in indexing), default=0)
+    return not outer or (max(inner, outer) <= MOST_CALLS and inner * outer <= 8 * MOST_CALLS)
 
 
 def all_loads_of(producer: KernelOp) -> list[LoadOp]:
@@ -55,13 +64,11 @@ def sole_consumer(producer: MapOp) -> KernelOp | None:
     """
     consumers = {kernel_of(use.operation) for use in producer.result.uses}
     consumer = consumers.pop() if len(consumers) == 1 else None
-    if consumer is None or isinstance(consumer, SortOp) or _is_padded(all_loads_of(producer)):
+    if consumer is None or isinstance(consumer, SortOp):
+        return None
+    if loads_of(producer) != all_loads_of(producer):
         return None
     return consumer if _loop_around(consumer) is _loop_around(producer) else None
-
-
-def _is_padded(loads: Iterable[LoadOp]) -> bool:
-    return any(load.padded for load in loads)
 
 
 def _loop_around(op: Operation) -> RepeatOp | None:
@@ -75,7 +82,7 @@ def count_ops(kernel: Operation) -> int:
 
 def fits_into(producer: MapOp, consumer: KernelOp, copies: int = 1) -> bool:
     """A padded copy stays whole, for fold-padding."""
-    if _is_padded(producer.loads()):
+    if any(load.padded for load in producer.loads()):
         return False
     return copies * count_ops(producer) + count_ops(consumer) <= MOST_OPS_IN_A_KERNEL
 

@@ -8,7 +8,15 @@ from ...dialects.index import flatten
 from ...dialects.kernel import ContractOp, LoadOp, MapOp
 from ..axes import Axes, innermost_axis
 from ..rewriting import Rewrite
-from .inlining import FusionPass, all_loads_of, inline, loads_of, location_through, product_fed_by
+from .inlining import (
+    FusionPass,
+    all_loads_of,
+    inline,
+    loads_of,
+    location_through,
+    nests,
+    product_fed_by,
+)
 
 
 class FoldView(Rewrite):
@@ -26,8 +34,10 @@ def fold_view(view: MapOp, rewriter: PatternRewriter) -> None:
     if source is None or source.padded:
         return
     for load in all_loads_of(view):
+        if not load.padded or not nests(view, load):
+            continue
         axes = Axes()
-        if load.padded and _keeps_borders(view, source, load.unproved(load.index(axes))):
+        if _keeps_borders(view, source, load.unproved(load.index(axes))):
             index = axes.behind(load, view, source)
             direct = LoadOp.of(source.source, index, axes.by_variable, load.padded)
             direct.location = location_through(view, source, load)

@@ -30,6 +30,9 @@ from ..kernel_builder import KernelBuilder, Tensor
 from ..rewriting import Rewrite, RewritePass
 from ..scalar import Scalar
 
+# More than one kernel can select from. Other chains of scatters may be thousands long.
+_MOST_PARTS = 64
+
 
 def split_concatenation(kernel: MapOp, rewriter: PatternRewriter) -> SSAValue:
     """The tensor that stands for `kernel` afterwards. Each part is copied as soon as it exists."""
@@ -91,9 +94,11 @@ def _threshold(condition: SSAValue, axis: SSAValue) -> int:
 
 
 def is_part_of_concatenation(kernel: object) -> bool:
-    while isinstance(kernel, ScatterOp) and kernel.base is not None:
+    for _ in range(_MOST_PARTS):
+        if not isinstance(kernel, ScatterOp) or kernel.base is None:
+            return isinstance(kernel, ScatterOp)
         kernel = kernel.base.owner
-    return isinstance(kernel, ScatterOp)
+    return False
 
 
 class WritePart(Rewrite):

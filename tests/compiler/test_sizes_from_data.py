@@ -113,7 +113,7 @@ def test_calls_from_several_threads_find_their_own_sizes():
         (lambda x: x.index_put([x > 0], torch.arange(2)), [1, 2], [0, 2], "to agree"),
         (lambda x: x.nonzero().squeeze(), [1, 2], [0, 2], "would change the rank"),
         (lambda x: torch.zeros(x[0].item()), [1, 2], [-1, 2], "not negative"),
-        (lambda x: torch.zeros(x.tolist()), [1, 2], [2**40, 2**40], "cannot be allocated"),
+        (lambda x: torch.zeros(x.tolist()), [1, 2], [2**40, 2**40], "not enough memory"),
         (lambda x: torch.arange(9)[x[0].item()], [-9, 0], [9, 0], "to lie within"),
         (lambda x: x.repeat_interleave(x), [1, 2], [-1, 2], "can not be negative"),
         (lambda x: x.masked_scatter(x > 0, x[:1]), [0, 2], [1, 2], "than its source holds"),

@@ -333,3 +333,50 @@ def test_a_written_buffer_may_not_be_read_under_another_name():
     model.window = model.total[:2]
     with pytest.raises(CompileError, match="shares memory with another"):
         stepwell.compile(model, r(4))
+
+
+@pytest.mark.parametrize("source", [torch.ones(1), torch.arange(3), torch.rand(2, 3).double()])
+def test_a_copy_into_a_buffer_broadcasts_and_converts(source):
+    model = Model(lambda m, x: (m.total * 2, m.total.copy_(x)), total=torch.randn(2, 3))
+    check_effects(model, source)
+
+
+def test_a_write_through_unfold_keeps_what_is_in_no_window():
+    """PyTorch's export zeroes those elements, so the write is refused if there may be any."""
+    check_effects(lambda x: x.unfold(1, 3, 3)[1:].neg_().sum(), torch.randn(2, 6))
+    for size, step in [(4, 4), (1, 2), (2, 3)]:
+        with pytest.raises(stepwell.CompileError, match="writes through `unfold`"):
+            stepwell.compile(lambda x: x.unfold(1, size, step).neg_(), torch.randn(2, 6))
+
+
+@pytest.mark.parametrize(
+    "expanded",
+    [
+        lambda x: x.expand(1, 2, 3).float().contiguous(),
+        lambda x: x.expand(4, 2, 3).unbind()[1].reshape(-1),
+        lambda x: torch.broadcast_tensors(x, x[None] + 1)[0],
+    ],
+)
+def test_a_write_through_expand_is_refused(expanded):
+    """PyTorch's export would give NaN for 1 here."""
+    with pytest.raises(stepwell.CompileError, match="writes through `expand`, at test_writes"):
+        stepwell.compile(lambda x: expanded(x)[0].fill_(1), torch.full((2, 3), torch.inf))
+
+
+def test_a_copy_of_an_expanded_tensor_may_be_written():
+    def model(x, whole):
+        wide = x.expand(4, -1, -1)
+        copies = wide.contiguous(), wide.reshape(-1), wide.double(), wide.clone()
+        return [copy.fill_(1) for copy in copies], whole.expand(4, -1)[2].add_(3)
+
+    check_effects(model, torch.full((2, 3), torch.inf), torch.arange(3))
+
+
+def test_an_operator_with_nothing_to_do_keeps_the_old_value():
+    def model(m, x, index):
+        same = torch.nn.functional.interpolate(x, x.shape[2:], mode="bilinear", antialias=True)
+        unfilled = x.index_fill(1, index[:0], 1)
+        x.add_(1)
+        return same, unfilled, m.empty.index_fill_(1, index, 1)
+
+    check_effects(Model(model, empty=torch.zeros(0, 2)), r(1, 2, 3, 3), torch.tensor([1]))

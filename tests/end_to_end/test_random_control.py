@@ -5,10 +5,9 @@ import random
 
 import pytest
 import torch
+from checking import compile_and_check
 from support import Model, assert_equal_to_rounding, assert_every_op_has_a_source
 from torch._higher_order_ops import while_loop
-
-import stepwell
 
 # Each takes two tensors of one shape, and gives a third. They are exact on small whole numbers.
 STEPS = (
@@ -64,11 +63,12 @@ def test_a_random_program_matches_eager(seed):
 
     model = program(seed)
     reference = copy.deepcopy(model)
-    compiled = stepwell.compile(model, inputs(5), None, [({0: "n"}, {0: "n"})])
+    compiled, *checked = compile_and_check(model, inputs(5), dynamic_shapes=[({0: "n"},) * 2])
     for call in (inputs(3, top=0), inputs(5), inputs(300), inputs(2), inputs(40)):
         with torch.compiler.set_stance("force_eager"):
             expected = reference(*call)
-        assert_equal_to_rounding(compiled(*call), expected)
+        for function in (compiled, *checked):
+            assert_equal_to_rounding(function(*call), expected)
     assert_every_op_has_a_source(compiled)
     if seed % 4 == 0:
         with torch.compiler.set_stance("force_eager"):

@@ -1,9 +1,10 @@
 import pytest
 import torch
-from random_networks import Network, use_small_cache
+from checking import compile_and_check
+from random_networks import Network
 from support import assert_close_overall, assert_every_op_has_a_source, assert_stages_parse_back
+from verdicts import small_cache
 
-import stepwell
 from stepwell.compiler.assembly import needs_of
 from stepwell.lowering.target import NAMED_TARGETS
 
@@ -15,14 +16,15 @@ TARGETS = [name for name, target in NAMED_TARGETS.items() if not needs_of(target
 @pytest.mark.parametrize(
     "seed", [*range(QUICK), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(QUICK, ALL))]
 )
-def test_a_random_network_matches_eager(seed, monkeypatch):
+def test_a_random_network_matches_eager(seed):
     model = Network(seed)
     target = model.rng.choice(TARGETS)
-    use_small_cache(monkeypatch, target, model.rng.choice([16 << 10, 64 << 10, 256 << 10]))
-    disable = model.rng.sample(PASSES, model.rng.choice([0, 0, 0, 1]))
-    compiled = stepwell.compile(model, (model.example,), target=target, disable=disable)
+    with small_cache(target, model.rng.choice([16 << 10, 64 << 10, 256 << 10])):
+        disable = model.rng.sample(PASSES, model.rng.choice([0, 0, 0, 1]))
+        compiled, *checked = compile_and_check(model, model.example, target=target, disable=disable)
     with torch.no_grad():
-        assert_close_overall(compiled(model.example), model(model.example))
+        for function in (compiled, *checked):
+            assert_close_overall(function(model.example), model(model.example))
     assert_stages_parse_back(compiled, ["plan-memory"])
     assert_every_op_has_a_source(compiled)
     if seed % 3 == 0:

@@ -4,7 +4,6 @@ import re
 
 import torch
 import torch.nn.functional as F
-from random_networks import use_small_cache
 from support import (
     Model,
     assert_close_overall,
@@ -15,6 +14,7 @@ from support import (
     remarks_of,
 )
 from torch import nn
+from verdicts import small_cache
 
 import stepwell
 
@@ -48,8 +48,7 @@ def test_a_skip_connection_is_written_in_place():
     assert plan.count("kernel.contract") == 3
 
 
-def test_bands_match_eager_for_any_batch_and_any_number_of_threads(target, monkeypatch):
-    use_small_cache(monkeypatch, target, 48 << 10)
+def test_bands_match_eager_for_any_batch_and_any_number_of_threads(target):
     model = nn.Sequential(
         nn.Conv2d(3, 24, 3, padding=1),
         nn.ReLU6(),
@@ -58,11 +57,13 @@ def test_bands_match_eager_for_any_batch_and_any_number_of_threads(target, monke
         nn.MaxPool2d(3, 1, 1),
     )
     x, options = r(2, 3, 45, 37), {"dynamic_shapes": [{0: "batch"}], "target": target}
-    compiled = check(randomised(model), x, threads=3, **options)
+    with small_cache(target, 48 << 10):
+        compiled = check(randomised(model), x, threads=3, **options)
     assert re.search(r"%sample < batch, %band < \d+, %piece", compiled.stages["fuse-bands"])
     assert_matches(compiled, model, r(1, 3, 45, 37))
     if target == "x86-64-v3":
-        whole = stepwell.compile(model, (x,), threads=1, disable=["fuse-bands"], **options)
+        with small_cache(target, 48 << 10):
+            whole = stepwell.compile(model, (x,), threads=1, disable=["fuse-bands"], **options)
         assert torch.equal(compiled(x), whole(x))
 
 

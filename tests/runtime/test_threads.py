@@ -1,89 +1,199 @@
-import subprocess
-import sys
-import textwrap
+import ctypes
+import ctypes.util
+import platform
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
-from support import check, randomised
-from torch import nn
+import torch.nn.functional as F
+from support import Model, check
 
 import stepwell
-from stepwell.runtime.pool import cgroup_quotas
+
+ROWS = [{0: "rows"}]
 
 
-@pytest.fixture(scope="module")
-def model():
-    torch.manual_seed(0)
-    return randomised(
-        nn.Sequential(nn.Linear(96, 200), nn.GELU(), nn.LayerNorm(200), nn.Linear(200, 64))
-    )
-
-
-def test_results_do_not_depend_on_the_number_of_threads(model):
+def test_results_do_not_depend_on_the_number_of_threads(layers):
     x = torch.randn(333, 96)
-    alone = check(model, x, threads=1)(x)
+    alone = check(layers, x, threads=1)(x)
     for threads in (2, 3, 7):
-        compiled = stepwell.compile(model, x, threads=threads)
+        compiled = stepwell.compile(layers, x, threads=threads)
         assert all(torch.equal(compiled(x), alone) for _ in range(50))
 
 
-def test_calls_from_many_threads_at_once(model):
-    compiled = stepwell.compile(model, torch.randn(5, 96), None, [{0: "rows"}], threads=2)
-    inputs = [torch.randn(rows, 96) for rows in range(1, 200, 7)]
+def test_calls_from_16_threads_at_once(layers):
+    compiled = check(layers, torch.randn(5, 96), dynamic_shapes=ROWS, threads=2)
+    inputs = [torch.randn(rows, 96) for rows in range(1, 400, 7)]
     expected = list(map(compiled, inputs))
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(16) as pool:
         assert all(map(torch.equal, pool.map(compiled, inputs * 20), expected * 20))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_native_workers_start_sleep_and_come_back_after_a_fork():
+def test_16_threads_take_turns_with_state():
+    model = Model(lambda m, x: m.calls.add_(x).aminmax(), calls=torch.zeros(100_000))
+    compiled = stepwell.compile(model, one := torch.ones(1), threads=2)
+    with ThreadPoolExecutor(16) as pool:
+        seen = [(int(low), int(high)) for low, high in pool.map(compiled, [one] * 400)]
+    assert sorted(seen) == [(n, n) for n in range(1, 401)]
+
+
+def test_many_functions_share_one_pool(server):
+    server("""
+        from concurrent.futures import ThreadPoolExecutor
+
+        before = tasks()
+        functions = [stepwell.load("layers.stepwell", threads=1 + n % 4) for n in range(40)]
+        assert tasks() == before
+        assert all(map(is_right, functions)) and len(tasks() - before) == 3
+        with ThreadPoolExecutor(16) as pool:
+            assert all(pool.map(is_right, functions * 20))
+            assert len(tasks() - before) == 3 + len(pool._threads)
+    """)
+
+
+def test_idle_workers_never_run(server):
+    server("""
+        def turns(task):
+            lines = (task / "status").read_text().splitlines()
+            return [line for line in lines if line.startswith("State") or "ctxt" in line]
+
+        f, before = stepwell.load("layers.stepwell", threads=3), tasks()
+        assert is_right(f) and len(workers := tasks() - before) == 2
+        while True:
+            first = list(map(turns, workers))
+            time.sleep(0.1)
+            if first == list(map(turns, workers)) and all("sleeping" in x[0] for x in first):
+                break
+        time.sleep(1)
+        assert list(map(turns, workers)) == first
+        assert is_right(f)
+    """)
+
+
+def test_under_an_affinity_of_one_core(server):
+    server("""
+        early = stepwell.load("layers.stepwell", threads=8)
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        before, f = tasks(), stepwell.load("layers.stepwell")
+        assert is_right(f) and tasks() == before
+        assert all(is_right(early) for _ in range(200))
+    """)
+
+
+def test_the_callers_stack_may_be_small(server):
+    x = torch.randn(1, 2, 600, 512)
+    attention = check(F.scaled_dot_product_attention, x, x, x)
     script = """
-        import os, pathlib, time, numpy, torch, stepwell
-
-        def threads():
-            return set(pathlib.Path("/proc/self/task").iterdir())
-
-        def asleep(task):
-            return (task / "stat").read_text().rpartition(")")[2].split()[0] == "S"
-
-        x = numpy.ones((256, 256), "f")
-        f = stepwell.compile(torch.nn.Linear(256, 256), x, threads=3)
-        before = threads()
-        expected = f(x)
-        workers = threads() - before
-        assert len(workers) == 2
-        while not all(map(asleep, workers)):
-            time.sleep(0.01)
-        assert (f(x) == expected).all()
-        if os.fork() == 0:
-            os._exit(0 if (f(x) == expected).all() and len(threads()) == 3 else 1)
-        assert os.wait()[1] == 0
+        f, results = stepwell.load("attention.stepwell"), []
+        q = np.random.default_rng(0).normal(size=(1, 2, 600, 512)).astype("f")
+        threading.stack_size(64 << 10)
+        (small := threading.Thread(target=lambda: results.append(f(q, q, q)))).start()
+        small.join()
+        assert np.array_equal(results[0], f(q, q, q))
     """
-    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=300)
+    server(script, attention=attention)
 
 
-@pytest.mark.parametrize(
-    ("groups", "files", "quotas"),
-    [
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000"}, [1.5]),
-        (
-            "3:cpu,cpuacct:/",
-            {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"},
-            [2],
-        ),
-        (
-            "3:cpu:/\n2:memory:/",
-            {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"},
-            [],
-        ),
-    ],
-)
-def test_cgroup_quotas(groups, files, quotas, tmp_path):
-    files = {"proc/self/cgroup": groups} | {
-        f"sys/fs/cgroup/{name}": text for name, text in files.items()
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert cgroup_quotas(tmp_path) == quotas
+def test_beside_the_threads_of_pytorch(server):
+    server("""
+        import torch
+
+        torch.set_num_threads(4)
+        f, a, wrong = stepwell.load("layers.stepwell", threads=4), torch.ones(300, 300), []
+        for_ever(lambda: is_right(f) or wrong.append(1))
+        for _ in range(100):
+            assert (a @ a == 300).all() and is_right(f)
+        assert not wrong and torch.get_num_threads() == 4
+    """)
+
+
+def test_a_forked_child_starts_workers_of_its_own(server):
+    server("""
+        def child():
+            assert is_right(f) and len(tasks()) == 3
+            in_a_child(lambda: is_right(f))
+            return is_right(f)
+
+        f = stepwell.load("layers.stepwell", threads=3)
+        assert is_right(f)
+        in_a_child(child)
+        assert is_right(f)
+    """)
+
+
+def test_a_fork_while_other_threads_call_and_load(server):
+    server("""
+        import warnings
+
+        def child():
+            low, high = counter(x)
+            return low == high and is_right(f) and is_right(stepwell.load("layers.stepwell"))
+
+        warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
+        f, counter = (stepwell.load(f"{x}.stepwell", threads=3) for x in ("layers", "counter"))
+        for work in (lambda: f(x), lambda: counter(x), lambda: stepwell.load("layers.stepwell")):
+            for_ever(work)
+        for _ in range(30):
+            time.sleep(0.005)
+            in_a_child(child)
+    """)
+
+
+def test_a_fork_while_another_thread_compiles(server):
+    server("""
+        import torch, warnings
+
+        def compiles():
+            return stepwell.compile(torch.neg, x, cache=False)(x)[0, 0] == -x[0, 0]
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        torch.set_num_threads(1)
+        assert compiles()
+        for pause in (0.02, 0.1, 0.2):
+            (compiling := threading.Thread(target=compiles)).start()
+            time.sleep(pause)
+            in_a_child(compiles)
+            compiling.join()
+    """)
+
+
+@pytest.mark.parametrize("ending", ["pass", "sys.exit(0)", "del f, counter", "time.sleep(0.1)"])
+def test_the_process_ends_in_the_middle_of_calls(server, ending):
+    script = f"""
+        f, counter = (stepwell.load(f"{{x}}.stepwell", threads=4) for x in ("layers", "counter"))
+        for function in (f, f, counter, counter):
+            for_ever(lambda function=function: function(x))
+        print(is_right(f))
+        {ending}
+    """
+    assert [server(script) for _ in range(2)] == ["True\n"] * 2
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it knows the modes of x86")
+@pytest.mark.parametrize("flushes", [True, False])
+def test_the_floating_point_mode_is_kept_and_all_threads_agree(flushes):
+    def environment():
+        libm.fegetenv(words := (ctypes.c_uint32 * 8)())
+        return words[0] & 0xFFFF, words[7]  # the control word of the x87, and MXCSR
+
+    libm, upward, invalid_and_overflow = ctypes.CDLL(ctypes.util.find_library("m")), 0x800, 0x9
+    x = np.linspace(-1, 1, 300_000, dtype="f")
+    compiled = stepwell.compile(lambda x: (x * 1e-39, x.exp() / 3, (x * 200).exp()), x, threads=3)
+    tiny, *usual = compiled(x)
+    try:
+        torch.set_flush_denormal(flushes)
+        libm.fesetround(upward)
+        libm.feenableexcept(invalid_and_overflow)
+        libm.feclearexcept(0x3F)
+        before, results, after = environment(), [compiled(x) for _ in range(20)], environment()
+    finally:
+        libm.fedisableexcept(invalid_and_overflow)
+        libm.fesetround(0)
+        torch.set_flush_denormal(False)
+    assert after == before
+    assert np.count_nonzero(tiny) > 299_000
+    for result in results:
+        assert np.array_equal(result[0], tiny * (not flushes))
+        assert np.array_equal(result[1], usual[0])
+    assert np.array_equal(compiled(x)[0], tiny)

@@ -5,13 +5,17 @@ from .counting import masks_broadcast
 from .custom import custom_operators
 from .recurrent import layers_as_loops
 from .table import decompositions
+from .write_back import checked_inverses, copies_kept, refuse_writes_through_expand
 
 __all__ = [
+    "checked_inverses",
+    "copies_kept",
     "custom_operators",
     "decompositions",
     "general",
     "layers_as_loops",
     "linalg",
     "masks_broadcast",
+    "refuse_writes_through_expand",
     "transformer",
 ]

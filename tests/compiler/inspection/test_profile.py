@@ -49,7 +49,7 @@ def test_ordinary_calls_have_no_probes(compiled):
     compiled.profile(torch.randn(3, 24))
     assert b"stepwell_probe" in compiled._profiler._function._program.build.code
     assert b"stepwell_probe" not in compiled._program.build.code
-    assert compiled._main is not compiled._profiler._function._main
+    assert compiled._library is not compiled._profiler._function._library
 
 
 def test_a_profile_changes_neither_inputs_nor_state():

@@ -1,0 +1,91 @@
+"""Where PyTorch goes wrong in turning a write into a new value."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._decomp.decompositions import unfold_backward
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils import _pytree as pytree
+
+from ....errors import CompileError
+from ..calls import name_of
+from ..locations import source_of
+from .table import aten
+
+_EXPANDING = {
+    f"aten.{x}" for x in ("expand", "expand_as", "broadcast_to", "broadcast_tensors", "meshgrid")
+}
+
+
+def copies_kept() -> AbstractContextManager[object]:
+    """PyTorch drops the last `copy_` into a buffer, also one that broadcasts or converts."""
+    name = "torch.export.exported_program._remove_unnecessary_copy_op_pass"
+    return patch(name, lambda module, signature: (module, signature))
+
+
+def checked_inverses(program: ExportedProgram) -> dict[Any, Callable[..., Any]]:
+    """A write through `unfold` goes back by `unfold_backward`, which zeroes the gaps."""
+    inverse = aten.unfold_backward.default
+    is_asked_for = program.graph.find_nodes(op="call_function", target=inverse)
+    return {} if is_asked_for else {inverse: _from_windows}
+
+
+def _from_windows(
+    windows: torch.Tensor, shape: Sequence[int], axis: int, size: int, step: int
+) -> torch.Tensor:
+    if shape and not statically_known_true(windows.shape[axis % len(shape)] * size == shape[axis]):
+        raise CompileError(
+            "The model writes through `unfold`, and its windows may leave elements out, "
+            "which PyTorch's export would set to zero.\nWrite through a slice instead."
+        )
+    return unfold_backward(windows, list(shape), axis, size, step)
+
+
+def refuse_writes_through_expand(program: ExportedProgram) -> None:
+    """They go back as `old + (new - old)`, which rounds, and is NaN where `old` is infinite."""
+    for module in program.graph_module.modules():
+        behind: dict[Node, Node] = {}  # for each node that may be a view of an expanded tensor
+        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+            if any(x in behind and _is_expanded(x, behind) for x in _written_by(node)):
+                raise CompileError(
+                    f"The model writes through `expand`, at {source_of(node)}, which PyTorch's "
+                    "export would not follow exactly.\nWrite to a clone, or to the tensor itself."
+                )
+            source: Any = node.args[0] if node.args else None
+            if name_of(node) in _EXPANDING:
+                behind[node] = node
+            elif isinstance(source, Node) and source in behind and _may_be_view(node):
+                behind[node] = source
+
+
+def _written_by(node: Node) -> list[Node]:
+    parameters = getattr(getattr(node.target, "_schema", None), "arguments", ())
+    given = dict(zip((x.name for x in parameters), node.args, strict=False)) | node.kwargs
+    written = [given.get(x.name) for x in parameters if x.alias_info and x.alias_info.is_write]
+    nodes = (x for x in pytree.tree_leaves(written) if isinstance(x, Node))
+    return [x for x in nodes if x.meta["val"].is_floating_point()]
+
+
+def _may_be_view(node: Node) -> bool:
+    return node.target is operator.getitem or getattr(node.target, "is_view", False)
+
+
+def _is_expanded(node: Node, behind: Mapping[Node, Node]) -> bool:
+    """Operators like `reshape` and `to` may copy. Only running them tells."""
+    while (source := behind[node]) is not node:
+        if isinstance(base := source.meta["val"], FakeTensor):
+            call: Any = node.target
+            args, kwargs = map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+            with base.fake_mode:
+                view = pytree.tree_leaves(call(*args, **kwargs))[0]
+            if view.untyped_storage() is not base.untyped_storage():
+                return False
+        node = source
+    return True

@@ -1,0 +1,53 @@
+"""How much of the machine this process may use."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+_ROOT = Path("/")
+
+
+def usable_cores() -> int:
+    """The cores in this process's affinity mask, or fewer if a cgroup's quota allows fewer."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return max(1, math.ceil(min([cores, *cpu_quotas(_ROOT)])))
+
+
+def cpu_quotas(root: Path) -> list[float]:
+    """In cores."""
+    found = _limits(root, "cpu", old=["cpu.cfs_quota_us", "cpu.cfs_period_us"], new=["cpu.max"])
+    return [quota / period for quota, period in found]
+
+
+def usable_bytes(root: Path = _ROOT) -> float:
+    """Linux may grant more than this, and then kills the process that touches it."""
+    totals = re.findall(r"^(?:Mem|Swap)Total: +(\d+)", _read(root / "proc/meminfo"), re.MULTILINE)
+    if len(totals) != 2:
+        return math.inf
+    memory, swap = (int(kibibytes) << 10 for kibibytes in totals)
+    found = _limits(root, "memory", old=["memory.limit_in_bytes"], new=["memory.max"])
+    return min([memory, *(limit for (limit,) in found)]) + swap
+
+
+def _limits(root: Path, controller: str, old: list[str], new: list[str]) -> Iterator[list[int]]:
+    """The numbers in these files of each version, for the control groups and their ancestors."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        path = Path(group.lstrip("/"))
+        for ancestor in (path, *path.parents):
+            folder = root / "sys/fs/cgroup" / (controller if controllers else "") / ancestor
+            words = " ".join(_read(folder / name) for name in (old if controllers else new)).split()
+            if words and all(word.isdigit() for word in words):  # no limit reads "max" or "-1"
+                yield list(map(int, words))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

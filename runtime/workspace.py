@@ -1,0 +1,31 @@
+"""The memory of one call in progress. It is kept for later calls."""
+
+import ctypes
+from ctypes import addressof
+
+from .memory import address_of, allocate
+
+# The frame begins with the threads, the weights, the state, the arena, its size and the report.
+FIXED_WORDS = 6
+# Before it, `stepwell_enter` finds the function and the stack to call it on.
+ENTRY_WORDS = 2
+# Kernels keep up to 2 MB there. Only the pages that they touch take memory.
+STACK_BYTES = 4 << 20
+
+
+class Workspace:
+    def __init__(self, main: int, words: int, report_words: int, has_stack: bool) -> None:
+        self._call = (ctypes.c_int64 * (ENTRY_WORDS + words))(main)
+        self.address = addressof(self._call)
+        self.frame = (ctypes.c_int64 * words).from_buffer(self._call, 8 * ENTRY_WORDS)
+        self.report = (ctypes.c_int64 * report_words)()
+        self.frame[5] = addressof(self.report)
+        if has_stack:
+            self._stack = allocate(STACK_BYTES, may_be_huge=False)
+            self._call[1] = address_of(self._stack) + STACK_BYTES
+        self.make_room(0)
+
+    def make_room(self, arena_bytes: int) -> None:
+        self.arena = allocate(0)  # under a cap, the old one may have to go first
+        self.arena = allocate(arena_bytes)
+        self.frame[3:5] = address_of(self.arena), arena_bytes
