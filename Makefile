@@ -18,7 +18,7 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 
-# Every float32 through exp, erf and tanh, and many more random programs.
+# Every float32 through exp, erf and tanh, many more random networks, and huge tensors.
 sweep: .venv/dev
 	$(BIN)/pytest tests -m sweep -rP --show-capture=stdout
 

@@ -73,7 +73,8 @@ def disagreement(case: Case, calls: Sequence[int], actual: Results) -> str | Non
         if all(errors[name] <= allowed[name] for name in errors):
             return None
         for name, tensor in in_eager(case, calls, noise).items():
-            if (moved := distance(tensor, expected[name])) < torch.inf:
+            if tensor.is_floating_point() and tensor.shape == expected[name].shape:
+                moved = _largest(tensor.double() - expected[name].double())
                 allowed[name] = max(allowed[name], MARGIN * moved)
     for name, error in errors.items():
         if error > allowed[name]:

@@ -40,6 +40,6 @@ def expected_of(
         ) from error
     return [
         from_torch(value) if isinstance(value, torch.Tensor) else np.asarray(value)
-        for spec, value in zip(specs.output_specs, values, strict=True)
+        for spec, value in zip(specs.output_specs, values, strict=False)
         if not isinstance(spec.arg, ConstantArgument)
     ]

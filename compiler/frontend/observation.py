@@ -29,21 +29,39 @@ def writes_of(program: ExportedProgram) -> Writes:
 def run_model(
     model: torch.nn.Module, writes: Writes, args: Any, kwargs: Any, inputs: dict[str, Any]
 ) -> list[Any]:
-    """What the graph should give: the last value of all that is written, and then the results."""
+    """What the graph should give: the last value of all that is written, and then the results.
+
+    Last comes what else the model has changed. It may at a size of 1, where `contiguous` and
+    `reshape` give a view for a copy.
+    """
     places = [(OutputKind[kind], name) for kind, name in writes]
+    watched = [(x, x.clone()) for x in inputs.values() if torch.is_tensor(x)]
     with unchanged(model):
         for path, module in model.named_modules():  # the model writes to copies, which are dropped
             for key, buffer in module._buffers.items():
-                module._buffers[key] = None if buffer is None else buffer.clone()
+                if buffer is not None:
+                    module._buffers[key] = own = buffer.clone()
+                    watched.append((own, buffer))
             for key, parameter in module._parameters.items():
                 if (OutputKind.PARAMETER_MUTATION, f"{path}.{key}".lstrip(".")) in places:
                     module._parameters[key] = copy.deepcopy(parameter)
+        before = _named(model, places, inputs)
         results = pytree.tree_leaves(model(*args, **kwargs))
-        written = [
-            attrgetter(name)(model) if kind in STATE_WRITES else inputs[name]
-            for kind, name in places
-        ]
-    return written + results
+        written = _named(model, places, inputs)
+    others = [(x, old) for x, old in watched if not any(x is known for known in before)]
+    return written + results + [x for x, old in others if _differs(x, old)]
+
+
+def _named(
+    model: torch.nn.Module, places: Sequence[tuple[OutputKind, str]], inputs: Mapping[str, Any]
+) -> list[Any]:
+    return [attrgetter(x)(model) if kind in STATE_WRITES else inputs[x] for kind, x in places]
+
+
+def _differs(new: torch.Tensor, old: torch.Tensor) -> bool:
+    if new.layout is not torch.strided or new.shape != old.shape or not new.is_cpu:
+        return False
+    return bool(((new != old) & ((new == new) | (old == old))).any())  # NaN may stay NaN
 
 
 @dataclass(frozen=True)

@@ -380,3 +380,15 @@ def test_an_operator_with_nothing_to_do_keeps_the_old_value():
         return same, unfilled, m.empty.index_fill_(1, index, 1)
 
     check_effects(Model(model, empty=torch.zeros(0, 2)), r(1, 2, 3, 3), torch.tensor([1]))
+
+
+@pytest.mark.parametrize("target", ["input", "buffer"])
+def test_a_size_at_which_a_copy_becomes_a_view_is_refused(target):
+    def model(m, x):
+        written = x if target == "input" else m.table[:, : x.shape[1]]
+        return written.t().reshape(-1).add_(1) * x.sum()
+
+    shapes = [({1: torch.export.Dim("n", max=8)},)]
+    compiled = check_effects(Model(model, table=r(2, 9)), r(2, 3), dynamic_shapes=shapes)
+    with pytest.raises(stepwell.InputError, match="compiled for 2 to 8"):
+        compiled(r(2, 1))
