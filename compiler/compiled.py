@@ -62,8 +62,11 @@ class CompiledFunction(Function):
 
     def _accepted(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[np.ndarray]:
         """Refuses what a call would, before seconds are spent on it."""
-        inputs = inputs_of(self._signature, args, kwargs)
-        self._lay_out(tuple(array.shape for array in inputs))
+        try:
+            inputs = inputs_of(self._signature, args, kwargs)
+            self._lay_out(tuple(array.shape for array in inputs))
+        except MemoryError as error:
+            raise self._out_of_memory(error, self._signature.leaves(args, kwargs)) from None
         return inputs
 
     @cached_property

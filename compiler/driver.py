@@ -12,6 +12,7 @@ from ..errors import CompileError
 from ..lowering import target as targets
 from ..lowering.compilation import Compilation
 from ..lowering.target import Target
+from ..runtime.forks import COMPILING
 from ..runtime.pool import check_threads
 from ..runtime.program import Build, Program
 from ..runtime.signature import Signature
@@ -20,7 +21,6 @@ from .cache.folder import Folder
 from .cache.lookup import Lookup
 from .compiled import CompiledFunction
 from .dump import Dump, DumpWriter
-from .frontend.capture import COMPILING
 from .frontend.entry import exported, import_best
 from .inspection.origin import Origin, name_of
 from .inspection.record import Record

@@ -20,7 +20,6 @@ OVERFLOW = 1 << 62
 
 def counts_in(model: graph.FuncOp) -> Iterator[Expr]:
     """The bytes of each tensor and the points of each loop, if known when the call begins."""
-
     for op in graph.ops_in(model.block):
         if isinstance(op, KernelOp):
             counts = [

@@ -86,11 +86,9 @@ def lifetimes(function: FuncOp, timeline: Timeline) -> Iterator[tuple[SSAValue, 
     """A tensor for each piece of memory that kernels write, with its first use and its last."""
     covered: set[TensorOp] = set()
     for tensor in _last_holders_first(function.block):
-        if (
-            tensor.owner not in covered
-            and (kernels := writers(tensor))
-            and kernels[0] not in covered
-        ):
+        if tensor.owner in covered:
+            continue  # without a walk along its chain of scatters
+        if (kernels := writers(tensor)) and kernels[0] not in covered:
             covered.update(kernels)
             values = holders(tensor)
             times = [timeline.time[value.op] for value in values if isinstance(value, OpResult)]

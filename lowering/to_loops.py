@@ -5,6 +5,8 @@ The module gets two public functions, whose parameters runtime/function.py suppl
     @measure(%results, sizes...)  writes the arena's bytes, each requirement, each output's extents
     @main(%threads, %weights, %state, %arena, %capacity, %report, inputs..., outputs..., sizes...)
 
+If the sizes overflow, @measure asks for an arena that cannot exist.
+
 @main returns 0, or the status of a `native.fail_if`. Its report has three words about a failure,
 and then each size that it finds. If an output's shape depends on those, it stays in the arena, and
 its offset and its extents follow in the report.

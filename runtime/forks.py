@@ -1,30 +1,35 @@
-"""A child inherits a lock, but not the thread that holds it. So a fork takes each first."""
+"""The locks. A child inherits one without the thread that holds it, so a fork takes each first.
+
+A thread that needs several takes them in the order in which a fork does.
+"""
 
 import os
 import threading
-import weakref
-from contextlib import AbstractContextManager, ExitStack
-from typing import Any, TypeVar
+from contextlib import ExitStack
+from weakref import WeakSet
 
-Lock = TypeVar("Lock", bound=AbstractContextManager[Any])
-_locks: dict[Any, None] = {}
-_forking, _one_fork_at_a_time = threading.local(), threading.Lock()
+import llvmlite.binding as llvm
+
+# torch.export works by swapping global state, and a child forked meanwhile would keep it so.
+COMPILING = threading.RLock()
+LINKING = threading.RLock()
+_state_locks: WeakSet["threading.Lock"] = WeakSet()
+_forking = threading.local()
 
 
-def awaited_by_forks(lock: Lock) -> Lock:
-    """A fork takes the newest first. So who holds this one may take older ones, but no newer."""
-    _locks[weakref.ref(lock, _locks.__delitem__)] = None
+def new_state_lock() -> "threading.Lock":
+    with LINKING:  # so that none appears behind the back of a fork
+        _state_locks.add(lock := threading.Lock())
     return lock
 
 
 def _take_all() -> None:
-    _forking.held, taken = ExitStack(), set[object]()
-    _forking.held.enter_context(_one_fork_at_a_time)
-    while pending := [known for known in _locks.copy() if known not in taken]:
-        for known in reversed(pending):  # more may come while it waits
-            taken.add(known)
-            if (lock := known()) is not None:
-                _forking.held.enter_context(lock)
+    held = _forking.held = ExitStack()
+    held.enter_context(COMPILING)
+    held.enter_context(LINKING)
+    for lock in list(_state_locks):
+        held.enter_context(lock)
+    held.enter_context(llvm.ffi.lib._lock)  # llvmlite holds it during every call into LLVM
 
 
 def _release_all() -> None:

@@ -16,7 +16,7 @@ from ..errors import ArtifactError, InputError
 from . import artifact, jit, pickling, pool
 from .arrays import BFLOAT16, as_array, describe, like_inputs
 from .faults import FAULT_WORDS, Fault
-from .forks import awaited_by_forks
+from .forks import new_state_lock
 from .memory import address_of, copy_of, first_byte, require_room
 from .program import Program
 from .quotas import usable_cores
@@ -89,7 +89,7 @@ class Function:
         )
         self._written = [n for n, input in enumerate(program.signature.inputs) if input.written]
         self._found = [n for n, output in enumerate(program.signature.outputs) if output.is_found]
-        self._state, self._turn = copy_of(program.state), threading.Lock()
+        self._state, self._turn = copy_of(program.state), new_state_lock()
         self._can_run = not program.missing_features
         self._calls_python = bool(imports)  # which checks that it is on its thread's own stack
         if self._can_run:
@@ -100,7 +100,7 @@ class Function:
             self._measure: Callable[[Any], int] = _NativeEntry(self._library["stepwell_measure"])
             self._enter: Callable[[Any], int] = _NativeEntry(shared["stepwell_enter"])
             if len(program.state):
-                self._enter = _one_at_a_time(self._enter, awaited_by_forks(self._turn))
+                self._enter = _one_at_a_time(self._enter, self._turn)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """A small model runs in the time of a few Python calls, so the usual case makes none."""

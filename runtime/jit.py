@@ -2,17 +2,14 @@
 
 import ctypes
 import itertools
-import threading
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import llvmlite.binding as llvm
 
 from ..errors import ArtifactError
-from .forks import awaited_by_forks
+from .forks import LINKING
 
-awaited_by_forks(llvm.ffi.lib._lock)  # llvmlite holds it during every call into LLVM
-_lock = awaited_by_forks(threading.Lock())
 _serial = itertools.count()
 # An engine takes 250 kB, and keeps 10 kB of each library that it has ever had.
 _LIBRARIES_PER_ENGINE = 16
@@ -44,7 +41,7 @@ def link(
     for name in exports:
         library.export_symbol(name)
     try:
-        with _lock:
+        with LINKING:
             serial = next(_serial)
             return library.link(_engine(serial // _LIBRARIES_PER_ENGINE), f"stepwell{serial}")
     except RuntimeError as error:

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import platform
-import threading
 import zlib
 from pathlib import Path
 
@@ -11,10 +10,10 @@ import llvmlite.binding as llvm
 
 from ..errors import Error
 from . import jit
-from .forks import awaited_by_forks
+from .forks import LINKING
 
 ENTRIES = "stepwell_enter", "stepwell_parallel", "stepwell_forget_workers"
-_lock, _loaded = awaited_by_forks(threading.Lock()), list[llvm.ResourceTracker]()
+_loaded: list[llvm.ResourceTracker] = []
 
 
 def entries(code: bytes, version: int) -> llvm.ResourceTracker:
@@ -22,7 +21,7 @@ def entries(code: bytes, version: int) -> llvm.ResourceTracker:
 
     `code` is some version of pool.ll, compiled. If it is this one, that saves 25 ms.
     """
-    with _lock:
+    with LINKING:
         if not _loaded:
             source = source_for(platform.machine().replace("arm64", "aarch64"))
             pool = jit.link(code if version == version_of(source) else source, ENTRIES, {})

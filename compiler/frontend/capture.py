@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import threading
 import typing
 import warnings
 import zipfile
@@ -22,7 +21,7 @@ from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.utils import _pytree as pytree
 
 from ...errors import CompileError
-from ...runtime.forks import awaited_by_forks
+from ...runtime.forks import COMPILING
 from .decompositions import (
     checked_inverses,
     copies_kept,
@@ -40,9 +39,6 @@ from .limits import check_size, tracing_no_further
 from .observation import Observation
 from .storage import addressed_inputs
 from .training import dropout_as_alias, refuse_training_modules, refuse_training_ops
-
-# torch.export works by swapping global state, and a child forked meanwhile would keep it so.
-COMPILING = awaited_by_forks(threading.RLock())
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,8 @@ def refuse_writes_through_expand(program: ExportedProgram) -> None:
     for module in program.graph_module.modules():
         behind: dict[Node, Node] = {}  # for each node that may be a view of an expanded tensor
         for node in module.graph.nodes if isinstance(module, GraphModule) else ():
-            if any(x in behind and _is_expanded(x, behind) for x in _written_by(node)):
+            written = [x for x in _written_by(node) if x in behind]
+            if any(x.meta["val"].is_floating_point() and _is_expanded(x, behind) for x in written):
                 raise CompileError(
                     f"The model writes through `expand`, at {source_of(node)}, which PyTorch's "
                     "export would not follow exactly.\nWrite to a clone, or to the tensor itself."
@@ -69,8 +70,7 @@ def _written_by(node: Node) -> list[Node]:
     parameters = getattr(getattr(node.target, "_schema", None), "arguments", ())
     given = dict(zip((x.name for x in parameters), node.args, strict=False)) | node.kwargs
     written = [given.get(x.name) for x in parameters if x.alias_info and x.alias_info.is_write]
-    nodes = (x for x in pytree.tree_leaves(written) if isinstance(x, Node))
-    return [x for x in nodes if x.meta["val"].is_floating_point()]
+    return [x for x in pytree.tree_leaves(written) if isinstance(x, Node)]
 
 
 def _may_be_view(node: Node) -> bool:
