@@ -27,6 +27,7 @@ from .decompositions import (
     copies_kept,
     custom_operators,
     decompositions,
+    identities_as_aliases,
     masks_broadcast,
     refuse_writes_through_expand,
 )
@@ -38,7 +39,7 @@ from .generated_code import sources_die_with_their_code
 from .limits import check_size, tracing_no_further
 from .observation import Observation
 from .storage import addressed_inputs
-from .training import dropout_as_alias, refuse_training_modules, refuse_training_ops
+from .training import refuse_training_modules, refuse_training_ops
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ def _decompose(program: ExportedProgram) -> ExportedProgram:
     refuse_writes_through_expand(program)
     with (
         explained("PyTorch could not decompose the exported graph"),
-        dropout_as_alias(program),
+        identities_as_aliases(program),
         masks_broadcast(),
         _quick_set_up(),
         copies_kept(),

@@ -1,12 +1,7 @@
 """Eval mode. A model left in training mode would be random or would learn, and is refused."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
@@ -44,27 +39,6 @@ def refuse_training_ops(program: ExportedProgram) -> None:
         if drops or learns or arguments.get("dropout_p"):
             found.append(f"{name} at {source_of(node)}")
     _refuse(found)
-
-
-@contextmanager
-def dropout_as_alias(program: ExportedProgram) -> Iterator[None]:
-    """In eval mode, dropout returns its very input. Decomposed, it is a clone, and hides writes."""
-    dropout, alias = torch.ops.aten.dropout.default, torch.ops.aten.alias.default
-    modules = graph_modules(program)
-    found = (module.graph.find_nodes(op="call_function", target=dropout) for module in modules)
-    calls = {node: (dropout, node.args, node.kwargs) for nodes in found for node in nodes}
-
-    def rewrite(calls: dict[Node, Any]) -> None:
-        for node, call in calls.items():
-            node.target, node.args, node.kwargs = call
-        for module in modules if calls else ():
-            module.recompile()
-
-    rewrite({node: (alias, (named_arguments(node)["input"],), {}) for node in calls})
-    try:
-        yield
-    finally:
-        rewrite(calls)  # the program may be the user's
 
 
 def _refuse(parts: list[str]) -> None:

@@ -363,6 +363,13 @@ def test_a_write_through_expand_is_refused(expanded):
         stepwell.compile(lambda x: expanded(x)[0].fill_(1), torch.full((2, 3), torch.inf))
 
 
+def test_a_write_through_an_expand_to_the_same_shape_is_exact():
+    def model(x):
+        return x.expand(-1, 3).expand_as(x).broadcast_to(x.shape)[0].fill_(1) * 2
+
+    check_effects(model, torch.full((2, 3), torch.inf), dynamic_shapes=[{0: "n"}])
+
+
 def test_a_copy_of_an_expanded_tensor_may_be_written():
     def model(x, whole):
         wide = x.expand(4, -1, -1)

@@ -5,7 +5,12 @@ from .counting import masks_broadcast
 from .custom import custom_operators
 from .recurrent import layers_as_loops
 from .table import decompositions
-from .write_back import checked_inverses, copies_kept, refuse_writes_through_expand
+from .write_back import (
+    checked_inverses,
+    copies_kept,
+    identities_as_aliases,
+    refuse_writes_through_expand,
+)
 
 __all__ = [
     "checked_inverses",
@@ -13,6 +18,7 @@ __all__ = [
     "custom_operators",
     "decompositions",
     "general",
+    "identities_as_aliases",
     "layers_as_loops",
     "linalg",
     "masks_broadcast",

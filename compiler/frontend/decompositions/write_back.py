@@ -1,8 +1,8 @@
 """Where PyTorch goes wrong in turning a write into a new value."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -10,18 +10,46 @@ import torch
 from torch._decomp.decompositions import unfold_backward
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
 from ....errors import CompileError
-from ..calls import name_of
+from ..calls import graph_modules, name_of
 from ..locations import source_of
 from .table import aten
 
 _EXPANDING = {
     f"aten.{x}" for x in ("expand", "expand_as", "broadcast_to", "broadcast_tensors", "meshgrid")
 }
+
+
+@contextmanager
+def identities_as_aliases(program: ExportedProgram) -> Iterator[None]:
+    """Decomposed, a dropout in eval mode would be a clone, and hide writes."""
+    modules = graph_modules(program)
+    nodes = (node for module in modules for node in module.graph.nodes if _is_identity(node))
+    calls = {node: (node.target, node.args, node.kwargs) for node in nodes}
+
+    def rewrite(calls: dict[Node, Any]) -> None:
+        for node, call in calls.items():
+            node.target, node.args, node.kwargs = call
+        for module in modules if calls else ():
+            module.recompile()
+
+    rewrite({node: (aten.alias.default, (node.all_input_nodes[0],), {}) for node in calls})
+    try:
+        yield
+    finally:
+        rewrite(calls)  # the program may be the user's
+
+
+def _is_identity(node: Node) -> bool:
+    if name_of(node) in _EXPANDING and torch.is_tensor(result := node.meta["val"]):
+        return statically_known_true(
+            sym_eq(node.all_input_nodes[0].meta["val"].shape, result.shape)
+        )
+    return node.target is aten.dropout.default
 
 
 def copies_kept() -> AbstractContextManager[object]:
@@ -50,9 +78,9 @@ def _from_windows(
 
 def refuse_writes_through_expand(program: ExportedProgram) -> None:
     """They go back as `old + (new - old)`, which rounds, and is NaN where `old` is infinite."""
-    for module in program.graph_module.modules():
+    for module in graph_modules(program):
         behind: dict[Node, Node] = {}  # for each node that may be a view of an expanded tensor
-        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+        for node in module.graph.nodes:
             written = [x for x in _written_by(node) if x in behind]
             if any(x.meta["val"].is_floating_point() and _is_expanded(x, behind) for x in written):
                 raise CompileError(
@@ -60,7 +88,7 @@ def refuse_writes_through_expand(program: ExportedProgram) -> None:
                     "export would not follow exactly.\nWrite to a clone, or to the tensor itself."
                 )
             source: Any = node.args[0] if node.args else None
-            if name_of(node) in _EXPANDING:
+            if name_of(node) in _EXPANDING and not _is_identity(node):
                 behind[node] = node
             elif isinstance(source, Node) and source in behind and _may_be_view(node):
                 behind[node] = source
