@@ -9,7 +9,7 @@ import ctypes
 import mmap
 import random
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import pairwise
 from math import prod
 from typing import Any
@@ -17,20 +17,16 @@ from unittest.mock import patch
 
 import numpy as np
 from xdsl.builder import Builder
-from xdsl.context import Context
 from xdsl.dialects import arith, func, memref
 from xdsl.dialects.builtin import IndexType, ModuleOp, StringAttr, i8
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import IRDLOperation, irdl_op_definition, prop_def, result_def, var_operand_def
-from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 import stepwell
-from stepwell.compiler import driver
-from stepwell.compiler.pipeline import PIPELINE, Step
+from stepwell.compiler.translation import Translation
 from stepwell.dialects import native
 from stepwell.lowering import machine_code, to_llvm
-from stepwell.lowering.compilation import Compilation
 from stepwell.lowering.llvm_instructions import RULES
 from stepwell.runtime.function import Function
 from stepwell.runtime.memory import address_of
@@ -51,26 +47,21 @@ class Violation(Exception):
 
 def compile_and_check(model: Any, args: Any, **options: Any) -> tuple[Any, "Checked", "Checked"]:
     """The usual function, one with buffers against their upper guards, and one the lower."""
-    last = _Witness()
-    with patch.object(driver, "PIPELINE", (*PIPELINE, Step(last, "", optional=False))):
+    run_passes, seen = Translation.run_passes, list[tuple[ModuleOp, dict[str, int]]]()
+
+    def keep_last_stage(it: Translation, *args: Any, **kwargs: Any) -> None:
+        """To parse it from its text would take a third as long again."""
+        run_passes(it, *args, **kwargs)
+        seen.append((it.module, {key: x.nbytes for key, x in it.compilation.weights.items()}))
+
+    with patch.object(Translation, "run_passes", keep_last_stage):
         compiled = stepwell.compile(model, args, cache=False, **options)
-    (module, weight_bytes), target = last.seen[0], compiled._record.target
+    (module, weight_bytes), target = seen[0], compiled._record.target
     guard_buffers(module, weight_bytes)
     llvm_ir = machine_code.optimise(to_llvm.translate(module, target), target)
     build = replace(compiled._program.build, code=machine_code.object_file(llvm_ir, target))
     program = replace(compiled._program, builds=[build])
     return compiled, Checked(program, at_end=True), Checked(program, at_end=False)
-
-
-@dataclass(frozen=True)
-class _Witness(ModulePass):
-    """Keeps the last stage, which would take a third as long again to parse from its text."""
-
-    name = "witness"
-    seen: list[tuple[ModuleOp, dict[str, int]]] = field(default_factory=list)
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        self.seen.append((op, {key: x.nbytes for key, x in Compilation.of(ctx).weights.items()}))
 
 
 @irdl_op_definition

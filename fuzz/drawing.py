@@ -105,6 +105,8 @@ class Draw(random.Random):
             is_rounded = any(operand.memory & self._rounded for operand in operands)
             if is_rounded and step.kind is Kind.JUMPS:
                 return None
+            if _would_be_huge(step, operands):
+                return None
             # A write that turns out to be unusable must leave no trace, so it is tried on copies.
             if not _is_usable([step.run(_copies(operands, call)) for call in range(CALLS)]):
                 return None
@@ -214,6 +216,17 @@ def _is_at_times_empty(axis: Axis) -> bool:
 
 def _copies(values: Sequence[Value], call: int) -> dict[str, torch.Tensor]:
     return {value.name: value.calls[call].clone() for value in values}
+
+
+def _would_be_huge(step: Step, operands: Sequence[Value]) -> bool:
+    """A product of two tall tensors would take gigabytes before it was found unusable."""
+    if all(tensor.numel() < 2_000 for value in operands for tensor in value.calls):
+        return False
+    shells = ({x.name: x.calls[call].to("meta") for x in operands} for call in range(CALLS))
+    try:
+        return any(step.run(shell).numel() > MOST_ELEMENTS for shell in shells)
+    except RuntimeError:  # its shape depends on the values
+        return False
 
 
 def _is_usable(calls: Sequence[torch.Tensor]) -> bool:

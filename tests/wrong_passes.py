@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from xdsl.dialects.builtin import StringAttr
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
@@ -17,7 +18,9 @@ class Edit(ModulePass):
         vars(self).update(op_name=op_name, change=change, n=n)
 
     def apply(self, ctx, module):
-        self.change([op for op in module.walk() if op.name == self.op_name][self.n], ctx)
+        parts = [x for x in module.ops if x.properties.get("sym_name") != StringAttr("measure")]
+        ops = [op for part in parts for op in part.walk() if op.name == self.op_name]
+        self.change(ops[self.n], ctx)
 
 
 def replacing(op_name, make, n=0):
