@@ -173,14 +173,19 @@ def _decompose(program: ExportedProgram) -> ExportedProgram:
 
 @contextmanager
 def _quick_set_up() -> Iterator[None]:
-    """Two things that PyTorch repeats would be most of a small compilation.
+    """What PyTorch repeats would be most of a small compilation.
 
-    It lists all operators again for each namespace, and builds the same type annotation for each
-    kernel that it registers. `typing` caches its annotations, and `collections.abc` does not.
+    It lists all operators again for each namespace, registers their kernels for a dozen devices,
+    and builds a type annotation for each. `typing` caches these, and `collections.abc` does not.
     """
-    listing = "_materialize_cpp_cia_ops"
+    listing, key = "_materialize_cpp_cia_ops", torch._C.DispatchKey
     with (
         patch.object(export_utils, listing, cache(getattr(export_utils, listing))),
+        patch.multiple(
+            "torch.export.exported_program",
+            _BACKEND_KEYS_TO_OVERRIDE=[key.CPU, key.Meta],
+            _AUTOGRAD_ALIAS_BACKEND_KEYS_TO_OVERRIDE=[key.AutogradCPU, key.AutogradMeta],
+        ),
         patch("torch._ops.Callable", typing.Callable),
     ):
         yield

@@ -135,7 +135,13 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+# These are made of the same layers as others.
+ALIKE = "distilbert", "roberta", "vit"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.sweep] * (x in ALIKE)) for x in FAMILIES]
+)
 def test_one_compilation_matches_eager_at_every_size(name):
     build, inputs = FAMILIES[name]
     model, example = randomised(build()), inputs(1, 9)

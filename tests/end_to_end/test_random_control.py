@@ -55,7 +55,7 @@ def program(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(4, 40))]
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(2, 40))]
 )
 def test_a_random_program_matches_eager(seed):
     def inputs(rows, top=4):
