@@ -48,7 +48,10 @@ WHOLE = {
     "write": (torch.uint8, lambda x: x[-1].add_(x[0])),
     "nonzero": (torch.bool, lambda x: x.nonzero()),
     "product": (torch.float32, lambda x: (x @ x[-3:].t(), x[:, :8].t() @ x)),
-    "convolution": (torch.float32, lambda x: F.conv2d(x[None], x[None, None, -3:, :4], stride=3)),
+    "convolution": (
+        torch.float32,
+        lambda x: F.conv2d(x[None], x[None, None, -2:, 2:4] + 1, None, 3),
+    ),
 }
 
 
