@@ -8,6 +8,7 @@ from xdsl.dialects import arith, builtin, memref, vector
 from xdsl.ir import Attribute, Operation
 
 from ..dialects import native
+from .target import Target
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 POINTER = ir.PointerType()
@@ -51,7 +52,9 @@ class _Instruction(ir.Instruction):
 
 
 class Builder(ir.IRBuilder):
-    has_fma = True
+    def __init__(self, block: Any, target: Target) -> None:
+        super().__init__(block)
+        self.target = target
 
     def raw(self, type: Any, template: str, *operands: Any) -> Any:
         instruction = _Instruction(self.block, type, template, operands)
@@ -162,7 +165,7 @@ def _named_libm(b: Builder, op: native.LibmOp, type: Any, *operands: Any) -> Any
 
 @_rule("math.fma")
 def _fma(b: Builder, op: Operation, type: Any, *operands: Any) -> Any:
-    return b.intrinsic("fma" if b.has_fma else "fmuladd", type, operands)
+    return b.intrinsic("fma" if b.target.has_fma else "fmuladd", type, operands)
 
 
 @_rule("arith.constant")
@@ -309,10 +312,24 @@ def _all_lanes(type: Any) -> Any:
     return ir.Constant(ir.VectorType(I1, type.count), [1] * type.count)
 
 
+def _opaque(b: Builder, mask: Any) -> Any:
+    """LLVM 22 loads all lanes of a register whose part of a mask it finds, too late, to be 0."""
+    bits = ir.IntType(mask.type.count)
+    word = b.zext(b.bitcast(mask, bits), I64)
+    word = b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [word], side_effect=False)
+    return b.bitcast(b.trunc(word, bits), mask.type)
+
+
 @_rule("vector.maskedload", "native.gather")
 def _masked_load(b: Builder, op: Operation, type: Any, base: Any, offset: Any, *rest: Any) -> Any:
     address = b.address(op.operands[0].type, base, offset)
     mask = rest[0] if rest else _all_lanes(type)
+    if (
+        rest
+        and b.target.masks_by_vectors
+        and not isinstance(op.operands[2].owner, vector.CreateMaskOp)
+    ):
+        mask = _opaque(b, mask)
     otherwise = rest[1] if len(rest) > 1 else ir.Constant(type, None)
     name = "masked.gather" if isinstance(op, native.GatherOp) else "masked.load"
     return b.intrinsic(name, type, [address, mask, otherwise], [type, address.type])

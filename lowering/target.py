@@ -36,6 +36,11 @@ class Target:
         return "fma" in self.features or self.architecture == "aarch64"
 
     @property
+    def masks_by_vectors(self) -> bool:
+        """AVX has masked loads, but no registers for their masks."""
+        return "avx" in self.features and "avx512f" not in self.features
+
+    @property
     def converts_float16(self) -> bool:
         return "f16c" in self.features or self.architecture == "aarch64"
 

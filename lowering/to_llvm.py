@@ -34,7 +34,7 @@ def translate(module: ModuleOp, target: Target, probed: bool = False) -> ir.Modu
         function = result.globals[op.sym_name.data]
         _Function(function, target, probes).define(op)
         if op.sym_visibility is None:
-            _entry_by_frame(function, f"stepwell_{function.name}", direct=0)
+            _entry_by_frame(function, f"stepwell_{function.name}", target, direct=0)
     return result
 
 
@@ -66,13 +66,13 @@ def _word(b: Builder, frame: Any, position: int) -> Any:
     return b.raw(POINTER, "getelementptr i64, {}, {}", frame, I64(position))
 
 
-def _entry_by_frame(callee: Any, name: str, direct: int) -> ir.Function:
+def _entry_by_frame(callee: Any, name: str, target: Target, direct: int) -> ir.Function:
     """A function that passes its first `direct` arguments on, and reads the rest from a frame."""
     parameters = list(callee.ftype.args)
     signature = ir.FunctionType(callee.ftype.return_type, [*parameters[:direct], POINTER])
     entry = ir.Function(callee.module, signature, name)
     entry.attributes.add("nounwind")
-    b = Builder(entry.append_basic_block())
+    b = Builder(entry.append_basic_block(), target)
     *arguments, frame = entry.args
     arguments += [
         b.load(_word(b, frame, n), typ=type) for n, type in enumerate(parameters[direct:])
@@ -92,8 +92,7 @@ def _loop_hint(module: ir.Module, hint: str) -> Any:
 class _Function:
     def __init__(self, function: ir.Function, target: Target, probes: Mapping[Any, int]) -> None:
         self.function, self.probes = function, probes
-        self.b = Builder(function.append_basic_block("entry"))
-        self.b.has_fma = target.has_fma
+        self.b = Builder(function.append_basic_block("entry"), target)
         self.values: dict[SSAValue, Any] = {}
         self.frame: Any = None
 
@@ -180,7 +179,7 @@ class _Function:
         b, kernel = self.b, op.callee.string_value()
         task = b.module.globals.get(f"{kernel}.task")
         if task is None:
-            task = _entry_by_frame(b.module.globals[kernel], f"{kernel}.task", direct=2)
+            task = _entry_by_frame(b.module.globals[kernel], f"{kernel}.task", b.target, direct=2)
             task.linkage = "internal"
         for position, argument in enumerate(arguments):
             b.store(argument, _word(b, self.frame, position))

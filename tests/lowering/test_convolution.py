@@ -44,3 +44,12 @@ def test_weights_that_are_inputs_and_integers():
         )
 
     check(both, r(2, 3, 5, 5), r(10, 3, 2, 2), r(10))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_padding_that_fills_whole_registers(dtype, target):
+    def padded(x):
+        sides = [(left, right) for left in (0, 2, 6, 9) for right in (2, 7)]
+        return [F.pad(x, (*side, 1, 0)) for side in sides]
+
+    check(padded, r(2, 1, dtype=dtype), target=target)
