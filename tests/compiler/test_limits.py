@@ -43,6 +43,14 @@ def test_tracing_stops_at_the_limit():
     check(torch.relu, torch.ones(3))
 
 
+def test_the_arithmetic_that_export_drops_does_not_count():
+    def repeated(x):
+        return x[:, :, None].expand(-1, -1, 3, -1).reshape(x.shape[0], -1, 4) + 1
+
+    with patch.object(limits, "MOST_NODES", 20):
+        check(repeated, torch.randn(2, 5, 4), dynamic_shapes=[{0: "batch", 1: "seq"}])
+
+
 def test_a_graph_past_the_limit_is_not_traced():
     module = torch.fx.symbolic_trace(lambda x: x.sin().cos().exp())
     program = torch.export.export(module, (x := torch.ones(3),))
