@@ -135,8 +135,8 @@ FAMILIES = {
 }
 
 
-# These are made of the same layers as others.
-ALIKE = "distilbert", "roberta", "vit"
+# These are made of layers that other tests have.
+ALIKE = "mpnet", "distilbert", "roberta", "vit", "wav2vec2"
 
 
 @pytest.mark.parametrize(

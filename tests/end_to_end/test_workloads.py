@@ -14,7 +14,7 @@ from transformers import BertConfig, BertModel
 import stepwell
 
 # These take long, and are made of the same layers as others.
-LARGER = "minilm-s128", "vit-base", "resnet50"
+LARGER = "minilm-s128", "distilgpt2-s64", "vit-base", "resnet50"
 
 
 @pytest.mark.parametrize(
