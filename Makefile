@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo classify test lint sweep fuzz soak conformance zoo bench bench-rewrites bench-dynamic bench-memory bench-scaling bench-size bench-report bench-startup bench-ways-in
+.PHONY: demo classify test lint sweep fuzz soak conformance zoo bench bench-rewrites bench-dynamic bench-generation bench-precision bench-memory bench-scaling bench-size bench-report bench-startup bench-ways-in
 
 demo: .venv/demo
 	$(BIN)/python examples/semantic_search.py
@@ -41,6 +41,13 @@ zoo: .venv/zoo .venv/media
 # For example: make bench ARGS="minilm-s128 --threads 1"
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# It needs llama.cpp's llama-bench on PATH.
+bench-generation: .venv/bench
+	$(BIN)/python benchmarks/generation.py $(ARGS)
+
+bench-precision: .venv/bench
+	$(BIN)/python benchmarks/precision.py $(ARGS)
 
 bench-memory: .venv/bench
 	$(BIN)/python benchmarks/memory.py $(ARGS)

@@ -53,12 +53,16 @@ def with_inductor(job: Job) -> Run:
 
 
 def with_onnxruntime(job: Job) -> Run:
+    return onnx_session(job, job.onnx_file)
+
+
+def onnx_session(job: Job, file: Path) -> Run:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = job.threads, 1
-    session = onnxruntime.InferenceSession(job.onnx_file, options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
     feed = {input.name: x for input, x in zip(session.get_inputs(), job.arrays, strict=True)}
     return lambda: session.run(None, feed)[0]
 

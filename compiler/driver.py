@@ -22,6 +22,7 @@ from .cache.lookup import Lookup
 from .compiled import CompiledFunction
 from .dump import Dump, DumpWriter
 from .frontend.entry import exported, import_best
+from .frontend.recipes import Recipe
 from .inspection.origin import Origin, name_of
 from .inspection.record import Record
 from .pipeline import PIPELINE, Step
@@ -53,7 +54,7 @@ def compile(
         args, kwargs: Example inputs. An `ExportedProgram` or a `.pt2` file brings its own.
         dynamic_shapes: As `torch.export.export` takes it. A plain string also names a dimension.
         threads: By default, the cores that this process may use.
-        precision: Only "f32", which leaves the weights as they are.
+        precision: "f32" leaves the weights as they are. "bf16" and "int8" store them smaller.
         target: By default this CPU, or "x86-64-v2", "x86-64-v3", "x86-64-v4" or "aarch64".
             With a list, the function holds code for each, and runs the fastest that it can.
         disable: The names of optional passes to skip.
@@ -64,9 +65,9 @@ def compile(
     Raises:
         CompileError: If the model or an option cannot be compiled.
     """
-    _check_options(threads, precision, dump)
+    check_options(threads, precision, dump)
     own_steps = user_steps(_listed(passes))
-    steps = [*own_steps, *_enabled_steps(disable)]
+    steps = [*own_steps, *_enabled_steps(disable, precision)]
     with COMPILING, Progress(len(steps)) as progress:
         progress.begin("import")
         job = _Job(_in_order(target), steps, dump, progress)
@@ -82,6 +83,20 @@ def compile(
     return CompiledFunction(program, threads, record)
 
 
+def compile_known(
+    recipe: Recipe, identity: str | None, threads: int | None, precision: str
+) -> CompiledFunction:
+    """The cache knows the model by its `identity`. Without one, it is not used."""
+    steps = _enabled_steps((), precision)
+    with COMPILING, Progress(len(steps)) as progress:
+        progress.begin("import")
+        job = _Job(_in_order(None), steps, None, progress)
+        lookup = Lookup(Folder.of_user() if identity else None, job.targets, steps, identity)
+        given = recipe.model, recipe.args, recipe.kwargs, recipe.dynamic_shapes
+        program, record = _from_model(given, job, lookup, is_foreign=False)
+    return CompiledFunction(program, threads, record)
+
+
 @dataclass(frozen=True)
 class _Job:
     targets: Sequence[Target]
@@ -94,13 +109,14 @@ class _Job:
 def _from_model(
     given: tuple[Any, Any, Any, Any], job: _Job, lookup: Lookup, is_foreign: bool
 ) -> tuple[Program, Record]:
-    model, _, _, dynamic_shapes = given
+    model, args, kwargs, dynamic_shapes = given
     name, target = name_of(model), job.targets[0]
     compilation, recorder = Compilation(target=target), Recorder()
     with exported(*given) as exports:
         if hit := lookup.find(exports):
             weights = [hit.program.weights, hit.program.state]
-            origin = Origin(model, hit.captured.arguments, dynamic_shapes, job.steps, weights)
+            arguments = hit.captured.arguments if hit.captured else (args, kwargs or {})
+            origin = Origin(model, arguments, dynamic_shapes, job.steps, weights)
             record = Record(name, hit.stages, hit.remarks, target, origin, is_reused=True)
             return hit.program, record
         module, signature, captured = import_best(exports, compilation)
@@ -148,10 +164,10 @@ def _in_order(names: object) -> list[Target]:
     return [first, *(target for target in listed if target != first)]
 
 
-def _check_options(threads: object, precision: object, dump: object) -> None:
+def check_options(threads: object, precision: object, dump: object) -> None:
     check_threads(threads, CompileError)
-    if precision != "f32":
-        raise CompileError(f'precision {precision!r} is not supported. Use "f32".')
+    if precision not in ("f32", "bf16", "int8"):
+        raise CompileError(f'Unknown precision {precision!r}. Use "f32", "bf16" or "int8".')
     if not isinstance(dump, str | os.PathLike | None):
         raise CompileError(f"dump must be the path of a folder, but is {dump!r}.")
 
@@ -163,7 +179,7 @@ def _listed(option: object) -> list[object]:
     return [option]
 
 
-def _enabled_steps(disable: Iterable[str]) -> list[Step]:
+def _enabled_steps(disable: Iterable[str], precision: str) -> list[Step]:
     names = _listed(disable)
     optional = [step.name for step in PIPELINE if step.optional]
     for name in names:
@@ -171,7 +187,7 @@ def _enabled_steps(disable: Iterable[str]) -> list[Step]:
             raise CompileError(
                 f"Cannot disable {name!r}. The optional passes are {', '.join(optional)}."
             )
-    return [step for step in PIPELINE if step.name not in names]
+    return [x for x in PIPELINE if x.name not in names and x.precision in (None, precision)]
 
 
 def _check_resuming(

@@ -1,6 +1,7 @@
 """An install that only loads saved files has neither PyTorch nor xDSL."""
 
 from collections.abc import Callable
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,12 +16,11 @@ def require_compiler() -> None:
         )
 
 
-def compiler() -> Callable[..., Any]:
-    """`stepwell.compile`, or else a function that says what it needs."""
+def from_compiler(name: str) -> Callable[..., Any]:
+    """A public name that needs the compiler, or else a function that says what is missing."""
     try:
         require_compiler()
     except CompileError:
         return lambda *_, **__: require_compiler()
-    from .driver import compile
-
-    return compile
+    module = ".driver" if name == "compile" else ".generation.language_model"
+    return getattr(import_module(module, __package__), name)

@@ -19,8 +19,11 @@ from ..lowering.layout.concatenation import WriteInPlace
 from ..lowering.layout.padding import FoldPadding
 from ..lowering.pack_operands import PackOperands
 from ..lowering.plan_memory import PlanMemory
+from ..lowering.precision.bf16 import RoundToBf16
+from ..lowering.precision.int8 import QuantiseToInt8
 from ..lowering.to_kernels import LowerToKernels
 from ..lowering.to_loops import LowerToLoops
+from ..lowering.updates import UpdateInPlace
 from ..lowering.winograd.choice import UseWinograd
 from .rewrites.decompose_softmax import DecomposeSoftmax
 from .rewrites.fold_batch_norm import FoldBatchNorm
@@ -37,6 +40,8 @@ class Step:
     optional: bool = True
     verified: bool = False
     """Whether its input is always verified. That takes longer than most passes."""
+    precision: str | None = None
+    """If it has one, it runs only when that is asked for."""
 
     @property
     def name(self) -> str:
@@ -63,7 +68,10 @@ PIPELINE = (
     Step(FuseEpilogues(), "move what follows a product into it"),
     Step(FuseRows(), "join reductions with their users"),
     Step(FuseAttention(), "product + softmax + product -> attention, with its mask"),
+    Step(UpdateInPlace(), "write only the part of a cache that changes"),
     Step(FoldPadding(), "let convolutions pad without a copy"),
+    Step(RoundToBf16(), "store large weights as bfloat16", optional=False, precision="bf16"),
+    Step(QuantiseToInt8(), "store large weights as bytes", optional=False, precision="int8"),
     Step(UseWinograd(), "3x3 convolutions -> Winograd's, where that pays"),
     Step(PackOperands(), "lay weights out in panels", optional=False),
     Step(WriteInPlace(), "compute the parts of a concatenation where they belong"),

@@ -90,6 +90,10 @@ def _made_by(op: Operation) -> str:
             return "fuse-bands"
         case kernel.ContractOp() if op.packed or op.tiled:
             return "pack-operands" if op.packed else "use-winograd"
+        case kernel.DotOp() if op.packed:
+            return "pack-operands"
+        case kernel.DotOp():
+            return "round-to-bf16" if op.scale is None else "quantise-to-int8"
         case kernel.KernelOp():
             return "lower-to-kernels"
         case _:
@@ -103,6 +107,13 @@ def _steps_left(
     level, function = _level(module), module.ops.first
     if level.start > 0 and not all(step.name in _NAMES for step in steps):
         raise CompileError(f"`passes` run on the aten level, and {path} is past it.")
+    for step in [x for x in steps if x.precision and _NAMES.index(x.name) < level.start]:
+        if not any(path.parent.glob(f"*-{step.name}.mlir")):
+            raise CompileError(
+                f'precision="{step.precision}" needs {step.name}, and {path} is past it.\n'
+                "Start from an earlier stage."
+            )
+        steps = [other for other in steps if other is not step]
     if not isinstance(function, graph.FuncOp):
         return list(steps[-1:])
     if function.arena is not None:

@@ -14,7 +14,9 @@ from xdsl.dialects.builtin import (
     StringAttr,
     SymbolRefAttr,
     VectorType,
+    f32,
     i1,
+    i32,
     i64,
 )
 from xdsl.ir import Attribute, Dialect, SSAValue
@@ -152,6 +154,45 @@ class PrefetchOp(IRDLOperation):
     buffer = operand_def(MemRefType)
     offset = operand_def(IndexType)
     assembly_format = "$buffer `[` $offset `]` attr-dict `:` type($buffer)"
+
+
+@irdl_op_definition
+class WordsOp(IRDLOperation):
+    """A buffer of narrow numbers, seen as 32-bit words."""
+
+    name = "native.words"
+
+    buffer = operand_def(MemRefType)
+    result = result_def(MemRefType.constr(i32))
+    traits = traits_def(Pure())
+    assembly_format = "$buffer attr-dict `:` type($buffer) `to` type($result)"
+
+
+@irdl_op_definition
+class DotOp(IRDLOperation):
+    """Adds to each lane of `sums` the products of the numbers in that word of `lhs` and `rhs`.
+
+    `numbers` are those of `rhs`: bf16, u8, or i8 from -127. Those of `lhs` are bf16 or i8.
+    """
+
+    name = "native.dot"
+
+    T: ClassVar = VarConstraint("T", irdl_to_attr_constraint(VectorType))
+    WORDS: ClassVar = VarConstraint("WORDS", VectorType.constr(i32))
+
+    numbers = prop_def(StringAttr)
+    lhs = operand_def(WORDS)
+    rhs = operand_def(WORDS)
+    sums = operand_def(T)
+    result = result_def(T)
+    traits = traits_def(Pure())
+    assembly_format = "$numbers $lhs `,` $rhs `,` $sums attr-dict `:` type($lhs) `->` type($result)"
+
+    def verify_(self) -> None:
+        element = {"bf16": f32, "u8": i32, "i8": i32}.get(self.numbers.data)
+        assert isinstance(self.lhs.type, VectorType)
+        if element is None or self.result.type != VectorType(element, self.lhs.type.shape):
+            raise VerifyException("each word of bf16 adds to an f32, and of u8 or i8 to an i32")
 
 
 @irdl_op_definition
@@ -300,6 +341,8 @@ Native = Dialect(
         GatherOp,
         ScatterOp,
         PrefetchOp,
+        WordsOp,
+        DotOp,
         ParallelOp,
         WeightOp,
         LibmOp,

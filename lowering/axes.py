@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from xdsl.ir import Block, BlockArgument, SSAValue
 
@@ -13,6 +14,9 @@ from ..dialects.kernel import AttendOp, KernelOp, LoadOp, LoopOp, PositionOp
 
 # The attention schedule keeps a block of queries and of results on the stack.
 LARGEST_FUSED_HEAD = 512
+
+Point: TypeAlias = dict[SSAValue, Expr]
+"""What each axis stands for."""
 
 
 def extent_of(axis: SSAValue) -> Expr:
@@ -109,7 +113,7 @@ class ProductAxes:
     def of(kernel: KernelOp) -> ProductAxes:
         product = kernel.product
         assert product is not None
-        left, right = map(axes_behind, product.yielded)
+        left, right = map(axes_behind, product.yielded[:2])
         if isinstance(product, AttendOp):
             right |= axes_behind(product.similarity.rhs.result)  # all rows share the keys too
         axes = proper_axes(kernel)

@@ -11,10 +11,11 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from xdsl.context import Context
 from xdsl.dialects import arith, builtin, func, math, memref, scf, vector
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from ..dialects import aten, graph, kernel, native
 from ..dialects.index import Expr
+from ..dialects.source import Source
 from ..dialects.syntax import identifier
 from ..dialects.tensor import DType, TensorType
 from .target import Target, host
@@ -106,6 +107,11 @@ class Compilation(Context):
         ours = graph.Graph, aten.dialect(), kernel.Kernel, native.Native
         for dialect in (*theirs, vector.Vector, *ours):
             self.load_dialect(dialect)
+
+    def remark(self, stage: str, op: Operation, applied: bool, message: str) -> None:
+        source = Source.of(op)
+        message = f"{source.module}: {message}" if source.module else message
+        self.remarks.append(Remark(stage, applied, message, source.file_and_line))
 
     @staticmethod
     def of(context: Context) -> Compilation:

@@ -165,6 +165,19 @@ class Emitter:
                 rows[row + block] = self.shuffle(*pair, [lane + block for lane in first])
         return rows
 
+    def first_lane(self, value: SSAValue) -> SSAValue:
+        if not lanes_of(value):
+            return value
+        return self.emit(vector.ExtractOp(value, [0], element_type(value))).result
+
+    def totals(self, rows: Sequence[SSAValue]) -> SSAValue:
+        """For a square of vectors, the vector of their sums."""
+        evens, odds = (range(first, 2 * len(rows), 2) for first in (0, 1))
+        while len(rows) > 1:
+            pairs = zip(rows[::2], rows[1::2], strict=True)
+            rows = [self.add(self.shuffle(*x, evens), self.shuffle(*x, odds)) for x in pairs]
+        return rows[0]
+
     def shuffle(self, a: SSAValue, b: SSAValue, lanes: Sequence[int]) -> SSAValue:
         """The chosen lanes, counted through `a` and then `b`."""
         type, mask = VectorType(element_type(a), [len(lanes)]), DenseArrayBase.from_list(i64, lanes)

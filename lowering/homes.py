@@ -2,7 +2,7 @@
 
 A branch computes what it yields into the result of its `graph.if`, a scatter works in the memory
 of its base, and a loop in that of its first values. Results go to the caller's outputs, and written
-values to what they overwrite.
+values to what they overwrite. So does a chain of scatters that starts from that.
 """
 
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint
 
 from ..dialects import aliases
-from ..dialects.graph import ControlOp, FuncOp, IfOp, RepeatOp, RequireOp, WriteOp, ops_in
+from ..dialects.graph import ControlOp, FuncOp, IfOp, RepeatOp, RequireOp, SizeOp, WriteOp, ops_in
 from ..dialects.home import Home, HomeAttr
 from ..dialects.index import Expr
 from ..dialects.kernel import CheckOp, ScatterOp, TensorOp
@@ -78,12 +78,52 @@ def settle(value: SSAValue, home: Home) -> None:
         kernel.home = HomeAttr(home)
 
 
-def place_outside_the_arena(function: FuncOp) -> None:
+def updates_of(write: WriteOp) -> list[ScatterOp]:
+    """The scatters that make the written value out of its target, if that is how it is made."""
+    chain, value = list[ScatterOp](), write.value
+    while isinstance(scatter := value.owner, ScatterOp) and scatter.base is not None:
+        chain.append(scatter)
+        value = scatter.base
+    return chain[::-1] if value is write.target else []
+
+
+def place_outside_the_arena(function: FuncOp) -> dict[ScatterOp, str | None]:
+    """For the first scatter of each write's updates, why its base is copied, if it is."""
     _copy_what_branches_do_not_own(function)
+    verdicts = _place_updates(function)
     _copy_bases_that_live_on(function)
     _copy_what_loops_carry(function)
     _place_outputs(function)
     _place_writes(function)
+    return verdicts
+
+
+def _place_updates(function: FuncOp) -> dict[ScatterOp, str | None]:
+    timeline, verdicts = Timeline(function), dict[ScatterOp, str | None]()
+    last_failure = _last_failure(function, timeline)
+    for write in function.writes:
+        if not (chain := updates_of(write)):
+            continue
+        if any(_is_read_again(op.operands[0], op, timeline) for op in chain):
+            verdicts[chain[0]] = "its old value is read by the update, or after it"
+        elif timeline.time[chain[0]] < last_failure:
+            verdicts[chain[0]] = "the call may still be refused after the update"
+        else:
+            verdicts[chain[0]] = None
+            settle(write.value, _home_of(write.target, function))
+    return verdicts
+
+
+def _last_failure(function: FuncOp, timeline: Timeline) -> int:
+    """Room for sizes from data is asked for before the first update, unless a region has such."""
+    for op in timeline.time:
+        if op.parent is not function.block and any(map(is_found, op.results)):
+            return len(timeline.time)
+    return max((time for op, time in timeline.time.items() if may_fail(op)), default=-1)
+
+
+def _is_read_again(base: SSAValue, scatter: ScatterOp, timeline: Timeline) -> bool:
+    return base in scatter.inputs() or timeline.last_read(base) > timeline.time[scatter]
 
 
 def _copy_what_branches_do_not_own(function: FuncOp) -> None:
@@ -97,6 +137,8 @@ def _copy_bases_that_live_on(function: FuncOp) -> None:
     timeline = Timeline(function)
 
     def lives_on(op: Operation, position: int) -> bool:
+        if isinstance(op, ScatterOp) and op.home is not None:
+            return False
         base = op.operands[position]
         is_read_inside = any(op is not r and op.is_ancestor(r) for r in aliases.readers(base))
         return (
@@ -153,11 +195,13 @@ def is_found(tensor: SSAValue) -> bool:
 def _place_writes(function: FuncOp) -> None:
     """A value overwrites its target early only if nothing later reads that, or can fail."""
     timeline, writes = Timeline(function), function.writes
-    last_check = max((time for op, time in timeline.time.items() if _may_fail(op)), default=-1)
+    last_check = _last_failure(function, timeline)
     if function.found_sizes:  # then the arena may turn out too small at any time
         last_check = len(timeline.time)
     late: list[WriteOp] = []
     for write in writes:
+        if any(op.home is not None for op in updates_of(write)[:1]):
+            continue
         start = min((timeline.time[kernel] for kernel in writers(write.value)), default=-1)
         if _is_homeless(write.value) and start > max(timeline.last_read(write.target), last_check):
             settle(write.value, _home_of(write.target, function))
@@ -167,8 +211,9 @@ def _place_writes(function: FuncOp) -> None:
         settle(_copy(write, 0, before=writes[0]), _home_of(write.target, function))
 
 
-def _may_fail(op: Operation) -> bool:
-    return isinstance(op, CheckOp) or (isinstance(op, RequireOp) and not op.is_known_ahead)
+def may_fail(op: Operation) -> bool:
+    """A size from data may ask for more memory than there is."""
+    return isinstance(op, CheckOp | SizeOp) or (isinstance(op, RequireOp) and not op.is_known_ahead)
 
 
 def _home_of(target: SSAValue, function: FuncOp) -> Home:

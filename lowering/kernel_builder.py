@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeAlias, cast
 
 from xdsl.builder import Builder
-from xdsl.dialects.builtin import IndexType, ModuleOp, StringAttr, UnitAttr, i64
+from xdsl.dialects.builtin import IndexType, ModuleOp, StringAttr, UnitAttr, f32, i64
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint
 
@@ -69,6 +69,14 @@ class KernelBuilder:
     @property
     def result(self) -> TensorType:
         return type_of(self.origin.results[0])
+
+    def inside(self, op: Operation) -> Axes:
+        """Go on within a kernel's body, before `op`. Gives what the axes there stand for."""
+        self._body.insertion_point = InsertPoint.before(op)
+        return self._axes
+
+    def weight(self, op: graph.WeightOp) -> Tensor:
+        return Tensor(self, self._outer.insert(op).result)
 
     def map(self, shape: Sequence[Index], formula: Formula, dtype: DType | None = None) -> Tensor:
         extents = tuple(map(Expr.of, shape))
@@ -165,6 +173,10 @@ class KernelBuilder:
 
     def contract(self, extents: Shape, factors: Factors) -> Scalar:
         return self._product(kernel.ContractOp, extents, factors, "k")
+
+    def dot(self, extents: Shape, loads: Callable[..., Sequence[Scalar]]) -> Scalar:
+        block, _ = self._block(extents, loads, "k")
+        return self._scalar(kernel.DotOp.over(extents, block, [f32]), DType.f32)
 
     def attend(self, keys: Expr, score_and_value: Factors) -> Scalar:
         return self._product(kernel.AttendOp, (keys,), score_and_value, "key", safe=UnitAttr())

@@ -16,6 +16,7 @@ from ..dialects.kernel import (
     BandsOp,
     CheckOp,
     ContractOp,
+    DotOp,
     KernelOp,
     MapOp,
     ScanOp,
@@ -26,13 +27,15 @@ from ..dialects.kernel import (
 from ..dialects.syntax import ExprsAttr
 from ..dialects.tensor import shape_of
 from .axes import is_depthwise
-from .loop_builder import INDEX, LoopBuilder, Tasks, buffer_for, buffer_type
+from .loop_builder import INDEX, THREADS, LoopBuilder, Tasks, buffer_for, buffer_type
 from .schedules.attention import schedule_attention
 from .schedules.bands import schedule_bands
 from .schedules.body import KernelFunction
 from .schedules.check import schedule_check
 from .schedules.contraction import schedule_contraction
 from .schedules.depthwise import schedule_depthwise
+from .schedules.dot import schedule_dot
+from .schedules.one_query import may_have_one_query
 from .schedules.rows import schedule_rows
 from .schedules.sequential import schedule_scan, schedule_scatter
 from .schedules.sort import schedule_sort
@@ -46,6 +49,11 @@ class Scheduled:
     tasks: Tasks | None
     sizes: Sequence[str]
     """Its last parameters."""
+    helpers: Sequence[func.FuncOp]
+
+    @property
+    def functions(self) -> list[func.FuncOp]:
+        return [self.function, *self.helpers]
 
 
 class KernelFunctions:
@@ -56,7 +64,7 @@ class KernelFunctions:
         self._scheduled: dict[Hashable, Scheduled] = {}
 
     def all(self) -> list[func.FuncOp]:
-        return [scheduled.function for scheduled in self._scheduled.values()]
+        return [f for scheduled in self._scheduled.values() for f in scheduled.functions]
 
     def of(self, kernel: KernelOp) -> Scheduled:
         key = _fingerprint(kernel)
@@ -72,24 +80,26 @@ class KernelFunctions:
             parameters.append(("out", buffer_for(kernel.result)))
         else:
             parameters.append(("report", buffer_type(i64)))
-        sizes = [*self._sizes, *_found_sizes(kernel)]
+        sizes = [*self._sizes, *_found_sizes(kernel), *[THREADS] * may_have_one_query(kernel)]
         b = LoopBuilder(parameters, sizes)
         b.location = kernel.location
         *buffers, output = (argument for argument in b.entry.args if argument.type != INDEX)
-        f = KernelFunction(kernel, b, dict(zip(inputs, buffers, strict=True)), output, self._target)
+        named, number = dict(zip(inputs, buffers, strict=True)), len(self._scheduled)
+        f = KernelFunction(kernel, b, named, output, self._target, number=number)
 
         if isinstance(kernel, CheckOp):
             kind, results = "check", [schedule_check(f, kernel)]
         else:
             kind, results = _run_schedule(f), []
-        function = b.function(f"{kind}_{len(self._scheduled)}", results, private=True)
-        return Scheduled(function, b.task_split, sizes)
+        function = b.function(f"{kind}_{number}", results, private=True)
+        return Scheduled(function, b.task_split, sizes, f.helpers)
 
 
 def _run_schedule(f: KernelFunction) -> str:
     """Returns the kind of kernel, which names its function."""
     product = f.kernel.product
-    assert not isinstance(product, ContractOp) or product.packed, "pack-operands runs first"
+    if isinstance(product, ContractOp | DotOp):
+        assert product.packed, "pack-operands runs first"
     match f.kernel, product:
         case ScanOp() as scan, _:
             schedule_scan(f, scan)
@@ -115,6 +125,9 @@ def _run_schedule(f: KernelFunction) -> str:
         case _, ContractOp() as contract:
             schedule_contraction(f, contract)
             return "convolution" if contract.is_convolution else "matmul"
+        case _, DotOp() as dot:
+            schedule_dot(f, dot)
+            return "dot"
         case kernel, _:
             schedule_rows(f, kernel)
             return "reduce" if kernel.reductions else "map"

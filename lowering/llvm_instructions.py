@@ -89,6 +89,10 @@ class Builder(ir.IRBuilder):
             type, f"getelementptr {llvm_type(buffer.element_type)}, {{}}, {{}}", base, offset
         )
 
+    def hidden(self, word: Any) -> Any:
+        """The same 64 bits, about which LLVM then knows nothing."""
+        return self.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [word], side_effect=False)
+
     def splat(self, value: Any, type: Any) -> Any:
         if isinstance(value, ir.Constant):
             return ir.Constant(type, [value] * type.count)
@@ -101,7 +105,7 @@ Rule: TypeAlias = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 
 
-def _rule(*names: str) -> Callable[[Rule], Rule]:
+def rule_for(*names: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(names, rule))
         return rule
@@ -119,8 +123,8 @@ def _table(dialect: str, pairs: str, rule: Callable[..., Any]) -> None:
 
 _table(
     "arith",
-    """addf=fadd subf=fsub mulf=fmul divf=fdiv negf=fneg addi=add subi=sub muli=mul divui=udiv
-    divsi=sdiv remui=urem andi=and_ ori=or_ xori=xor shli=shl shrui=lshr shrsi=ashr select""",
+    """addf=fadd subf=fsub mulf=fmul divf=fdiv negf=fneg addi=add subi=sub muli=mul
+    divsi=sdiv andi=and_ ori=or_ xori=xor shli=shl shrui=lshr shrsi=ashr select""",
     lambda b, name, type, operands: getattr(b, name)(*operands),
 )
 _table(
@@ -158,17 +162,17 @@ _table(
 )
 
 
-@_rule("native.libm")
+@rule_for("native.libm")
 def _named_libm(b: Builder, op: native.LibmOp, type: Any, *operands: Any) -> Any:
     return _libm(b, op.function.data, type, operands)
 
 
-@_rule("math.fma")
+@rule_for("math.fma")
 def _fma(b: Builder, op: Operation, type: Any, *operands: Any) -> Any:
     return b.intrinsic("fma" if b.target.has_fma else "fmuladd", type, operands)
 
 
-@_rule("arith.constant")
+@rule_for("arith.constant")
 def _constant(b: Builder, op: arith.ConstantOp, type: Any) -> Any:
     assert isinstance(op.value, builtin.IntegerAttr | builtin.FloatAttr)
     if type == I16 and isinstance(op.value, builtin.FloatAttr):
@@ -183,35 +187,42 @@ def _as_float(type: Any) -> Any:
     return ir.HalfType() if type == I16 else type
 
 
-@_rule("arith.extf")
+@rule_for("arith.extf")
 def _widen(b: Builder, op: Operation, type: Any, x: Any) -> Any:
     return b.fpext(b.bitcast(x, _as_float(x.type)), type)
 
 
-@_rule("arith.truncf")
+@rule_for("arith.truncf")
 def _narrow(b: Builder, op: Operation, type: Any, x: Any) -> Any:
     return b.bitcast(b.fptrunc(x, _as_float(type)), type)
 
 
-@_rule("arith.index_cast")
+@rule_for("arith.index_cast")
 def _index_cast(b: Builder, op: Operation, type: Any, x: Any) -> Any:
     assert x.type == type, "indices are only ever cast to and from i64"
     return x
 
 
-@_rule("arith.fptosi")
+@rule_for("arith.fptosi")
 def _to_integer(b: Builder, op: Operation, type: Any, x: Any) -> Any:
     # Out of range the result is unspecified, as in PyTorch, but it must not be poison.
     return b.raw(type, "freeze {}", b.fptosi(x, type))
 
 
-@_rule("arith.floordivsi")
+@rule_for("arith.divui", "arith.remui")
+def _divide(b: Builder, op: Operation, type: Any, x: Any, y: Any) -> Any:
+    """What follows from a division by a variable, LLVM would compute again in every inner loop."""
+    result = b.udiv(x, y) if isinstance(op, arith.DivUIOp) else b.urem(x, y)
+    return b.hidden(result) if type == I64 and not isinstance(y, ir.Constant) else result
+
+
+@rule_for("arith.floordivsi")
 def _floor_divide(b: Builder, op: Operation, type: Any, x: Any, positive: Any) -> Any:
     negative = b.icmp_signed("<", b.srem(x, positive), ir.Constant(type, None))
     return b.sub(b.sdiv(x, positive), b.zext(negative, type))
 
 
-@_rule("arith.cmpf", "arith.cmpi")
+@rule_for("arith.cmpf", "arith.cmpi")
 def _compare(b: Builder, op: Any, type: Any, x: Any, y: Any) -> Any:
     name = op.scalar_op.data if isinstance(op, native.LanewiseOp) else op.name
     assert op.predicate is not None
@@ -221,33 +232,33 @@ def _compare(b: Builder, op: Any, type: Any, x: Any, y: Any) -> Any:
     return result
 
 
-@_rule("native.lanewise")
+@rule_for("native.lanewise")
 def _lanewise(b: Builder, op: native.LanewiseOp, type: Any, *operands: Any) -> Any:
     return RULES[op.scalar_op.data](b, op, type, *operands)
 
 
-@_rule("native.lanes")
+@rule_for("native.lanes")
 def _lanes(b: Builder, op: Operation, type: Any) -> Any:
     return ir.Constant(type, list(range(type.count)))
 
 
-@_rule("vector.broadcast")
+@rule_for("vector.broadcast")
 def _broadcast(b: Builder, op: Operation, type: Any, x: Any) -> Any:
     return b.splat(x, type)
 
 
-@_rule("vector.extract")
+@rule_for("vector.extract")
 def _extract(b: Builder, op: vector.ExtractOp, type: Any, x: Any) -> Any:
     return b.extract_element(x, I32(op.static_position.get_values()[0]))
 
 
-@_rule("vector.shuffle")
+@rule_for("vector.shuffle")
 def _shuffle(b: Builder, op: vector.ShuffleOp, type: Any, x: Any, y: Any) -> Any:
     lanes = list(op.mask.get_values())
     return b.shuffle_vector(x, y, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
 
 
-@_rule("vector.create_mask")
+@rule_for("vector.create_mask")
 def _mask(b: Builder, op: Operation, type: Any, count: Any) -> Any:
     # 32-bit lanes match the floats that most masks are for.
     lanes = ir.VectorType(I32, type.count)
@@ -255,7 +266,7 @@ def _mask(b: Builder, op: Operation, type: Any, count: Any) -> Any:
     return b.icmp_signed("<", ir.Constant(lanes, list(range(type.count))), b.splat(present, lanes))
 
 
-@_rule("vector.reduction")
+@rule_for("vector.reduction")
 def _reduction(b: Builder, op: vector.ReductionOp, type: Any, x: Any) -> Any:
     kind = op.kind.data.value
     if kind in ("add", "mul") and not isinstance(type, ir.IntType):
@@ -273,7 +284,7 @@ def _alignment(buffer: Attribute) -> int:
     return element.size if isinstance(element, builtin.FixedBitwidthType) else 8
 
 
-@_rule("memref.alloca")
+@rule_for("memref.alloca")
 def _alloca(b: Builder, op: memref.AllocaOp, type: Any) -> Any:
     buffer = op.memref.type
     assert op.alignment is not None
@@ -281,28 +292,28 @@ def _alloca(b: Builder, op: memref.AllocaOp, type: Any) -> Any:
     return b.raw(POINTER, f"alloca {array}, align {op.alignment.value.data}")
 
 
-@_rule("memref.view")
+@rule_for("memref.view")
 def _view(b: Builder, op: memref.ViewOp, type: Any, base: Any, offset: Any, size: Any) -> Any:
     return b.address(op.source.type, base, offset)
 
 
-@_rule("memref.cast")
+@rule_for("memref.cast", "native.words")
 def _cast(b: Builder, op: Operation, type: Any, buffer: Any) -> Any:
     return buffer
 
 
-@_rule("native.weight")
+@rule_for("native.weight")
 def _weight(b: Builder, op: native.WeightOp, type: Any, base: Any) -> Any:
     return b.address(op.block.type, base, I64(op.offset.value.data))
 
 
-@_rule("memref.load", "vector.load")
+@rule_for("memref.load", "vector.load")
 def _load(b: Builder, op: Operation, type: Any, base: Any, offset: Any) -> Any:
     buffer = op.operands[0].type
     return b.load(b.address(buffer, base, offset), typ=type, align=_alignment(buffer))
 
 
-@_rule("memref.store", "vector.store")
+@rule_for("memref.store", "vector.store")
 def _store(b: Builder, op: Operation, type: Any, value: Any, base: Any, offset: Any) -> None:
     buffer = op.operands[1].type
     b.store(value, b.address(buffer, base, offset), align=_alignment(buffer))
@@ -315,12 +326,11 @@ def _all_lanes(type: Any) -> Any:
 def _opaque(b: Builder, mask: Any) -> Any:
     """LLVM 22 loads all lanes of a register whose part of a mask it finds, too late, to be 0."""
     bits = ir.IntType(mask.type.count)
-    word = b.zext(b.bitcast(mask, bits), I64)
-    word = b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [word], side_effect=False)
+    word = b.hidden(b.zext(b.bitcast(mask, bits), I64))
     return b.bitcast(b.trunc(word, bits), mask.type)
 
 
-@_rule("vector.maskedload", "native.gather")
+@rule_for("vector.maskedload", "native.gather")
 def _masked_load(b: Builder, op: Operation, type: Any, base: Any, offset: Any, *rest: Any) -> Any:
     address = b.address(op.operands[0].type, base, offset)
     mask = rest[0] if rest else _all_lanes(type)
@@ -335,7 +345,7 @@ def _masked_load(b: Builder, op: Operation, type: Any, base: Any, offset: Any, *
     return b.intrinsic(name, type, [address, mask, otherwise], [type, address.type])
 
 
-@_rule("vector.maskedstore")
+@rule_for("vector.maskedstore")
 def _masked_store(
     b: Builder, op: Operation, type: Any, base: Any, offset: Any, mask: Any, value: Any
 ) -> None:
@@ -343,7 +353,7 @@ def _masked_store(
     b.intrinsic("masked.store", ir.VoidType(), [value, address, mask], [value.type, POINTER])
 
 
-@_rule("native.scatter")
+@rule_for("native.scatter")
 def _scatter(
     b: Builder, op: native.ScatterOp, type: Any, value: Any, base: Any, offsets: Any, *mask: Any
 ) -> None:
@@ -352,7 +362,7 @@ def _scatter(
     b.intrinsic("masked.scatter", ir.VoidType(), operands, [value.type, addresses.type])
 
 
-@_rule("native.prefetch")
+@rule_for("native.prefetch")
 def _prefetch(b: Builder, op: native.PrefetchOp, type: Any, base: Any, offset: Any) -> None:
     read, second_level, data = I32(0), I32(2), I32(1)
     address = b.address(op.buffer.type, base, offset)

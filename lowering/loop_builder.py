@@ -33,6 +33,8 @@ INDEX = IndexType()
 HALVES = f16, bf16
 # Marks a loop for LLVM to unroll, which is much cheaper than building each copy here.
 UNROLL = "unroll"
+# A kernel that shares out work by itself takes the number of threads like a size.
+THREADS = "%threads"
 
 
 def buffer_type(element: Attribute) -> MemRefType:
@@ -72,6 +74,7 @@ class LoopBuilder(Emitter):
     ) -> None:
         super().__init__([*parameters, *((identifier(name), INDEX) for name in sizes)])
         self.task_split: Tasks | None = None
+        self.sizes = sizes
         variables = (Var(name, is_size=True) for name in sizes)
         values = self.entry.args[len(parameters) :]
         self._variables: dict[Var, SSAValue] = dict(zip(variables, values, strict=True))
@@ -347,9 +350,7 @@ class LoopBuilder(Emitter):
         assert isinstance(buffer.type, MemRefType)
         offset, value = Expr.of(offset), self._as_stored(value, buffer.type.element_type)
         if lanes is None or not self._varies(offset):  # then only the first lane exists
-            if lanes_of(value):
-                value = self.emit(vector.ExtractOp(value, [0], element_type(value))).result
-            self.emit(memref.StoreOp.get(value, buffer, [self.index(offset)]))
+            self.emit(memref.StoreOp.get(self.first_lane(value), buffer, [self.index(offset)]))
             return
         value, start = self.splat(value, lanes.width), self._start_if_contiguous(offset, lanes)
         if start is None:

@@ -8,8 +8,9 @@ from functools import cache
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from ..host import host_features
 from ..interrupts import uninterrupted
-from .target import Target, host, host_features
+from .target import Target, host
 
 
 def _machine(target: Target) -> llvm.TargetMachine:

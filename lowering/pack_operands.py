@@ -2,11 +2,11 @@
 
     w[column, k]  ->  packed[batch, div(column, width), k, mod(column, width)]
 
+For a `kernel.dot`, the neighbours along k that share a word lie together.
+
 A weight is packed now, with NumPy. Anything else is packed by a kernel on every call. An embedding
 that is tied to a packed weight is then looked up there, so that the weight is stored once.
 """
-
-import math
 
 import numpy as np
 from xdsl.dialects.builtin import UnitAttr
@@ -14,16 +14,17 @@ from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint
 
-from ..dialects.graph import RepeatOp
-from ..dialects.index import Expr, ceil_div, flatten, minimum, product, size
-from ..dialects.kernel import ContractOp, LoadOp, MapOp, PositionOp, kernel_of
-from ..dialects.tensor import shape_of
-from .axes import Axes, ProductAxes, extent_of, is_depthwise, unflatten
-from .compilation import Compilation, read_weight, weight_name
+from ..dialects.index import Expr, ceil_div, minimum, product
+from ..dialects.kernel import ContractOp, DotOp, LoadOp, MapOp, ProductOp, kernel_of
+from ..dialects.tensor import DType, shape_of
+from .axes import Axes, ProductAxes, is_depthwise, unflatten
+from .compilation import Compilation, weight_name
 from .kernel_builder import KernelBuilder, Tensor
 from .rewriting import Rewrite, RewritePass
 from .scalar import Scalar
+from .schedules.dot import tiled_as
 from .schedules.tiles import choose_panel_width
+from .weight_matrices import WeightMatrices
 from .winograd.tiling import Tiling
 
 
@@ -35,27 +36,29 @@ class PackRightFactor(Rewrite):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, kernel: MapOp, rewriter: PatternRewriter) -> None:
         contract = kernel.product
-        if not isinstance(contract, ContractOp) or contract.packed:
+        if not isinstance(contract, ContractOp | DotOp) or contract.packed:
             return
-        roles, axes = ProductAxes.of(kernel), Axes()
+        roles, axes, target = ProductAxes.of(kernel), Axes(), self.compilation.target
         _, rows, columns = roles.extents
         dtype = contract.rhs.source_type.dtype
-        if is_depthwise(kernel):  # its vectors run over the channels
-            roles = ProductAxes([], roles.rows, roles.batch)
-            width = self.compilation.target.lanes(dtype)
+        if isinstance(contract, DotOp):
+            width = choose_panel_width(tiled_as(target, contract), DType.f32, rows, columns)
+        elif is_depthwise(kernel):  # its vectors run over the channels
+            roles, width = ProductAxes([], roles.rows, roles.batch), target.lanes(dtype)
         else:
-            if contract.tiled:
-                rows = Tiling.of(kernel).block_for(self.compilation.target)
-            width = choose_panel_width(self.compilation.target, dtype, rows, columns)
-        rounds = _rounds_read_by(contract.rhs)
-        packed = self._pack_weight(contract, roles, rounds, width, rewriter)
-        if packed is None:
-            packed = _pack_at_run_time(KernelBuilder(rewriter, kernel), contract, roles, width)
-            rounds = {}
+            rows = Tiling.of(kernel).block_for(target) if contract.tiled else rows
+            width = choose_panel_width(target, dtype, rows, columns)
 
-        panel, lane = divmod(axes.position(roles.columns), width)
-        batch = flatten([*rounds, axes.position(roles.batch)], [*rounds.values(), roles.extents[0]])
-        index = [batch, panel, axes.position(contract.axes), lane]
+        if matrices := WeightMatrices.of(contract, roles, self.weights):
+            packed = self._pack_weight(contract, matrices, width, rewriter)
+            batch = matrices.batch(roles, axes)
+            if matrices.shape[0] == 1:
+                self._redirect_lookups(contract, roles, packed, rewriter)
+        else:
+            assert isinstance(contract, ContractOp), "the right factor of kernel.dot is a weight"
+            packed = _pack_at_run_time(KernelBuilder(rewriter, kernel), contract, roles, width)
+            batch = axes.position(roles.batch)
+        index = _place_in(packed, batch, axes.position(contract.axes), axes.position(roles.columns))
         terminator = contract.block.last_op
         assert terminator is not None
         load = LoadOp.of(packed, index, axes.by_variable)
@@ -63,71 +66,47 @@ class PackRightFactor(Rewrite):
         contract.packed = UnitAttr()
 
     def _pack_weight(
-        self,
-        contract: ContractOp,
-        roles: ProductAxes,
-        rounds: dict[Expr, Expr],
-        width: int,
-        rewriter: PatternRewriter,
-    ) -> SSAValue | None:
-        source, axes = contract.rhs.source, Axes()
-        order = [*roles.batch, *contract.axes, *roles.columns]
-        variables = [*rounds, *(axes[axis] for axis in order)]
-        offset, leading = axes.offset(contract.rhs), len(rounds) + len(roles.batch)
-        extents = [extent.constant or 0 for extent in (*rounds.values(), *map(extent_of, order))]
-        weight = self.weights.of(source)
-        sizes = {Expr.of(variable) for variable in offset.variables if variable.is_size}
-        if weight is None or not all(extents) or sizes - rounds.keys():
-            return None
-
-        key = weight_name(source), offset, width, leading, len(roles.columns), *extents
-        if key not in self.packed_weights:
-            elements = read_weight(weight, offset, variables, extents)
-            batches, depth = math.prod(extents[:leading]), product(contract.extents).evaluate({})
-            matrices = elements.reshape(batches, depth, -1)
-            name = f"{weight_name(source)}.packed"
-            self.packed_weights[key] = self.weights.store(name, _in_panels(matrices, width))
-        packed = rewriter.insert(self.weights.op(self.packed_weights[key])).result
-        if leading == 0 and len(roles.columns) == len(contract.axes) == 1:
-            self._redirect_lookups(contract, roles.columns[0], packed, rewriter)
-        return packed
+        self, op: ProductOp, matrices: WeightMatrices, width: int, rewriter: PatternRewriter
+    ) -> SSAValue:
+        name, per_word = weight_name(op.rhs.source), op.per_word if isinstance(op, DotOp) else None
+        if (key := (name, width, per_word, *matrices.key)) not in self.packed_weights:
+            panels = _in_panels(matrices.read(), width)
+            if per_word is not None:
+                words = panels.reshape(*panels.shape[:2], -1, per_word, width)
+                panels = np.ascontiguousarray(words.swapaxes(3, 4))
+            self.packed_weights[key] = self.weights.store(f"{name}.packed", panels)
+        return rewriter.insert(self.weights.op(self.packed_weights[key])).result
 
     def _redirect_lookups(
-        self, contract: ContractOp, column: SSAValue, packed: SSAValue, rewriter: PatternRewriter
+        self, op: ProductOp, roles: ProductAxes, packed: SSAValue, rewriter: PatternRewriter
     ) -> None:
         """Only if the product takes each row as a column, and all other readers are lookups."""
-        axes, factor, (_, _, depth, width) = Axes(), contract.rhs, shape_of(packed)
-        if factor.source_type.shape != (extent_of(column), depth):
+        axes, factor = Axes(), op.rhs
+        if factor.source_type.shape != (roles.extents[2], product(op.extents)):
             return
-        if factor.index(axes) != (axes[column], axes[contract.axes[0]]):
+        if factor.index(axes) != (axes.position(roles.columns), axes.position(op.axes)):
             return
         others = [use.operation for use in factor.source.uses if use.operation is not factor]
-        lookups = [op for op in others if isinstance(op, LoadOp) and _is_lookup(op)]
+        lookups = [op for op in others if isinstance(op, LoadOp) and op.is_lookup]
         if not lookups or lookups != others:
             return
         for lookup in lookups:
             row, k = lookup.index(axes)
-            panel, lane = divmod(row, width)
             weight, reader = self.weights.op(weight_name(packed)), kernel_of(lookup)
             assert reader is not None
             rewriter.insert(weight, InsertPoint.before(reader))
-            moved = LoadOp.of(weight.result, [Expr(), panel, k, lane], axes.by_variable)
+            moved = LoadOp.of(weight.result, _place_in(packed, Expr(), k, row), axes.by_variable)
             moved.location = lookup.location
             rewriter.replace(lookup, moved)
 
 
-def _is_lookup(load: LoadOp) -> bool:
-    return any(isinstance(axis.owner, PositionOp) for axis in load.axes)
-
-
-def _rounds_read_by(load: LoadOp) -> dict[Expr, Expr]:
-    """The counter and the bound of the loop around, if each round reads a matrix of its own."""
-    kernel = kernel_of(load)
-    loop = kernel and kernel.parent_op()
-    if not isinstance(loop, RepeatOp) or loop.bound is None:
-        return {}
-    counter = size(loop.found.data)
-    return {counter: loop.bound.data[0]} if Axes().offset(load).depends_on(counter) else {}
+def _place_in(packed: SSAValue, batch: Expr, k: Expr, column: Expr) -> list[Expr]:
+    _, _, _, width, *per_word = shape_of(packed)
+    panel, lane = divmod(column, width)
+    if not per_word:
+        return [batch, panel, k, lane]
+    word, place = divmod(k, per_word[0])
+    return [batch, panel, word, lane, place]
 
 
 def _in_panels(matrices: np.ndarray, width: int) -> np.ndarray:

@@ -20,6 +20,7 @@ from ..dialects.index import Expr, Var, at_most, ceil_div, maximum
 from ..dialects.kernel import TensorOp
 from ..dialects.syntax import ExprsAttr
 from ..dialects.tensor import TensorType, type_of
+from .compilation import Compilation
 from .homes import Timeline, holders, place_outside_the_arena, settle, writers
 from .target import CACHE_LINE
 
@@ -48,7 +49,9 @@ class PlanMemory(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         function = FuncOp.of(op)
-        place_outside_the_arena(function)
+        for scatter, why_not in place_outside_the_arena(function).items():
+            message = f"copied whole, since {why_not}" if why_not else "updated in place"
+            Compilation.of(ctx).remark(self.name, scatter, why_not is None, message)
         buffers, floor = _intermediates(function), Expr()
         apart = _find_rivals(buffers)
         for buffer in apart:

@@ -12,8 +12,8 @@ from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, Rewrite
 from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
 from ..dialects.graph import FuncOp, StoredOp, ops_in
-from ..dialects.source import Source, inherit
-from .compilation import Compilation, Remark, Weights
+from ..dialects.source import inherit
+from .compilation import Compilation, Weights
 
 
 class Rewrite(RewritePattern):
@@ -27,15 +27,10 @@ class Rewrite(RewritePattern):
         self.stage = stage
 
     def report(self, op: Operation, message: str) -> None:
-        self._remark(op, True, message)
+        self.compilation.remark(self.stage, op, True, message)
 
     def decline(self, op: Operation, reason: str) -> None:
-        self._remark(op, False, reason)
-
-    def _remark(self, op: Operation, applied: bool, message: str) -> None:
-        source = Source.of(op)
-        message = f"{source.module}: {message}" if source.module else message
-        self.compilation.remarks.append(Remark(self.stage, applied, message, source.file_and_line))
+        self.compilation.remark(self.stage, op, False, reason)
 
 
 @dataclass

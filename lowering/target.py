@@ -12,6 +12,7 @@ import llvmlite.binding as llvm
 
 from ..dialects.tensor import DType
 from ..errors import CompileError
+from ..host import host_features
 
 CACHE_LINE = 64
 
@@ -43,6 +44,15 @@ class Target:
     @property
     def converts_float16(self) -> bool:
         return "f16c" in self.features or self.architecture == "aarch64"
+
+    @property
+    def has_vnni(self) -> bool:
+        """Whether one instruction sums products of unsigned and signed bytes."""
+        return not self.features.isdisjoint(("avx512vnni", "avxvnni"))
+
+    @property
+    def has_bf16_dot(self) -> bool:
+        return not self.features.isdisjoint(("avx512bf16", "bf16"))
 
     @property
     def triple(self) -> str:
@@ -83,14 +93,6 @@ NAMED_TARGETS = {
 
 def host_architecture() -> str:
     return llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
-
-
-@cache
-def host_features() -> dict[str, bool]:
-    try:
-        return dict(llvm.get_host_cpu_features())
-    except RuntimeError:  # LLVM cannot list them on some Arm systems; the CPU's name implies them
-        return {}
 
 
 @cache

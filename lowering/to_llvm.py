@@ -16,6 +16,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from ..dialects import native
+from . import llvm_dots  # noqa: F401 (it adds its rule to the table)
 from .llvm_instructions import I64, POINTER, RULES, Builder, llvm_type
 from .loop_builder import UNROLL
 from .target import Target

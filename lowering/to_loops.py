@@ -13,6 +13,7 @@ its offset and its extents follow in the report.
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import dropwhile
 
 from xdsl.context import Context
 from xdsl.dialects import arith, func, memref
@@ -28,7 +29,7 @@ from ..dialects.tensor import shape_of, type_of
 from .compilation import Compilation
 from .homes import is_found, writers
 from .kernel_functions import KernelFunctions
-from .loop_builder import INDEX, Cell, LoopBuilder, buffer_for, buffer_type
+from .loop_builder import INDEX, THREADS, Cell, LoopBuilder, buffer_for, buffer_type
 from .overflow import OVERFLOW, counts_in, unless_overflowing
 from .plan_memory import padded_bytes
 
@@ -87,6 +88,7 @@ class _Main:
         self.b.location = model.location
         self.threads, self.weights, self.state, self.arena, *rest = self.b.entry.args
         self.capacity, self.report, *rest = rest
+        self.b.define_size(THREADS, self.threads)
         inputs = len(model.block.args)
         self.buffers: dict[SSAValue, SSAValue] = dict(zip(model.block.args, rest, strict=False))
         self.homes: dict[Space, list[SSAValue]] = {
@@ -96,7 +98,7 @@ class _Main:
         }
         self.offsets: dict[str, int] = {}
         self.filled: dict[SSAValue, int] = {self.weights: 0, self.state: 0}
-        self.failures = 0
+        self.failures, self.has_written = 0, False
         self.reported = FAULT_WORDS
 
     def build(self) -> func.FuncOp:
@@ -127,6 +129,8 @@ class _Main:
                 is_broken = self.b.compare("slt", self.b.index(op.slack.data[0]), 0)
                 self._fail_if(is_broken, "condition", op.message.data)
             case TensorOp():
+                if _home_of(op.result).space in ("input", "state") and not self.has_written:
+                    self._require_all_room(op)
                 self._place(op.result)
                 if is_run(op):
                     self._run(op)
@@ -144,12 +148,21 @@ class _Main:
         if isinstance(tensor.owner, ScatterOp) and tensor.owner.base is not None:
             self.buffers[tensor] = self.buffers[tensor.owner.base]
         elif (home := _home_of(tensor)).space == "arena":
-            if (end := home.position + padded_bytes(type_of(tensor))).is_found:
+            if (end := _end_of(tensor)).is_found and not self.has_written:
                 self._require_room(end)
             offset, length = map(self.b.index, (home.position, type_of(tensor).elements))
             self._keep(tensor, memref.ViewOp(self.arena, offset, [length], buffer_for(tensor)))
         else:
             self.buffers[tensor] = self.homes[home.space][home.position.evaluate({})]
+
+    def _require_all_room(self, write: TensorOp) -> None:
+        """After its first write a call may not fail. By then it has found all its sizes."""
+        self.has_written = True
+        later = dropwhile(lambda op: op is not write, graph.ops_in(self.model.block))
+        tensors = (op.result for op in later if isinstance(op, TensorOp))
+        for end in dict.fromkeys(_end_of(x) for x in tensors if _home_of(x).space == "arena"):
+            if end.is_found:
+                self._require_room(end)
 
     def _require_room(self, end: Expr) -> None:
         """The runtime answers a failure with a larger arena, and calls again."""
@@ -230,6 +243,10 @@ class _Main:
 def is_run(op: Operation) -> bool:
     """Whether @main has a call for this op of the graph."""
     return isinstance(op, CheckOp) or (isinstance(op, TensorOp) and op.result.type.elements != 0)
+
+
+def _end_of(tensor: SSAValue) -> Expr:
+    return _home_of(tensor).position + padded_bytes(type_of(tensor))
 
 
 def _home_of(tensor: SSAValue) -> Home:

@@ -6,6 +6,8 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from ..host import host_features
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -30,8 +32,5 @@ class Needs:
 
 @cache
 def _this_machine() -> Needs:
-    try:
-        features = [name for name, present in llvm.get_host_cpu_features().items() if present]
-    except RuntimeError:
-        features = []
+    features = [name for name, present in host_features().items() if present]
     return Needs.of(llvm.get_process_triple(), features or [llvm.get_host_cpu_name()])

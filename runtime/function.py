@@ -8,7 +8,7 @@ from ctypes import addressof
 from dataclasses import dataclass, replace
 from itertools import islice
 from math import prod
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from .program import Program
 from .quotas import usable_cores
 from .trees import Leaf
 from .workspace import FIXED_WORDS, Workspace
-from .writes import require_writable, write_back
+from .writes import are_apart, require_writable, write_back
 
 # Calls through ctypes release the GIL.
 _NativeEntry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
@@ -80,7 +80,6 @@ class Function:
         self._signature = program.signature
         self._threads_asked, self._threads = threads, threads or usable_cores()
         self._layouts: dict[tuple[tuple[int, ...], ...], _Layout] = {}
-        self._idle: list[Workspace] = []
         self._numbered_inputs = list(enumerate(program.signature.inputs))
         self._usual_count = program.signature.count_if_flat
         self._returns_one_array = (
@@ -89,7 +88,6 @@ class Function:
         )
         self._written = [n for n, input in enumerate(program.signature.inputs) if input.written]
         self._found = [n for n, output in enumerate(program.signature.outputs) if output.is_found]
-        self._state, self._turn = copy_of(program.state), new_state_lock()
         self._can_run = not program.missing_features
         self._calls_python = bool(imports)  # which checks that it is on its thread's own stack
         if self._can_run:
@@ -98,28 +96,34 @@ class Function:
             entries = ["stepwell_measure", "stepwell_main"]
             self._library = jit.link(self._build.code, entries, imports)
             self._measure: Callable[[Any], int] = _NativeEntry(self._library["stepwell_measure"])
-            self._enter: Callable[[Any], int] = _NativeEntry(shared["stepwell_enter"])
-            if len(program.state):
-                self._enter = _one_at_a_time(self._enter, self._turn)
+            self._enter_now: Callable[[Any], int] = _NativeEntry(shared["stepwell_enter"])
+        self._take_own_state()
+
+    def _take_own_state(self) -> None:
+        self._state, self._turn = copy_of(self._program.state), new_state_lock()
+        self._idle: list[Workspace] = []
+        if self._can_run:
+            enter = self._enter_now
+            self._enter = _one_at_a_time(enter, self._turn) if len(self._state) else enter
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """A small model runs in the time of a few Python calls, so the usual case makes none."""
         signature, words, shapes = self._signature, [], ()
         is_usual = len(args) == self._usual_count and not kwargs
         leaves = args if is_usual else signature.leaves(args, kwargs)
-        inputs = [*leaves]
+        inputs, is_plain = [*leaves], True
         try:
             for n, input in self._numbered_inputs:
                 array = inputs[n]
                 if type(array) is np.ndarray and array.dtype is input.dtype and array.flags.carray:
                     words.append(addressof(first_byte(array)) if array.size else 0)
                 else:
-                    array, is_usual = as_array(array, input), False
+                    array, is_usual, is_plain = as_array(array, input), False, False
                     inputs[n] = array
                     words.append(address_of(array))
                 shapes += (array.shape,)
             layout = self._layouts.get(shapes) or self._lay_out(shapes)
-            if self._written:
+            if self._written and not (is_plain and are_apart(inputs, words)):
                 require_writable(self._written, leaves, signature.inputs)
             outputs = []
             for shape, dtype in layout.outputs:
@@ -140,11 +144,23 @@ class Function:
         except MemoryError as error:
             raise self._out_of_memory(error, leaves) from None
         self._idle.append(workspace)
-        for n in self._written:
+        for n in () if is_plain else self._written:
             write_back(inputs[n], leaves[n], signature.inputs[n])
         if is_usual and self._returns_one_array:
             return outputs[0]
         return signature.result.build(iter(like_inputs(outputs, leaves)))
+
+    def reset(self) -> None:
+        """Put the buffers that the model writes back to what they were before the first call."""
+        with self._turn:
+            self._state[:] = self._program.state
+
+    def fresh(self) -> Self:
+        """Another function with the same code and weights, and state of its own from the start."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        other._take_own_state()
+        return other
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `stepwell.load`. State is saved as it was before the first call."""

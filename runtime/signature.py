@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -124,10 +125,19 @@ class Signature:
             "Pass the arguments that the example had, or compile with another example."
         )
 
+    @cached_property
+    def _first_alike(self) -> list[int]:
+        """For each input, the first with its shape. A model's layers may each take a cache."""
+        first: dict[object, int] = {}
+        return [first.setdefault(input.shape, n) for n, input in enumerate(self.inputs)]
+
     def solve(self, shapes: Sequence[tuple[int, ...]]) -> dict[Size, int]:
         """The value of each dynamic size, from the shapes of the inputs."""
         found: dict[Size, tuple[int, str]] = {}
-        for input, shape in zip(self.inputs, shapes, strict=True):
+        for n, alike in enumerate(self._first_alike):
+            if alike != n and shapes[alike] == shapes[n]:
+                continue
+            input, shape = self.inputs[n], shapes[n]
             if len(shape) != len(input.shape):
                 raise InputError(
                     f"{input.name} has rank {len(shape)} (shape {list(shape)}), "

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,12 @@ from .signature import Input
 
 # Whether two strided arrays overlap is NP-hard in general. Slices of one array take a few steps.
 _MOST_OVERLAP_WORK = 100_000
+
+
+def are_apart(dense: Sequence[np.ndarray], addresses: Sequence[int]) -> bool:
+    """A quick answer for writable, dense arrays, of which a call may have hundreds."""
+    spans = sorted(zip(addresses, (array.nbytes for array in dense), strict=True))
+    return all(start + size <= following for (start, size), (following, _) in pairwise(spans))
 
 
 def require_writable(

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-SHARED = "stepwell.errors", "stepwell.interrupts"
+SHARED = "stepwell.errors", "stepwell.host", "stepwell.interrupts"
 MAY_IMPORT = {
     "dialects": {"xdsl", "numpy"},
     "lowering": {"xdsl", "numpy", "llvmlite", "stepwell.dialects", *SHARED},
@@ -42,7 +42,7 @@ def test_imports_point_one_way(folder):
     for file in files:
         allowed = MAY_IMPORT[folder] | {f"stepwell.{folder}"} | sys.stdlib_module_names
         if file.is_relative_to(ROOT / "compiler" / "frontend"):
-            allowed |= {"torch", "transformers"} if file.name == "pretrained.py" else {"torch"}
+            allowed |= {"torch", *["transformers"] * (file.stem in ("pretrained", "causal"))}
         parts = (name.split(".") for name in imports_of(file))
         found = {".".join(part[:2]) if part[0] == "stepwell" else part[0] for part in parts}
         assert found <= allowed, file

@@ -3,7 +3,7 @@
 The key is the exported graph with its weights, the options and the compiler. Two things can still
 differ under one key: the graphs that export gives if the first does not fit, and what the model
 does at sizes that export has not traced. An entry holds the evidence of both, and a hit gathers it
-again.
+again. A caller that knows what the graph follows from gives that `identity` instead.
 """
 
 import hashlib
@@ -38,7 +38,8 @@ from .folder import Folder
 
 @dataclass(frozen=True)
 class Hit:
-    captured: Captured
+    captured: Captured | None
+    """None if nothing had to be exported."""
     program: Program
     stages: Mapping[str, Stage]
     remarks: Sequence[Remark]
@@ -48,8 +49,13 @@ class Lookup:
     """One compilation's use of the cache: `find`, and after a miss, `witness` and `keep`."""
 
     def __init__(
-        self, folder: Folder | None, targets: Sequence[Target], steps: Sequence[Step]
+        self,
+        folder: Folder | None,
+        targets: Sequence[Target],
+        steps: Sequence[Step],
+        identity: str | None = None,
     ) -> None:
+        self._identity = identity
         self._folder, self._targets, self._steps = folder, targets, steps
         self._key: str | None = None
         self._first: str | None = None
@@ -57,7 +63,9 @@ class Lookup:
         self._trial_inputs: dict[str, bytes] = {}
 
     def find(self, exports: Exports) -> Hit | None:
-        if self._folder is None or (first := fingerprint(next(iter(exports)))) is None:
+        if self._folder is None:
+            return None
+        if (first := self._identity or fingerprint(next(iter(exports)))) is None:
             return None
         targets = [
             vars(x) | {"features": sorted(x.features), "triple": x.triple} for x in self._targets
@@ -67,10 +75,12 @@ class Lookup:
         if (entry := self._folder.read(self._key)) is None:
             return None
         header, sections = entry
-        if (captured := self._confirm(header["evidence"], sections, exports)) is None:
-            return None
-        program = artifact.put_together(header, sections)
-        signature = Interface(captured, captured.given_program).with_own_classes(program.signature)
+        program, captured = artifact.put_together(header, sections), None
+        signature = program.signature
+        if self._identity is None:
+            if (captured := self._confirm(header["evidence"], sections, exports)) is None:
+                return None
+            signature = Interface(captured, captured.given_program).with_own_classes(signature)
         # Once it is copied, nothing that happens to the entry can reach the function.
         program = replace(program, signature=signature, weights=copy_of(program.weights))
         stages, remarks = transcript.unpacked(sections["transcript"], self._targets[0])
@@ -78,7 +88,7 @@ class Lookup:
 
     def witness(self, exports: Exports, chosen: Captured) -> None:
         """Note what the import has relied on, so that the graphs can be freed."""
-        if self._key is None:
+        if self._key is None or self._identity is not None:
             return
         fingerprints = list(self._fingerprints(exports.made))
         if None in fingerprints:

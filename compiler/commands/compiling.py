@@ -64,7 +64,7 @@ def _compiled(options: Namespace, threads: int | None) -> CompiledFunction:
         recipe = recipe.with_examples(args, kwargs)
     if options.dynamic:
         recipe = replace(recipe, dynamic_shapes=_dynamic_shapes(options.dynamic))
-    chosen = {name: getattr(options, name) for name in ("target", "disable", "dump")}
+    chosen = {name: getattr(options, name) for name in ("precision", "target", "disable", "dump")}
     given = recipe.model, recipe.args, recipe.kwargs, recipe.dynamic_shapes
     return compile(*given, threads, cache=not options.no_cache, **chosen)
 

@@ -28,7 +28,13 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser("stepwell", description="Compiles PyTorch models for the CPU, and runs them.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for declare in (_declare_compile, _declare_run, _declare_bench, _declare_explain):
+    for declare in (
+        _declare_compile,
+        _declare_run,
+        _declare_bench,
+        _declare_explain,
+        _declare_generate,
+    ):
         declare(commands)
     # argparse takes no inputs after an option, unless it is asked in two steps.
     options, rest = parser.parse_known_args(arguments)
@@ -42,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _work(options: argparse.Namespace) -> None:
     module, function = options.work
     try:
-        if module == "compiling":
+        if module != "calling":
             require_compiler()
         getattr(import_module(f".{module}", __package__), function)(options)
     except Error as error:
@@ -115,7 +121,39 @@ def _add_compiler_options(command: argparse.ArgumentParser) -> None:
         help="optional passes to skip, with commas between",
     )
     add("--dump", type=Path, metavar="FOLDER", help="also write each stage there")
+    _add_precision_and_cache(command)
+
+
+def _add_precision_and_cache(command: argparse.ArgumentParser) -> None:
+    add, precisions = command.add_argument, ("f32", "bf16", "int8")
+    add("--precision", choices=precisions, default="f32", help="of large weights; default: f32")
     add("--no-cache", action="store_true", help="neither use nor fill the cache")
+
+
+def _declare_generate(commands: Any) -> None:
+    examples = """\
+Without --temperature and --top-p it takes the likeliest token.
+
+examples:
+  stepwell generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
+  stepwell generate openai-community/gpt2 "Once upon a time" --top-p 0.9 --seed 1"""
+    command = _command(commands, "generate", "stream text from a causal language model", examples)
+    add = command.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face model, by name or folder")
+    add("prompt", metavar="PROMPT")
+    add("-n", "--max-new-tokens", type=int, default=128, metavar="N", help="default: 128")
+    add("--temperature", type=float, metavar="T", help="sample, from logits divided by this")
+    add(
+        "--top-p",
+        type=float,
+        metavar="P",
+        help="sample, from the likeliest tokens that add up to P",
+    )
+    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    add("--raw", action="store_true", help="go on with the text, without the chat template")
+    _add_threads(command)
+    _add_precision_and_cache(command)
+    command.set_defaults(work=("generating", "stream"))
 
 
 def _declare_run(commands: Any) -> None:

@@ -6,7 +6,7 @@ A condition becomes its slack: an expression that is negative exactly where the 
 import ast
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import reduce
 from typing import Any
@@ -48,6 +48,18 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     return reduce(operator.mul, [base] * exponent.constant, Expr.of(1))
 
 
+def _is_dense(sizes: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
+    """1 or 0. Export asks that of a slice that is written to, as of a cache."""
+    if any(stride.constant is None for stride in strides):
+        raise Unsupported
+    slack, covered = Expr(), Expr.of(1)
+    for size, stride in sorted(zip(sizes, strides, strict=True), key=lambda x: x[1].evaluate({})):
+        slack = minimum(slack, maximum(equal(size, 1), equal(stride, covered)))
+        covered *= size
+    return maximum(slack + 1, 0)
+
+
+_IS_DENSE = "IsNonOverlappingAndDenseIndicator"
 _OPERATORS: dict[Any, Callable[[Expr, Expr], Expr]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -98,6 +110,9 @@ def read_expression(root: ast.expr, other: Callable[[ast.expr], Expr]) -> Expr:
                 with suppress(Unsupported):
                     return rounded(function_name(node), number)
                 return other(node)
+            case ast.Call(args=operands) if function_name(node) == _IS_DENSE:
+                numbers = list(map(read, operands))
+                return _is_dense(numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :])
             case ast.Call(args=operands):
                 key = function_name(node)
             case _:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -107,11 +107,15 @@ def _weights(program: ExportedProgram) -> list[object]:
         raise _Opaque
     layouts, first_at = list(map(_value, tensors)), dict[int, int]()
     ties = [first_at.setdefault(x.data_ptr(), n) for n, x in enumerate(tensors)]
+    try:
+        return [layouts, ties, *digests_of(tensors)]
+    except TypeError:  # a dtype that NumPy lacks
+        raise _Opaque from None
+
+
+def digests_of(tensors: Iterable[torch.Tensor]) -> list[object]:
     with ThreadPoolExecutor(usable_cores()) as threads:
-        try:
-            return [layouts, ties, *threads.map(digest_of, tensors)]
-        except TypeError:  # a dtype that NumPy lacks
-            raise _Opaque from None
+        return list(threads.map(digest_of, tensors))
 
 
 def _shapes(leaves: list[Any] | None) -> object:

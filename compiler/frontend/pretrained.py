@@ -2,6 +2,8 @@
 
 import inspect
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,28 @@ def from_pretrained(name: str, needs_examples: bool) -> Recipe:
     return Recipe(model, (), examples, {key: axes for key, (_, axes) in inputs.items()})
 
 
+def causal_model(name: str) -> tuple[Any, Any]:
+    """A model that predicts the next token, and its tokenizer."""
+    with _loading(name, "a Hugging Face causal language model") as transformers:
+        model = _with_weights(transformers.AutoModelForCausalLM, name)
+    with _loading(name, "a tokenizer") as transformers:
+        return model, transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
 def _loaded(name: str) -> Any:
+    with _loading(name, "a Hugging Face model") as transformers:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        named = (getattr(transformers, kind, None) for kind in config.architectures or ())
+        model = _with_weights(next(filter(None, named), transformers.AutoModel), name)
+    for module in model.modules():
+        if hasattr(getattr(module, "config", None), "use_cache"):
+            module.config.use_cache = False
+    return model
+
+
+@contextmanager
+def _loading(name: str, kind: str) -> Iterator[Any]:
+    """Gives transformers, made quiet. Code from a repository is never run."""
     try:
         import transformers
     except ImportError:
@@ -33,30 +56,32 @@ def _loaded(name: str) -> Any:
             f"{name} is no model file, and a Hugging Face model needs transformers. "
             "Check the path, or run `pip install transformers`."
         ) from None
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    logging = transformers.logging
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     try:
-        # Code from a repository is never run.
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        named = (getattr(transformers, kind, None) for kind in config.architectures or ())
-        kind: Any = next(filter(None, named), transformers.AutoModel)
-        model, facts = kind.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
-        )
+        yield transformers
     except Exception as error:
-        what = "is a folder" if Path(name).is_dir() else "is no file or folder"
+        what = "is a folder" if Path(name).is_dir() else "is no folder"
+        what = what if Path(name).exists() else "is no file or folder"
         why = [*str(error).strip().splitlines(), type(error).__name__][0]
-        raise CompileError(
-            f"{name} {what}, and cannot be loaded as a Hugging Face model: {why}"
-        ) from error
+        raise CompileError(f"{name} {what}, and cannot be loaded as {kind}: {why}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if has_bars:
+            logging.enable_progress_bar()
+
+
+def _with_weights(kind: Any, name: str) -> Any:
+    model, facts = kind.from_pretrained(
+        name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+    )
     if missing := sorted(facts["missing_keys"]):
         print(
             f"{name} lacks these weights, so they are random: {list_places(missing, 3)}",
             file=sys.stderr,
         )
-    for module in model.modules():
-        if hasattr(getattr(module, "config", None), "use_cache"):
-            module.config.use_cache = False
     return model.eval()
 
 

@@ -83,6 +83,8 @@ def _flops_of(op: Operation) -> Expr:
         return _runs(op.result) * steps
     if isinstance(op, kernel.AttendOp):
         return _runs(op.result) * steps * 2 + _runs(op.yielded[0]) * _FLOPS_OF_SOFTMAX
+    if isinstance(op, kernel.DotOp):
+        return _runs(op.result) * steps * 2
     assert isinstance(op, kernel.ContractOp)
     # Winograd's products are made once for each tile. Its transforms are not counted.
     tiles = product(ceil_div(extent_of(axis), op.extents[0] - TAPS + 1) for axis in op.tiled)

@@ -4,11 +4,12 @@ import ctypes
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
+import llvmlite.binding as llvm
 
 from ...lowering import machine_code, target
+from ...lowering.schedules.streams import MOST_STREAMS
 from ...runtime import jit
-from ...runtime.memory import allocate
+from ...runtime.memory import CACHE_LINE, address_of, allocate
 
 CHAINS = 12  # enough independent sums to hide the latency on every port
 STEPS = 5_000_000
@@ -62,13 +63,41 @@ class FmaPeak:
 
 
 def memory_bandwidth(threads: int) -> float:
-    """Bytes per second, with all threads reading at once."""
-    words = allocate(STREAMED_BYTES).view(np.int32)
-    words[:] = 1  # pages that were never written are all the same page
-    seconds = []
+    """Bytes per second, with all threads reading at once, each at several places."""
+    block = allocate(STREAMED_BYTES)
+    block[:] = 1  # pages that were never written are all the same page
+    share, reader = STREAMED_BYTES // threads, _reader()
+    read = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(reader["read"])
+    # An odd number of lines keeps the streams in different sets of the cache.
+    length = (share // MOST_STREAMS // CACHE_LINE - 1 | 1) * CACHE_LINE
+    starts, seconds = [address_of(block) + n * share for n in range(threads)], []
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(5):
             start = time.perf_counter()
-            list(pool.map(np.max, np.array_split(words, threads)))
+            list(pool.map(read, starts, [length] * threads))
             seconds.append(time.perf_counter() - start)
-    return STREAMED_BYTES / min(seconds)
+    return threads * MOST_STREAMS * length / min(seconds)
+
+
+def _reader() -> llvm.ResourceTracker:
+    streams = [
+        f"%start{n} = mul i64 %length, {n}\n%at{n} = getelementptr i8, ptr %line, i64 %start{n}\n"
+        f"load volatile i8, ptr %at{n}"
+        for n in range(MOST_STREAMS)
+    ]
+    source = [
+        "define void @read(ptr %data, i64 %length) {",
+        "entry:",
+        "br label %loop",
+        "loop:",
+        "%done = phi i64 [0, %entry], [%following, %loop]",
+        "%line = getelementptr i8, ptr %data, i64 %done",
+        *streams,
+        f"%following = add i64 %done, {CACHE_LINE}",
+        "%more = icmp ult i64 %following, %length",
+        "br i1 %more, label %loop, label %end",
+        "end:",
+        "ret void",
+        "}",
+    ]
+    return jit.link("\n".join(source), ["read"], {})

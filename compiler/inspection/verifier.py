@@ -23,6 +23,8 @@ from ...lowering.compilation import Compilation
 from ...lowering.expand_math import ExpandMath
 from ...lowering.homes import is_found
 from ...lowering.plan_memory import padded_bytes
+from ...lowering.precision.bf16 import RoundToBf16
+from ...lowering.precision.int8 import QuantiseToInt8
 from ...lowering.to_loops import is_run
 from ...runtime.memory import address_of
 from ...runtime.program import Program
@@ -40,6 +42,8 @@ from .verification import Verification
 
 # Of an output's largest value. The coarsest float type in the graph decides.
 TOLERANCES = {DType.f64: 1e-9, DType.f32: 1e-4, DType.f16: 1e-2, DType.bf16: 5e-2}
+# From these passes on, the weights are not the model's.
+LOSSY = {RoundToBf16.name: 5e-2, QuantiseToInt8.name: 1e-1}
 _Probe = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)
 _CHANGED = (
     "The model has changed since it was compiled, or a pass gives other weights each time.\n"
@@ -91,6 +95,7 @@ class _Verifier:
         right = Snapshot({}, tolerance)
         for stage, run in self._runs(module, steps):
             if run is not None:
+                tolerance = max(tolerance, LOSSY.get(stage, 0))
                 differences = list(map(difference, run.outputs, expected))
                 error = math.inf if run.stopped else max(differences, default=0)
                 if error > tolerance:

@@ -116,6 +116,8 @@ class Scope:
             least, greatest = dtype_of(op.result.type).limits
             initial = {"sum": 0, "prod": 1, "max": least, "min": greatest}[name]
             return COMBINERS[name].reduce(first, own, first.dtype, initial=initial)
+        if isinstance(op, kernel.DotOp):
+            return _dot(op, first, *rest)
         if isinstance(op, kernel.AttendOp):
             first = _softmax(first, is_safe=op.safe is not None)
         elif isinstance(op, kernel.ContractOp) and op.tiled:
@@ -144,6 +146,17 @@ def _softmax(scores: np.ndarray, is_safe: bool) -> np.ndarray:
     highest = scores.max(0, initial=-np.inf)
     powers = np.exp(scores - highest)
     return np.where(is_safe & (highest == -np.inf), 0, powers / powers.sum(0))
+
+
+def _dot(op: kernel.DotOp, lhs: np.ndarray, rhs: np.ndarray, *groups: np.ndarray) -> np.ndarray:
+    summed = len(op.extents)
+    if op.scale is None:
+        return _contract(lhs, rhs, summed)
+    if op.offset is None:
+        return _contract(lhs * groups[0], rhs.astype(np.float64), summed)
+    scale, offset = groups
+    offsets = (scale * offset).take([0], summed - 1).sum(tuple(range(summed)))
+    return _contract(lhs * scale, rhs.view(np.uint8).astype(np.float64), summed) + offsets
 
 
 def _contract(lhs: np.ndarray, rhs: np.ndarray, summed: int) -> np.ndarray:

@@ -22,7 +22,7 @@ from .indexing import IndexingOp, IndexOp, LoadOp, PositionOp
 from .kernels import CheckOp, KernelOp, MapOp, TensorOp, kernel_of
 from .loops import LoopOp, YieldOp
 from .ordered import ScanMode, ScanOp, ScatterMode, ScatterOp, SortMode, SortOp
-from .reductions import AttendOp, Combiner, ContractOp, ProductOp, ReduceOp
+from .reductions import AttendOp, Combiner, ContractOp, DotOp, ProductOp, ReduceOp
 
 __all__ = [
     "AttendOp",
@@ -30,6 +30,7 @@ __all__ = [
     "CheckOp",
     "Combiner",
     "ContractOp",
+    "DotOp",
     "IndexOp",
     "IndexingOp",
     "Kernel",
@@ -52,5 +53,5 @@ __all__ = [
 ]
 
 _KERNELS = MapOp, ScanOp, ScatterOp, SortOp, BandsOp, CheckOp
-_IN_A_BODY = ReduceOp, ContractOp, AttendOp, LoadOp, IndexOp, PositionOp, YieldOp
+_IN_A_BODY = ReduceOp, ContractOp, DotOp, AttendOp, LoadOp, IndexOp, PositionOp, YieldOp
 Kernel = Dialect("kernel", [*_KERNELS, *_IN_A_BODY], [HomeAttr])

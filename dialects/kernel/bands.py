@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar, Self
 
 from xdsl.irdl import irdl_op_definition
@@ -24,7 +25,7 @@ class BandsOp(TensorOp):
     """
 
     name = "kernel.bands"
-    YIELDS: ClassVar[int] = 2
+    YIELDS: ClassVar[Sequence[int]] = (2,)
 
     @property
     def steps(self) -> list[MapOp]:

@@ -88,6 +88,10 @@ class LoadOp(IndexingOp):
     def source_type(self) -> TensorType:
         return type_of(self.source)
 
+    @property
+    def is_lookup(self) -> bool:
+        return any(isinstance(axis.owner, PositionOp) for axis in self.axes)
+
     @staticmethod
     def of(
         source: SSAValue,

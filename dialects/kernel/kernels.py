@@ -28,7 +28,7 @@ from ..syntax import (
 from ..tensor import TensorType, parse_dtype
 from .indexing import LoadOp
 from .loops import LoopOp, parse_axes, parse_body
-from .reductions import AttendOp, ContractOp, ReduceOp
+from .reductions import AttendOp, ContractOp, DotOp, ReduceOp
 
 
 class KernelOp(LoopOp):
@@ -49,8 +49,9 @@ class KernelOp(LoopOp):
         return [op for op in self.block.ops if isinstance(op, ReduceOp)]
 
     @property
-    def product(self) -> ContractOp | AttendOp | None:
-        return next((op for op in self.block.ops if isinstance(op, ContractOp | AttendOp)), None)
+    def product(self) -> ContractOp | DotOp | AttendOp | None:
+        products = (op for op in self.block.ops if isinstance(op, ContractOp | DotOp | AttendOp))
+        return next(products, None)
 
     @property
     def convolution(self) -> ContractOp | None:

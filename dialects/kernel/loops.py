@@ -50,7 +50,8 @@ class YieldOp(IRDLOperation):
 class LoopOp(IRDLOperation):
     """An op whose body is evaluated at every point of a box. The block's arguments are its axes."""
 
-    YIELDS: ClassVar[int] = 1
+    YIELDS: ClassVar[Sequence[int]] = (1,)
+    """How many values its body may yield."""
 
     box = prop_def(ExprsAttr)
     body = region_def("single_block")
@@ -81,8 +82,9 @@ class LoopOp(IRDLOperation):
     def verify_(self) -> None:
         if [axis.type for axis in self.axes] != [IndexType()] * len(self.extents):
             raise VerifyException(f"{self.name} needs one index argument for each extent")
-        if not isinstance(self.block.last_op, YieldOp) or len(self.yielded) != self.YIELDS:
-            raise VerifyException(f"{self.name} must end by yielding {self.YIELDS} value(s)")
+        if not isinstance(self.block.last_op, YieldOp) or len(self.yielded) not in self.YIELDS:
+            counts = " or ".join(map(str, self.YIELDS))
+            raise VerifyException(f"{self.name} must end by yielding {counts} value(s)")
         self.verify_body()
 
     def verify_body(self) -> None:

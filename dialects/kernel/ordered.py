@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar, Literal, Self, TypeAlias, get_args
 
 from xdsl.dialects.builtin import IntegerType, StringAttr, i64
@@ -54,7 +55,7 @@ class ScatterOp(TensorOp):
     """
 
     name = "kernel.scatter"
-    YIELDS: ClassVar[int] = 2
+    YIELDS: ClassVar[Sequence[int]] = (2,)
 
     base = opt_operand_def(TensorType)
     mode = prop_def(StringAttr)

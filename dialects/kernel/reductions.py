@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar, Literal, Self, TypeAlias, get_args
 
-from xdsl.dialects.builtin import AnyFloat, IndexType, IntegerType, StringAttr, UnitAttr
-from xdsl.ir import SSAValue
+from xdsl.dialects.builtin import AnyFloat, IndexType, IntegerType, StringAttr, UnitAttr, f32
+from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     opt_prop_def,
@@ -20,6 +21,7 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from ..syntax import parse_values
+from ..tensor import DType
 from .indexing import LoadOp
 from .loops import LoopOp, first_yielded, parse_axes, parse_body
 
@@ -58,9 +60,9 @@ class ReduceOp(LoopOp):
 class ProductOp(LoopOp):
     """A sum that is computed in register tiles, from two yielded factors."""
 
-    YIELDS: ClassVar[int] = 2
-    FLAG: ClassVar[str]
-    """The name of its unit property."""
+    YIELDS: ClassVar[Sequence[int]] = (2,)
+    FLAGS: ClassVar[Sequence[str]]
+    """The names of its unit properties."""
 
     result = result_def(AnyFloat)
     traits = traits_def(Pure())
@@ -76,7 +78,7 @@ class ProductOp(LoopOp):
         return _load_of(self.yielded[1])
 
     def print(self, printer: Printer) -> None:
-        printer.print_string(f" {self.FLAG}" if self.FLAG in self.properties else "")
+        printer.print_string("".join(f" {flag}" for flag in self.FLAGS if flag in self.properties))
         if self.operands:
             printer.print_string(" winograd")
             with printer.in_square_brackets():
@@ -86,16 +88,20 @@ class ProductOp(LoopOp):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        flag = {cls.FLAG: UnitAttr()} if parser.parse_optional_keyword(cls.FLAG) else {}
+        flags = {flag: UnitAttr() for flag in cls.FLAGS if parser.parse_optional_keyword(flag)}
         tiled: list[SSAValue] = []
         if parser.parse_optional_keyword("winograd"):
             with parser.in_square_brackets():
                 tiled += parse_values(parser)
         axes, extents = parse_axes(parser)
         block = parse_body(parser, axes)
-        op = cls.over(extents, block, [first_yielded(block).type], **flag)
+        op = cls.over(extents, block, [cls.sum_type(first_yielded(block).type)], **flags)
         op.operands = tiled
         return op
+
+    @staticmethod
+    def sum_type(factor: Attribute) -> Attribute:
+        return factor
 
 
 @irdl_op_definition
@@ -111,7 +117,7 @@ class ContractOp(ProductOp):
     """
 
     name = "kernel.contract"
-    FLAG: ClassVar[str] = "packed"
+    FLAGS: ClassVar[Sequence[str]] = ("packed",)
 
     tiled = var_operand_def(IndexType)
     packed = opt_prop_def(UnitAttr)
@@ -140,16 +146,83 @@ class ContractOp(ProductOp):
 
 
 @irdl_op_definition
+class DotOp(ProductOp):
+    """A product of narrow numbers, summed in float32. One 32-bit word holds several of them.
+
+    Two bf16 loads give the sum of `lhs * rhs`. For an i8 lhs, the body also yields a `scale` and
+    perhaps an `offset`, and each point of the other axes adds `scale * (offset + the exact sum
+    along the last axis)`. The rhs is then u8, or i8 and never -128.
+
+    When `packed`, the rhs tensor has the shape [batch, panel, word, width, place in the word].
+    """
+
+    name = "kernel.dot"
+    FLAGS: ClassVar[Sequence[str]] = ("packed",)
+    YIELDS: ClassVar[Sequence[int]] = (2, 3, 4)
+    LONGEST_EXACT_SUM: ClassVar[int] = 512
+    """So many products of bytes stay below 2^24, where float32 holds every integer."""
+
+    packed = opt_prop_def(UnitAttr)
+
+    @property
+    def lhs(self) -> LoadOp:
+        return _load_of(self.yielded[0])
+
+    @property
+    def scale(self) -> SSAValue | None:
+        return next(iter(self.yielded[2:]), None)
+
+    @property
+    def offset(self) -> SSAValue | None:
+        return next(iter(self.yielded[3:]), None)
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.lhs.source_type.dtype.bits
+
+    @staticmethod
+    def sum_type(factor: Attribute) -> Attribute:
+        return f32
+
+    def verify_body(self) -> None:
+        loads = [value.owner for value in self.yielded if isinstance(value.owner, LoadOp)]
+        if len(loads) != len(self.yielded) or [x.source_type.dtype for x in loads] not in _DOTS:
+            raise VerifyException("kernel.dot yields loads: two bf16, or i8, a byte, f32 and i32")
+        parent = self.parent_op()
+        if parent is None or parent.name not in ("kernel.map", "kernel.scatter"):
+            raise VerifyException("kernel.dot belongs in a map or a scatter")
+        run, last = self.lhs.source_type.shape[-1:], self.axes[-1:]
+        length = (run[0].constant or 0) if run and run == self.extents[-1:] else 0
+        if not length or length % self.per_word or tuple(self.lhs.axes[-1:]) != last:
+            raise VerifyException("its last axis is that of its lhs tensor, in whole words")
+        if self.scale and length > self.LONGEST_EXACT_SUM:
+            raise VerifyException(f"at most {self.LONGEST_EXACT_SUM} bytes share a scale")
+        if any(last[0] in load.axes for load in loads[2:]):
+            raise VerifyException("a scale and an offset cannot vary along the last axis")
+        if self.rhs.padded or (self.packed and self.rhs.source_type.rank != 5):
+            raise VerifyException("its rhs is not padded, and has rank 5 when it is packed")
+
+
+_DOTS = (
+    [DType.bf16, DType.bf16],
+    [DType.i8, DType.i8, DType.f32],
+    [DType.i8, DType.u8, DType.f32, DType.i32],
+)
+
+
+@irdl_op_definition
 class AttendOp(ProductOp):
     """The sum of `softmax(score) * value`. Where every score is -inf it is NaN, or 0 if `safe`.
 
-    The score is any formula around one `kernel.contract`, of a query and a key.
+    The score is any formula around one `kernel.contract`, of a query and a key. If the keys and
+    the values are `cached`, those that a mask hides need not be read, even if they are NaN.
     """
 
     name = "kernel.attend"
-    FLAG: ClassVar[str] = "safe"
+    FLAGS: ClassVar[Sequence[str]] = ("safe", "cached")
 
     safe = opt_prop_def(UnitAttr)
+    cached = opt_prop_def(UnitAttr)
 
     @property
     def similarity(self) -> ContractOp:

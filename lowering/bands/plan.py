@@ -11,7 +11,7 @@ import numpy as np
 from xdsl.ir import Block
 
 from ...dialects.index import product
-from ...dialects.kernel import AttendOp, ContractOp, LoopOp, MapOp, kernel_of
+from ...dialects.kernel import AttendOp, ContractOp, DotOp, LoopOp, MapOp, kernel_of
 from ..axes import Axes, extent_of
 from ..fusion.inlining import all_loads_of
 from ..schedules.tiles import PORTS
@@ -158,7 +158,7 @@ def _cuttable(kernel: MapOp) -> list[int]:
         return []
     dimensions = [n for n in (ROW, COLUMN) if n < len(kernel.axes) - 1 and kernel.extents[n] != 1]
     match kernel.product:
-        case AttendOp():
+        case AttendOp() | DotOp():
             return []
         case ContractOp(tiled=tiled, rhs=weights):
             if tiled or kernel.axes[SAMPLE] in weights.axes:

@@ -4,7 +4,11 @@ import operator
 from collections.abc import Sequence
 from itertools import accumulate
 
+from xdsl.ir import Operation
+
+from ...dialects.aten import AliasingOp
 from ...dialects.aten.call import Number
+from ...dialects.graph import WriteOp
 from ...dialects.index import Expr, Index, at_most, ceil_div, from_start, maximum, minimum, product
 from ..kernel_builder import Formula, KernelBuilder, Tensor
 from ..scalar import Scalar
@@ -13,6 +17,8 @@ from .views import diagonal_index, replaced, strided_index
 
 # Each part that is joined by selection is read for every element of the result.
 MOST_PARTS_TO_SELECT = 8
+_UPDATES = "aten.slice_scatter", "aten.index_put", "aten.scatter", "aten.copy"
+_MOST_OPS_SEARCHED = 64
 
 
 def placed(
@@ -127,7 +133,31 @@ def slice_scatter(
 ) -> Tensor:
     first = from_start(0 if start is None else start, input.shape[dim])
     starts, steps = replaced([0] * input.rank, dim, first), replaced([1] * input.rank, dim, step)
-    return placed(src.copy(input.dtype), input.shape, starts, steps, input.broadcast)
+    if not _is_written_back(b.origin):
+        return placed(src.copy(input.dtype), input.shape, starts, steps, input.broadcast)
+
+    # Unlike a map, a scatter can work in the memory that it is written to.
+    for extent, room, at, stride in zip(src.shape, input.shape, starts, steps, strict=True):
+        reach = minimum(at, room) + (extent - 1) * stride + 1
+        b.require(room - reach, f"a slice of length {extent} to fit within {room}")
+    return b.scatter(
+        "distinct", input, src.shape, lambda *i: (replaced(i, dim, i[dim] * step + first), src[i])
+    )
+
+
+def _is_written_back(op: Operation) -> bool:
+    """Whether its result reaches an input or a state, through views and further updates alone."""
+    pending = list(seen := {op: None})
+    for current in pending:
+        for user in (use.operation for result in current.results for use in result.uses):
+            if isinstance(user, WriteOp):
+                return True
+            if user not in seen and (isinstance(user, AliasingOp) or user.name in _UPDATES):
+                seen[user] = None
+                pending.append(user)
+        if len(seen) > _MOST_OPS_SEARCHED:  # so long a chain of updates is best done in place
+            return True
+    return False
 
 
 @lowers("diagonal_scatter")

@@ -15,17 +15,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from xdsl.dialects import math as ops
-from xdsl.dialects.builtin import VectorType, f32
+from xdsl.dialects.builtin import VectorType
 from xdsl.ir import SSAValue
 
-from ...dialects.index import Expr, Index, at_most, ceil_div, minimum
+from ...dialects.index import Expr, Index, at_most, ceil_div, minimum, unequal
 from ...dialects.kernel import AttendOp, MapOp
 from ..axes import ProductAxes
-from ..loop_builder import Lanes
-from ..vector_math import exp_of_nonpositive
+from ..loop_builder import Lanes, Tasks
 from .body import KernelFunction
+from .combiners import shift_for, weight_of
 from .masked_keys import keys_in_sight
+from .one_query import may_have_one_query, schedule_one_query
 from .tiles import PORTS, multiply, piece_length, tile_height, tile_rows, tile_variants
 
 # A block's scores stay in the first-level cache.
@@ -35,7 +35,17 @@ REGISTERS_PER_ROW = 2
 
 
 def schedule_attention(f: KernelFunction, kernel: MapOp, attend: AttendOp) -> None:
-    _Attention(f, kernel, attend).emit()
+    b, queries = f.b, ProductAxes.of(kernel).extents[1]
+    if not may_have_one_query(kernel):
+        return _Attention(f, kernel, attend).emit()
+    is_many, tasks = minimum(unequal(queries, 1) + 1, 1), Tasks(Expr(), Expr())
+    if queries != 1:
+        with b.when(b.compare("ne", b.index(queries), 1)):
+            _Attention(f, kernel, attend).emit()
+        tasks, b.task_split = b.task_split or tasks, None
+    with b.when(b.compare("eq", b.index(queries), 1)), b.tasks(1, cycles=1):
+        schedule_one_query(f, kernel, attend)
+    b.task_split = Tasks(tasks.count * is_many + 1 - is_many, tasks.cycles)
 
 
 class _Attention:
@@ -80,9 +90,8 @@ class _Attention:
                 previous, total = state
                 self._multiply_keys(batch, first_key, keys)
                 largest = self._score(batch, queries, first_key, keys, previous)
-                # While every key is masked there is nothing to subtract: -inf - -inf is NaN.
-                shift = b.select(b.compare("oeq", largest, -math.inf), 0, largest)
-                correction = self._exp(b.sub(previous, shift))
+                shift = shift_for(b, largest)
+                correction = weight_of(b, b.sub(previous, shift))
                 total = b.fma(total, correction, self._exponentiate(keys, shift))
                 self._multiply_values(batch, first_key, keys, correction)
                 return [largest, total]
@@ -148,7 +157,7 @@ class _Attention:
 
         def step(n: Expr, total: Sequence[SSAValue]) -> list[SSAValue]:
             offset = n * pair.width + pair.lane
-            weights = self._exp(b.sub(b.load(self.scores, offset, pair), shifts))
+            weights = weight_of(b, b.sub(b.load(self.scores, offset, pair), shifts))
             b.store(weights, self.scores, offset, pair)
             return [b.add(total[0], weights)]
 
@@ -210,7 +219,3 @@ class _Attention:
 
     def _store(self, value: SSAValue, scratch: SSAValue, row: Expr) -> None:
         self.b.store(value, scratch, row * self.width + self.row.lane, self.row)
-
-    def _exp(self, x: SSAValue) -> SSAValue:
-        single = self.vector.element_type == f32
-        return exp_of_nonpositive(self.b, x) if single else self.b.apply(ops.ExpOp, x)

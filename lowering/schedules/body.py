@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from xdsl.dialects import arith
+from xdsl.dialects import arith, func
 from xdsl.dialects.builtin import FloatAttr, IntegerAttr, i1, i64
 from xdsl.ir import Operation, SSAValue
 
@@ -45,6 +45,9 @@ class KernelFunction:
     """Inside kernel.bands, what its axes stand for."""
     part_of: tuple[Expr, Shape] | None = None
     """If the result is a box in a larger output: where it starts, and that output's shape."""
+    helpers: list[func.FuncOp] = field(default_factory=list)
+    """Further functions that the schedule has made. Their names end in `number`."""
+    number: int = 0
 
     @property
     def group(self) -> int:

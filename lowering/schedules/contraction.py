@@ -9,17 +9,21 @@
                         for k: multiply in registers, and prefetch the next panel's piece
                     after the last piece, for each row of the tile: epilogue and store
 
-A panel's piece comes from memory once, and from the cache for every further tile.
+A panel's piece comes from memory once, and from the cache for every further tile. A tile
+of one row only waits for memory, so it reads the piece at several places at once instead.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
+from typing import TypeAlias
 
 from xdsl.dialects.builtin import VectorType
 from xdsl.ir import SSAValue
 
 from ...dialects.index import (
     Expr,
+    Shape,
     at_most,
     ceil_div,
     flatten,
@@ -28,11 +32,13 @@ from ...dialects.index import (
     minimum,
     product,
 )
-from ...dialects.kernel import ContractOp
-from ..axes import Axes, ProductAxes, extent_of, unflatten
+from ...dialects.kernel import ContractOp, DotOp, LoadOp
+from ...dialects.tensor import TensorType
+from ..axes import Axes, Point, ProductAxes, extent_of, unflatten
 from .blocking import Blocking
 from .body import KernelFunction
 from .prefetch import Prefetch, large_accesses, prefetch_accesses
+from .streams import BYTES_PER_CYCLE, count_streams, is_from_memory, multiply_streams
 from .tiles import (
     PORTS,
     STEPS_PER_ROUND,
@@ -52,9 +58,12 @@ SMALL_WINDOW = 32
 # Many tiles find weights as few as this in the first-level cache, and need no prefetch.
 FEW_WEIGHTS = 8192
 
+Run: TypeAlias = Callable[..., Sequence[SSAValue]]
+Vectors: TypeAlias = Callable[[Expr], Sequence[SSAValue]]
+
 
 def schedule_contraction(f: KernelFunction, contract: ContractOp) -> None:
-    _Contraction(f, contract).emit()
+    Contraction(f, contract, contract.extents, contract.rhs.source_type).emit()
 
 
 @dataclass(frozen=True)
@@ -72,13 +81,16 @@ class _Piece:
     """Where it starts in the packed factor."""
 
 
-class _Contraction:
-    def __init__(self, f: KernelFunction, contract: ContractOp) -> None:
+class Contraction:
+    def __init__(
+        self, f: KernelFunction, contract: ContractOp | DotOp, extents: Shape, layout: TensorType
+    ) -> None:
+        """`extents` counts the steps along the product's axes, and `layout` has one for each."""
         self.f, self.b, self.contract = f, f.b, contract
         self.roles = ProductAxes.of(f.kernel)
         self.batches, self.rows, self.columns = self.roles.extents
-        self.packed, self.layout = f.buffers[contract.rhs.source], contract.rhs.source_type
-        self.taps, self.depth = product(contract.extents[:-1]), contract.extents[-1]
+        self.left, self.packed = map(self.buffer_of, (contract.lhs, contract.rhs))
+        self.layout, self.taps, self.depth = layout, product(extents[:-1]), extents[-1]
         _, self.panels, _, width = self.layout.shape
 
         assert width.constant is not None
@@ -86,9 +98,7 @@ class _Contraction:
         self.width, self.lanes = width.constant, f.target.lanes(dtype)
         self.vectors = self.width // self.lanes
         self.height = choose_height(f.target, self.vectors, self.rows)
-        self.cut = cut = Blocking.of(
-            f.target, dtype, self.rows, contract.extents, self.height, self.width
-        )
+        self.cut = cut = Blocking.of(f.target, dtype, self.rows, extents, self.height, self.width)
         self.pieces_of_a_tap = maximum(ceil_div(self.depth, cut.piece_depth), 1)
         self.pieces = maximum(ceil_div(self.taps, cut.piece_taps), 1) * self.pieces_of_a_tap
         # The sums pass through memory, so that the epilogue is a loop and not a copy for each.
@@ -101,6 +111,9 @@ class _Contraction:
         self.is_shallow = f.group == 1 and at_most(self.taps * self.depth, SHALLOW)
         self.streamed = large_accesses(f, self.roles.columns[-1:])
 
+    def buffer_of(self, factor: LoadOp) -> SSAValue:
+        return self.f.buffers[factor.source]
+
     def _zeros(self) -> SSAValue | None:
         """What a row reads in the padding, if that takes whole runs along the last axis."""
         axes, lhs = Axes(), self.contract.lhs
@@ -112,13 +125,15 @@ class _Contraction:
             or any(x.depends_on(k) for x in unproved)
         ):
             return None
-        return self.b.zeros(self.f.buffers[lhs.source], self.cut.piece_depth, self.lanes)
+        return self.b.zeros(self.left, self.cut.piece_depth, self.lanes)
 
     def emit(self) -> None:
         b, rows, cut = self.b, self.rows, self.cut
         grid = self.batches, ceil_div(rows, cut.block_rows), self.panels
-        steps = self.taps * self.depth
-        cycles = ceil_div(minimum(rows, cut.block_rows) + 1, PORTS) * steps * self.vectors
+        each = ceil_div(minimum(rows, cut.block_rows) + 1, PORTS)
+        if is_from_memory(self.layout):
+            each = maximum(each, self.f.target.vector_bytes // BYTES_PER_CYCLE)
+        cycles = each * self.taps * self.depth * self.vectors
         with b.runs_of_tasks(*grid, most=cut.run_panels, cycles=cycles) as run:
             batch, block, first_panel, panels = run
             first_row = b.let(block * cut.block_rows, rows)
@@ -169,55 +184,114 @@ class _Contraction:
             self._finish_row(piece, row, sums + r * self.width)
 
     def _multiply(self, piece: _Piece, rows: list[Expr], sums: Expr, ahead: Expr) -> None:
-        b = self.b
-        across = [b.lanes(v * self.lanes, self.lanes, self.lanes) for v in range(self.vectors)]
-        points = [self.roles.at(piece.batch, row) for row in rows]
-        is_cached = self.has_many_tiles and at_most(self.layout.elements, FEW_WEIGHTS)
+        b, points = self.b, [self.roles.at(piece.batch, row) for row in rows]
         if self.taps != 1:
             points = list(map(self._computed_once, points))
-
-        def one_tap(tap: Expr, totals: Sequence[SSAValue]) -> Sequence[SSAValue]:
-            window = unflatten(b.let(piece.first_tap + tap, self.taps), self.contract.axes[:-1])
-            window, done = self._computed_once(window), tap * piece.depth
-            readers = [self._reader(point | window, piece.first) for point in points]
-
-            def right(k: Expr) -> list[SSAValue]:
-                start = piece.offset + (done + k) * self.width
-                return [b.load(self.packed, start + v.position, v) for v in across]
-
-            return multiply(
-                b,
-                piece.depth,
-                totals,
-                lambda k: [read(k) for read in readers],
-                right,
-                None if is_cached else lambda k, steps: self.prefetch.emit(ahead, done + k, steps),
-            )
-
         zero = b.constant(0, VectorType(self.contract.result.type, [self.lanes]))
+        across = [b.lanes(v * self.lanes, self.lanes, self.lanes) for v in range(self.vectors)]
         slots = [(sums + r * self.width + v.position, v) for r in range(len(rows)) for v in across]
         if self.pieces != 1:
             with b.when(b.compare("eq", b.index(piece.number), 0)):
                 for slot in slots:
                     b.store(zero, self.sums, *slot)
-        is_short = at_most(self.taps * self.depth, SMALL_WINDOW)
-        totals = b.fold(piece.taps, [zero] * len(slots), one_tap, "tap", unroll=is_short)
+
+        def right(step: Expr) -> list[SSAValue]:
+            return [
+                b.load(self.packed, piece.offset + step * self.width + v.position, v)
+                for v in across
+            ]
+
+        streams = count_streams(self.f.target, self.vectors, piece.taps, piece.depth)
+        if len(rows) == 1 and streams > 1 and is_from_memory(self.layout):
+            totals = self._one_row(piece, points[0], right, zero, streams)
+        else:
+            totals = self._rows(piece, points, right, zero, ahead)
         for slot, total in zip(slots, totals, strict=True):
             so_far = total if self.pieces == 1 else b.add(b.load(self.sums, *slot), total)
             b.store(so_far, self.sums, *slot)
 
-    def _computed_once(self, point: dict[SSAValue, Expr]) -> dict[SSAValue, Expr]:
+    def _rows(
+        self, piece: _Piece, rows: list[Point], right: Vectors, zero: SSAValue, ahead: Expr
+    ) -> Sequence[SSAValue]:
+        is_cached = self.has_many_tiles and at_most(self.layout.elements, FEW_WEIGHTS)
+
+        def one_tap(tap: Expr, totals: Sequence[SSAValue]) -> Sequence[SSAValue]:
+            window, done = self._window(piece, tap), tap * piece.depth
+            starts = [point | window for point in rows]
+            readers = [self.reader(point, piece.first) for point in starts]
+
+            def prefetch(k: Expr, steps: int) -> None:
+                if not is_cached:
+                    self.prefetch.emit(ahead, done + k, steps)
+
+            run = partial(
+                multiply,
+                self.b,
+                piece.depth,
+                scalars=lambda k: [read(k) for read in readers],
+                vectors=lambda k: right(done + k),
+                prefetch=prefetch,
+            )
+            return self.add_tap(starts, totals, run)
+
+        is_short = at_most(self.taps * self.depth, SMALL_WINDOW)
+        zeros = [zero] * len(rows) * self.vectors
+        return self.b.fold(piece.taps, zeros, one_tap, "tap", unroll=is_short)
+
+    def _one_row(
+        self, piece: _Piece, row: Point, right: Vectors, zero: SSAValue, streams: int
+    ) -> Sequence[SSAValue]:
+        """Each stream has sums of its own, over its share of the taps, or else of the only one."""
+        b, is_by_taps = self.b, piece.taps != 1
+        taps = piece.taps // streams if is_by_taps else piece.taps
+        depth = piece.depth if is_by_taps else piece.depth // streams
+
+        def one_tap(tap: Expr, totals: Sequence[SSAValue]) -> Sequence[SSAValue]:
+            places = [
+                (tap + n * taps, Expr()) if is_by_taps else (tap, n * depth) for n in range(streams)
+            ]
+            starts = [row | self._window(piece, tap) for tap, _ in places]
+            factors = [
+                (self.reader(start, piece.first + first), tap * piece.depth + first)
+                for start, (tap, first) in zip(starts, places, strict=True)
+            ]
+
+            def step(k: Expr) -> list[tuple[SSAValue, Sequence[SSAValue]]]:
+                return [(read(k), right(done + k)) for read, done in factors]
+
+            return self.add_tap(starts, totals, partial(multiply_streams, b, depth, step=step))
+
+        parts = b.fold(taps, [zero] * streams * self.vectors, one_tap, "tap")
+        return [reduce(b.add, parts[v :: self.vectors]) for v in range(self.vectors)]
+
+    def _window(self, piece: _Piece, tap: Expr) -> Point:
+        position = self.b.let(piece.first_tap + tap, self.taps)
+        return self._computed_once(unflatten(position, self.contract.axes[:-1]))
+
+    def add_tap(
+        self, rows: Sequence[Point], totals: Sequence[SSAValue], run: Run
+    ) -> Sequence[SSAValue]:
+        """`run` adds one tap's products to the sums that it is given."""
+        return run(totals)
+
+    def _computed_once(self, point: Point) -> Point:
         return {axis: self.b.let(at, extent_of(axis)) for axis, at in point.items()}
 
-    def _reader(self, point: dict[SSAValue, Expr], first: Expr) -> Callable[[Expr], SSAValue]:
+    def reader(self, point: Point, first: Expr) -> Callable[[Expr], SSAValue]:
         """Gives one row's left factor at each step from `first`."""
-        b, lhs, axis = self.b, self.contract.lhs, self.contract.axes[-1]
+        lhs, axis = self.contract.lhs, self.contract.axes[-1]
         index = lhs.index(self.f.at(point | {axis: first}).point)
-        if self.zeros is None or not (unproved := lhs.unproved(index)):
+        if self.zeros is None or not lhs.unproved(index):
             return lambda k: self.f.at(point | {axis: first + k})[lhs.result]
-        shape = lhs.source_type.shape
+        return self.reader_at(index, lhs.source_type.shape)
+
+    def reader_at(self, index: Shape, shape: Shape) -> Callable[[Expr], SSAValue]:
+        """For a left factor whose steps lie side by side."""
+        b, unproved = self.b, self.contract.lhs.unproved(index)
+        if self.zeros is None or not unproved:
+            return lambda k: b.load(self.left, flatten(index, shape) + k)
         inside = b.is_inside(index, shape, unproved)
-        buffer = b.select(inside, self.f.buffers[lhs.source], self.zeros)
+        buffer = b.select(inside, self.left, self.zeros)
         start = b.bind(b.select(inside, b.index(flatten(index, shape)), 0), product(shape))
         return lambda k: b.load(buffer, start + k)
 

@@ -2,11 +2,11 @@
 
 The mask is evaluated and not recognised, so this serves causal masks and padding, however they are
 spelled. It changes no result. A NaN or an infinity gets through a mask, as NaN, so keys are only
-skipped if they, their values and the queries are of moderate size.
+skipped if they, their values and the queries are of moderate size, or if they lie in a cache.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from xdsl.dialects import arith
 from xdsl.dialects import math as ops
@@ -37,28 +37,22 @@ def keys_in_sight(
 ) -> Expr | None:
     """How many keys `present` queries from `first` need. None if that is known to be all."""
     b, keys, similarity = f.b, attend.extents[0], attend.similarity
-    if not (at_most(1, keys) and _has_mask(attend) and _is_monotone(attend)):
+    if not (at_most(1, keys) and may_hide_keys(attend)):
         return None
     (key,), (k,) = attend.axes, similarity.axes
     count = Cell(b, "keys", keys, keys)
 
     def last_is_hidden() -> SSAValue:
-        """A monotone score that is -inf at both ends is so between them."""
-        last, hidden = b.let(maximum(count.get() - 1, 0), keys), b.constant(1, i1)
-        for end in (-MODERATE, MODERATE):
-            body = f.at(roles.at(batch, queries.position) | {key: last}, queries)
-            body.given(similarity.result, b.constant(end, attend.result.type))
-            is_hidden = b.compare("oeq", body[attend.yielded[0]], -math.inf)
-            hidden = b.apply(arith.AndIOp, hidden, is_hidden)
-        if queries.mask is not None:
-            hidden = b.select(queries.mask, hidden, 1)
-        everywhere = Combiner.of("min", i1).join_lanes(b, hidden)
+        last = b.let(maximum(count.get() - 1, 0), keys)
+        everywhere = are_hidden(f, attend, roles.at(batch, queries.position) | {key: last}, queries)
         return b.apply(arith.AndIOp, everywhere, b.compare("sgt", b.index(count.get()), 0))
 
     with b.as_long_as(last_is_hidden):
         count.set(count.get() - 1)
 
     seen = count.get()
+    if attend.cached:
+        return seen
     with b.when(b.compare("slt", b.index(seen), b.index(keys))):
 
         def query_at(n: Expr, v: Lanes) -> SSAValue:
@@ -83,6 +77,24 @@ def keys_in_sight(
         ):
             count.set(keys)
     return count.get()
+
+
+def may_hide_keys(attend: AttendOp) -> bool:
+    return _has_mask(attend) and _is_monotone(attend)
+
+
+def are_hidden(
+    f: KernelFunction, attend: AttendOp, point: Mapping[SSAValue, Expr], lanes: Lanes
+) -> SSAValue:
+    """In all lanes. A monotone score that is -inf at both ends is so between them."""
+    b, hidden = f.b, f.b.constant(1, i1)
+    for end in (-MODERATE, MODERATE):
+        body = f.at(point, lanes)
+        body.given(attend.similarity.result, b.constant(end, attend.result.type))
+        hidden = b.apply(arith.AndIOp, hidden, b.compare("oeq", body[attend.yielded[0]], -math.inf))
+    if lanes.mask is not None:
+        hidden = b.select(lanes.mask, hidden, 1)
+    return Combiner.of("min", i1).join_lanes(b, hidden)
 
 
 def _add_squares(

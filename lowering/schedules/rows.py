@@ -4,7 +4,7 @@ from functools import reduce
 
 from xdsl.ir import SSAValue
 
-from ...dialects.index import Expr, at_most, ceil_div, maximum, minimum, product
+from ...dialects.index import Call, Expr, at_most, ceil_div, maximum, minimum, product
 from ...dialects.kernel import KernelOp, LoadOp, LoopOp
 from ..axes import Axes, count_points, proper_axes, row_axes, unflatten
 from .body import VECTORS_IN_FLIGHT, Body, KernelFunction, split_for_vectors
@@ -14,6 +14,8 @@ from .tiles import piece_length
 CHUNK = 2048
 # Up to this length, gathering from many rows beats a masked load and a sum across its lanes.
 SHORT = 4
+# The most vectors of a row that each get code of their own.
+MOST_SPELLED_OUT = 16
 
 
 def schedule_rows(f: KernelFunction, kernel: KernelOp) -> None:
@@ -54,11 +56,27 @@ def _vectors_across_rows(
     chunk = group * width if kernel.reductions else CHUNK
     cycles = ceil_div(minimum(length, chunk) * _ops_per_row(kernel, rest), width)
     with b.tasks(count_points(outer), ceil_div(length, chunk), cycles=cycles) as (i, piece):
-        for lanes in b.vectors(piece_length(length, piece, chunk, width), width, group):
+        vectors = b.vectors(piece_length(length, piece, chunk, width), width, group)
+        if _joins_short_parts(kernel, inner, min(chunk, MOST_SPELLED_OUT * width)):
+            vectors = (b.lanes(n, width, length - n) for n in range(0, length.evaluate({}), width))
+        for lanes in vectors:
             point = unflatten(i, outer) | unflatten(piece * chunk + lanes.position, inner)
             body = _reduce(f.at(point, lanes), kernel)
             with b.loop(count_points(rest), "j") as j:
                 body.at(unflatten(j, rest)).store_result()
+
+
+def _joins_short_parts(kernel: KernelOp, inner: list[SSAValue], longest: int) -> bool:
+    """As rotary embeddings do. A vector at a known place reads one part, and needs no gather."""
+    if len(inner) != 1 or not 0 < (count_points(inner).constant or 0) <= longest:
+        return False
+    axes = Axes()
+    along = axes[inner[0]]
+    return not kernel.reductions and any(
+        isinstance(x, Call) and x.function in ("min", "max") and Expr.of(x).depends_on(along)
+        for load in kernel.loads()
+        for x in axes.offset(load).atoms()
+    )
 
 
 def _reduce(body: Body, kernel: KernelOp) -> Body:

@@ -59,6 +59,8 @@ def choose_panel_width(target: Target, dtype: DType, rows: Expr, columns: Expr) 
 
     def cycles(vectors: int) -> float:
         panels = -(-(columns.constant or MANY) // (vectors * lanes))
+        if rows.constant is None:  # a single row has only the panels to share between two threads
+            panels += panels % 2
         height = choose_height(target, vectors, rows)
         return panels * _panel_cycles(target, rows, height, vectors)
 
@@ -108,6 +110,7 @@ def multiply(
     scalars: Callable[[Expr], Sequence[SSAValue]],
     vectors: Callable[[Expr], Sequence[SSAValue]],
     prefetch: Callable[[Expr, int], None] | None = None,
+    multiply_add: Callable[[SSAValue, SSAValue, SSAValue], SSAValue] | None = None,
 ) -> Sequence[SSAValue]:
     """The sum over k of scalars(k)[r] * vectors(k)[v], for each r and then each v.
 
@@ -116,11 +119,12 @@ def multiply(
     steps = STEPS_PER_ROUND if Expr.of(depth) % STEPS_PER_ROUND == 0 else 1
     if 0 < (short := Expr.of(depth).constant or 0) < STEPS_PER_ROUND:
         steps = short
+    add = multiply_add or b.fma
 
     def step(k: Expr, sums: Sequence[SSAValue]) -> list[SSAValue]:
         loaded, running = vectors(k), iter(sums)
         splats = (b.splat(scalar, lanes_of(loaded[0])) for scalar in scalars(k))
-        return [b.fma(splat, vector, next(running)) for splat in splats for vector in loaded]
+        return [add(splat, vector, next(running)) for splat in splats for vector in loaded]
 
     def one_round(n: Expr, sums: Sequence[SSAValue]) -> Sequence[SSAValue]:
         if prefetch is not None:

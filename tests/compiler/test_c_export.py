@@ -2,16 +2,19 @@ import json
 import platform
 import shutil
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from exact_layers import exact, rows
 from small_models import BATCH, hostile_net, net
-from support import Model, assert_equal_to_rounding, randomised
+from support import Model, assert_close_overall, assert_equal_to_rounding, randomised
 from torch import nn
 
 import stepwell
 from stepwell import ArtifactError
+from stepwell.lowering.target import NAMED_TARGETS
 
 STRICT = "-Wall", "-Wextra", "-Werror", "-pedantic"
 PRELUDE = r"""
@@ -183,6 +186,27 @@ def test_an_object_for_aarch64_runs_in_an_emulator(tmp_path):
     build(tmp_path, body, "aarch64-linux-gnu-gcc", ["-static"], array("x", x))
     (line,) = run(tmp_path, tool("qemu-aarch64"))
     assert_equal_to_rounding(tensor_of(line), model(x).flatten())
+
+
+@pytest.mark.parametrize(
+    ("precision", "feature", "instruction"),
+    [("int8", "neon", "smull"), ("int8", "dotprod", "sdot"), ("bf16", "bf16", "bfdot")],
+)
+def test_arms_dot_products_run_in_an_emulator(
+    precision, feature, instruction, tmp_path, monkeypatch
+):
+    newer = replace(NAMED_TARGETS["aarch64"], features=frozenset([feature]))
+    monkeypatch.setitem(NAMED_TARGETS, "aarch64", newer)
+    layer, x = exact(nn.Linear(200, 37)), rows(3, 200)
+    function = stepwell.compile(layer, x, precision=precision, target="aarch64")
+    assert instruction in function.stages["asm"]
+    function.export_c(tmp_path)
+    body = """model_inputs in = {x};
+    CHECK(model_run(&session, &in, &out));
+    PRINT(out.out_output.data, 3 * 37);"""
+    build(tmp_path, body, "aarch64-linux-gnu-gcc", ["-static"], array("x", x))
+    (line,) = run(tmp_path, tool("qemu-aarch64"), "-cpu", "max")
+    assert_close_overall(tensor_of(line), layer(x).flatten())
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it builds a program for x86-64")

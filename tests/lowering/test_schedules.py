@@ -168,3 +168,18 @@ def test_each_target_gets_its_own_vectors(name, instruction):
 )
 def test_the_vector_width_follows_the_features(architecture, features, lanes):
     assert targets.Target.describe(architecture, "generic", frozenset(features)).lanes() == lanes
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(576, 130), (2501, 40)])
+def test_one_row_of_a_large_product(depth, columns, target):
+    layer = nn.Linear(depth, columns).eval()
+    compiled = check(layer, torch.randn(2, depth), dynamic_shapes=[{0: "rows"}], target=target)
+    assert_matches(compiled, layer, torch.randn(1, depth))
+
+
+def test_a_rotary_embedding_needs_no_gather(target):
+    def rotate(x, cos, sin):
+        return x * cos + torch.cat([-x[..., 32:], x[..., :32]], -1) * sin
+
+    compiled = check(rotate, torch.randn(3, 5, 64), *torch.randn(2, 5, 64), target=target)
+    assert "native.gather" not in compiled.stages["lower-to-loops"]

@@ -1,4 +1,4 @@
-"""Where PyTorch goes wrong in turning a write into a new value."""
+"""Where PyTorch goes wrong, or a long way round, in turning a write into a new value."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from ....errors import CompileError
 from ..calls import graph_modules, name_of
 from ..locations import source_of
-from .table import aten
+from .table import aten, decomposes
 
 _EXPANDING = {
     f"aten.{x}" for x in ("expand", "expand_as", "broadcast_to", "broadcast_tensors", "meshgrid")
@@ -56,6 +56,13 @@ def copies_kept() -> AbstractContextManager[object]:
     """PyTorch drops the last `copy_` into a buffer, also one that broadcasts or converts."""
     name = "torch.export.exported_program._remove_unnecessary_copy_op_pass"
     return patch(name, lambda module, signature: (module, signature))
+
+
+@decomposes(aten.select_scatter.default)
+def select_scatter(input: torch.Tensor, src: torch.Tensor, dim: int, index: int) -> torch.Tensor:
+    """PyTorch's own is a `where` over the whole tensor, which could not be done in place."""
+    start = index + input.shape[dim] if index < 0 else index
+    return torch.slice_scatter(input, src.unsqueeze(dim), dim, start, start + 1)
 
 
 def checked_inverses(program: ExportedProgram) -> dict[Any, Callable[..., Any]]:

@@ -13,7 +13,7 @@ from .layout import hint_of
 from .results import Results
 from .variant import SET_GRAD, Plan, Variant
 
-_OPTIONS = "freezing", "threads", "target", "disable", "cache"
+_OPTIONS = "freezing", "threads", "precision", "target", "disable", "cache"
 _MOST_VARIANTS = 64
 
 

@@ -1,0 +1,1 @@
+"""Text from a Hugging Face causal model, around one compiled function."""
