@@ -83,6 +83,7 @@ class _Importer:
         for slack, message in self.sizes.relations:
             self.g.block.add_op(graph.RequireOp(slack, message))
         guards: dict[graph.RequireOp, str] = {}
+        seen: set[tuple[object, bool]] = set()  # each layer's cache brings the same ones
         for code, text in self.sizes.guards():
             try:
                 slack = self.numbers.slack(code)
@@ -91,7 +92,8 @@ class _Importer:
                     f"The exported graph is right only if {text}, which Stepwell cannot check.\n"
                     "Compile those axes with static sizes."
                 ) from None
-            if not self.sizes.holds_in_range(slack):
+            if (key := (slack, "!=" in text)) not in seen and not self.sizes.holds_in_range(slack):
+                seen.add(key)
                 guard = graph.RequireOp(slack, f"The exported graph needs {text}")
                 self.g.block.add_op(guard)
                 guards[guard] = text
