@@ -49,6 +49,10 @@ class WeightMatrices:
         elements = read_weight(self.weight, self.offset, self.variables, list(self.extents))
         return elements.reshape(self.shape)
 
+    def rows(self) -> np.ndarray:
+        """One for each `column`."""
+        return self.read().swapaxes(1, 2).reshape(-1, self.shape[1])
+
     def batch(self, roles: ProductAxes, axes: Axes) -> Expr:
         """The matrix that the product takes at `axes`."""
         index = [*self.rounds, axes.position(roles.batch)]

@@ -1,6 +1,7 @@
 import gc
 import os
 
+import numpy as np
 import pytest
 import torch
 
@@ -18,3 +19,12 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def exact_rotation(monkeypatch):
+    """The real one would make fractions. This is orthogonal too, and keeps the numbers."""
+    signs = np.float32([1, -1, -1, 1, -1, 1, 1, 1, -1, -1, 1, -1, 1, 1, -1, 1])
+    monkeypatch.setattr(
+        "stepwell.lowering.precision.rotation.MATRIX", np.roll(np.diag(signs), 3, axis=1)
+    )

@@ -1,4 +1,7 @@
-"""Layers and inputs whose numbers bf16 and int8 both hold exactly, so that nothing may be lost."""
+"""Layers and inputs whose numbers bf16 and int8 both hold exactly, so that nothing may be lost.
+
+For int8, that takes the fixture `exact_rotation`.
+"""
 
 import torch
 from support import Model

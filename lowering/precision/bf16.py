@@ -45,7 +45,7 @@ class RoundProduct(NarrowProduct):
     ) -> Scalar:
         has_dot, roles = self.compilation.target.has_bf16_dot, ProductAxes.of(kernel)
         if has_dot and (runs := Runs.of(b, kernel, contract, longest_group=None)):
-            rhs = _stored(self, b, contract.rhs, runs.weight_rows(matrices.read()))
+            rhs = _stored(self, b, contract.rhs, runs.padded(matrices.rows()))
             lhs = b.map(runs.grouped_shape, runs.grouped(runs.element), DType.bf16)
             return runs.dot(lhs, rhs, lambda axes: matrices.column(roles, axes))
 

@@ -7,7 +7,10 @@
     dot (g, k) { bytes[i, g, k], w.int8[j, g * 128 + k], scales[i, g] } * w.scales[j]
 
 The other factor is quantised in each call, in groups, so that an outlier spoils only its own.
+Before that, both are turned as rotation.py describes.
 """
+
+from functools import partial
 
 import numpy as np
 from xdsl.dialects import math as ops
@@ -22,6 +25,7 @@ from ..scalar import Scalar
 from ..weight_matrices import WeightMatrices
 from .quantised import BIAS, LARGEST, LEAST_SCALE, Quantised, biased
 from .rewrites import SHORTEST_ROW, Narrowing, NarrowingPass, NarrowProduct, NarrowTable
+from .rotation import rotated, rotated_rows
 from .runs import Runs, padded_rows
 
 # Halving it costs 6% more work in a product, and takes a fifth off the error.
@@ -33,9 +37,7 @@ _NOT_FINITE = "a weight is NaN or infinite"
 class _Stored:
     """A quantised weight, as tensors."""
 
-    def __init__(
-        self, rewrite: Narrowing, b: KernelBuilder, load: LoadOp, q: Quantised, values: np.ndarray
-    ) -> None:
+    def __init__(self, rewrite: Narrowing, b: KernelBuilder, load: LoadOp, q: Quantised) -> None:
         name = weight_name(load.source)
         rewrite.report(load, f"{name} is stored as int8")
 
@@ -43,7 +45,7 @@ class _Stored:
             return rewrite.stored(b, f"{name}.{part}", array)
 
         self.is_biased = rewrite.compilation.target.has_vnni
-        self.values = store("int8", biased(values) if self.is_biased else values)
+        self.values = store("int8", biased(q.values) if self.is_biased else q.values)
         self.scales = store("scales", q.scales)
         self.spreads = None if q.spreads is None else store("spreads", q.spreads)
         self.means = None if q.means is None else store("means", q.means)
@@ -57,18 +59,28 @@ class QuantiseProduct(NarrowProduct):
     ) -> Scalar | None:
         if (runs := Runs.of(b, kernel, contract, LONGEST_GROUP)) is None:
             return self.decline(kernel, f"its input has no runs of {SHORTEST_ROW} or more to scale")
-        roles, (batches, depth, columns) = ProductAxes.of(kernel), matrices.shape
-        rows = matrices.read().swapaxes(1, 2).reshape(-1, depth)
-        if (q := Quantised.of(rows, may_standardise=batches == 1 and depth == runs.length)) is None:
+        roles, (batches, depth, _) = ProductAxes.of(kernel), matrices.shape
+        readers = (use.operation for use in contract.rhs.source.uses)
+        # A lookup cannot undo a rotation, and a weight that is tied to a table is stored once.
+        is_rotated = not any(isinstance(op, LoadOp) and op.is_lookup for op in readers)
+
+        def arrange(rows: np.ndarray) -> np.ndarray:
+            return rotated_rows(runs.padded(rows)) if is_rotated else runs.padded(rows)
+
+        may_standardise = batches == 1 and depth == runs.length
+        if (q := Quantised.of(matrices.rows(), may_standardise, arrange)) is None:
             return self.decline(kernel, _NOT_FINITE)
-        values = runs.weight_rows(q.values.reshape(batches, columns, depth).swapaxes(1, 2))
-        w = _Stored(self, b, contract.rhs, q, values)
+        w = _Stored(self, b, contract.rhs, q)
 
         def input(run: Shape, k: Expr) -> Scalar:
             x = runs.element(run, k).to(DType.f32)
             return x if w.spreads is None else x * w.spreads[k]
 
-        bytes, *groups = _quantise(b, runs.grouped_shape, runs.grouped(input), w.is_biased)
+        shape, x = runs.grouped_shape, runs.grouped(input)
+        if is_rotated:
+            is_load = w.spreads is None and contract.lhs.source_type.dtype is DType.f32
+            x = rotated(b, self.weights, shape, x if is_load else b.map(shape, x).broadcast)
+        bytes, *groups = _quantise(b, shape, x, w.is_biased)
         shifts = None if w.means is None else _shifts(runs, w.means)
         total = runs.dot(bytes, w.values, lambda axes: matrices.column(roles, axes), *groups)
         axes = b.inside(contract)
@@ -113,11 +125,12 @@ class QuantiseTable(NarrowTable):
     TAKES = _FLOATS
 
     def narrowed(self, b: KernelBuilder, load: LoadOp) -> Scalar | None:
-        q = Quantised.of(self.weights[weight_name(load.source)], may_standardise=True)
+        # Padded as a product pads it, so that a tied weight is stored once.
+        arrange = partial(padded_rows, longest_group=LONGEST_GROUP)
+        q = Quantised.of(self.weights[weight_name(load.source)], True, arrange)
         if q is None:
             return self.decline(load, _NOT_FINITE)
-        # Padded as a product pads it, so that a tied weight is stored once.
-        w = _Stored(self, b, load, q, padded_rows(q.values, LONGEST_GROUP))
+        w = _Stored(self, b, load, q)
         row, k = load.index(b.inside(load))
         value = w.values[row, k].to(DType.f32)
         value = (value - BIAS if w.is_biased else value) * w.scales[row]

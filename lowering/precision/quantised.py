@@ -1,7 +1,8 @@
-"""A weight as bytes: `rows[j, k]` is about `values[j, k] * scales[j] * spreads[k] + means[k]`."""
+"""A weight as bytes: `(rows - means) / spreads`, arranged, is about `values * scales[:, None]`."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,7 +26,9 @@ class Quantised:
     means: np.ndarray | None = None
 
     @staticmethod
-    def of(weight: np.ndarray, may_standardise: bool) -> Quantised | None:
+    def of(
+        weight: np.ndarray, may_standardise: bool, arrange: Callable[[np.ndarray], np.ndarray]
+    ) -> Quantised | None:
         """None if a weight is not finite.
 
         An input that all rows weigh alike is in effect a bias. Models give such inputs huge values,
@@ -33,8 +36,6 @@ class Quantised:
         So what the rows share is taken out, and the rest is brought to one size.
         """
         rows, spreads, means = as_float32(weight), None, None
-        if not np.isfinite(rows).all():
-            return None
         if may_standardise and len(rows) >= MANY_ROWS:
             with np.errstate(over="ignore", invalid="ignore"):
                 mean = rows.mean(0, np.float64).astype(np.float32)
@@ -43,6 +44,10 @@ class Quantised:
             if (np.abs(mean) > spread).any() and np.isfinite(spread).all():
                 spreads, means = spread, mean
                 rows = np.divide(centred, spread, out=np.zeros_like(centred), where=spread > 0)
+        with np.errstate(over="ignore", invalid="ignore"):
+            rows = arrange(rows)
+        if not np.isfinite(rows).all():
+            return None
         scales = np.maximum(np.maximum(rows.max(1), -rows.min(1)) / LARGEST, LEAST_SCALE)
         return Quantised(np.rint(rows / scales[:, None]).astype(np.int8), scales, spreads, means)
 

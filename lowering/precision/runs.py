@@ -83,14 +83,13 @@ class Runs:
         copy = self.b.map([*self.shape, self.length], lambda *i: element(i[:-1], i[-1]))
         return lambda *i: self.b.load(copy, [*i[:-2], i[-2] * self.group + i[-1]], padded=True)
 
-    def weight_rows(self, matrices: np.ndarray) -> np.ndarray:
-        """One row for each column of each matrix, in which each tap's weights are padded too."""
-        batches, depth, columns = matrices.shape
-        taps = matrices.swapaxes(1, 2).reshape(batches * columns, depth // self.length, -1)
-        return _padded(taps, self.groups * self.group).reshape(batches * columns, -1)
+    def padded(self, rows: np.ndarray) -> np.ndarray:
+        """Rows of weights, with each tap's padded as a run is."""
+        taps = rows.reshape(len(rows), -1, self.length)
+        return _padded(taps, self.groups * self.group).reshape(len(rows), -1)
 
     def dot(self, lhs: Tensor, rhs: Tensor, row: Callable[[Axes], Expr], *more: Tensor) -> Scalar:
-        """With `rhs` in the form of `weight_rows`. `more` holds one number for each group."""
+        """`rhs` has `padded` rows. `more` holds one number for each group."""
         b, contract = self.b, self.contract
         axes, extents = b.inside(contract), (*contract.extents[:-1], *self.grouped_shape[-2:])
 

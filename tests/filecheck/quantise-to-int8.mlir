@@ -3,6 +3,7 @@
 // CHECK:      graph.weight "small" : f32[4, 48]
 // CHECK:      graph.weight "table.int8" : i8[40, 256]
 // CHECK:      graph.weight "w.int8" : i8[48, 256]
+// CHECK:      %x.rotated = kernel.map (%i0 < 1, %i1 < 2, %i2 < 2, %i3 < 8, %i4 < 16) -> f32
 // CHECK:      %x.scales = kernel.map (%i0 < 1, %i1 < 2, %i2 < 2) -> f32
 // CHECK:      %x.int8 = kernel.map (%i0 < 1, %i1 < 2, %i2 < 2, %i3 < 128) -> i8
 // CHECK:      kernel.dot (%k0 < 2, %k1 < 128)

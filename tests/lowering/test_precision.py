@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from checking import compile_and_check
@@ -21,11 +22,13 @@ from torch import nn
 
 import stepwell
 from stepwell.compiler.assembly import needs_of
+from stepwell.lowering.precision import rotation
 from stepwell.lowering.target import NAMED_TARGETS, Target, host
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 PASSES = {"bf16": "round-to-bf16", "int8": "quantise-to-int8"}
 both = pytest.mark.parametrize("precision", PASSES)
+on_exact_numbers = pytest.mark.usefixtures("exact_rotation")
 RUNNABLE = [None, *(name for name, x in NAMED_TARGETS.items() if not needs_of(x).missing())]
 
 
@@ -66,6 +69,7 @@ def random_layer(draw):
 @pytest.mark.parametrize(
     "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(6, 200))]
 )
+@on_exact_numbers
 def test_a_random_layer_loses_nothing_on_exact_numbers(seed, monkeypatch):
     draw, precision = random.Random(seed), ("int8", "int8", "bf16")[seed % 3]
     (layer, inputs), target = random_layer(draw), RUNNABLE[seed // 3 % len(RUNNABLE)]
@@ -81,6 +85,7 @@ def test_a_random_layer_loses_nothing_on_exact_numbers(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("name", RUNNABLE)
+@on_exact_numbers
 def test_the_largest_bytes_do_not_saturate(name):
     layer = nn.Linear(512, 8, bias=False).eval()
     layer.weight.copy_(torch.tensor([127, -127] * 4)[:, None])
@@ -98,6 +103,7 @@ def test_the_largest_bytes_do_not_saturate(name):
         ("x86-64-v4", "avx512bf16", "bf16", "vdpbf16ps"),
     ],
 )
+@on_exact_numbers
 def test_a_dot_product_instruction_is_used(base, feature, precision, instruction, monkeypatch):
     plain = NAMED_TARGETS[base]
     monkeypatch.setitem(NAMED_TARGETS, base, replace(plain, features=plain.features | {feature}))
@@ -109,6 +115,7 @@ def test_a_dot_product_instruction_is_used(base, feature, precision, instruction
 
 
 @both
+@on_exact_numbers
 def test_other_products_and_tables(precision):
     def body(m, ids, x, columns):
         return m.table(ids), m.head(x), x @ m.stack, m.head.weight @ columns
@@ -149,6 +156,7 @@ def test_nothing_is_narrowed_unasked():
     assert "bf16" not in stages["plan-memory"]
 
 
+@on_exact_numbers
 def test_outliers_and_what_is_not_finite_stay_in_their_row_and_group():
     layer, x = exact(nn.Linear(256, 32)), rows(6, 256)
     layer.weight[:, :128] = 0
@@ -156,6 +164,16 @@ def test_outliers_and_what_is_not_finite_stay_in_their_row_and_group():
     y, kept = stepwell.compile(layer, x, precision="int8")(x), [0, 3, 4, 5]
     assert not y[1:3].isfinite().any()
     assert_close_overall(y[kept], layer(x)[kept])
+
+
+def test_a_rotation_keeps_the_product_and_softens_outliers(monkeypatch):
+    layer, x = nn.Linear(200, 40).eval(), torch.randn(30, 200)
+    x[:, 5::64], layer.weight[:, 5::64] = 50, layer.weight[:, 5::64] / 50
+    turned = stepwell.compile(layer, x, precision="int8")
+    monkeypatch.setattr(rotation, "MATRIX", np.eye(16, dtype=np.float32))
+    straight = stepwell.compile(layer, x, precision="int8")
+    errors = [relative_error(f(x), layer(x)) for f in (turned, straight)]
+    assert errors[0] < 0.7 * errors[1] < 0.1
 
 
 def test_an_input_that_all_outputs_weigh_alike_may_be_huge():
@@ -185,6 +203,7 @@ def test_what_int8_cannot_hold_is_left_alone():
     assert len(remarks_of(compiled, "quantise-to-int8", False)) == 3
 
 
+@on_exact_numbers
 def test_a_stage_is_narrowed_only_before_its_weights_are_packed(tmp_path):
     model, inputs = linear_and_convolution()
     stepwell.compile(model, inputs, dump=tmp_path / "f32")
