@@ -117,7 +117,7 @@ def report(times: dict[str, list[float]], model: Any) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     if (threads := options.threads) < 1 or options.rounds < 2:
         parser.error("give 1 or more threads, and 2 or more rounds")

@@ -4,8 +4,6 @@ import ctypes
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import llvmlite.binding as llvm
-
 from ...lowering import machine_code, target
 from ...lowering.schedules.streams import MOST_STREAMS
 from ...runtime import jit
@@ -66,7 +64,7 @@ def memory_bandwidth(threads: int) -> float:
     """Bytes per second, with all threads reading at once, each at several places."""
     block = allocate(STREAMED_BYTES)
     block[:] = 1  # pages that were never written are all the same page
-    share, reader = STREAMED_BYTES // threads, _reader()
+    share, reader = STREAMED_BYTES // threads, jit.link(_reader_source(), ["read"], {})
     read = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(reader["read"])
     # An odd number of lines keeps the streams in different sets of the cache.
     length = (share // MOST_STREAMS // CACHE_LINE - 1 | 1) * CACHE_LINE
@@ -79,7 +77,7 @@ def memory_bandwidth(threads: int) -> float:
     return threads * MOST_STREAMS * length / min(seconds)
 
 
-def _reader() -> llvm.ResourceTracker:
+def _reader_source() -> str:
     streams = [
         f"%start{n} = mul i64 %length, {n}\n%at{n} = getelementptr i8, ptr %line, i64 %start{n}\n"
         f"load volatile i8, ptr %at{n}"
@@ -100,4 +98,4 @@ def _reader() -> llvm.ResourceTracker:
         "ret void",
         "}",
     ]
-    return jit.link("\n".join(source), ["read"], {})
+    return "\n".join(source)

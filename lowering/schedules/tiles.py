@@ -59,8 +59,8 @@ def choose_panel_width(target: Target, dtype: DType, rows: Expr, columns: Expr) 
 
     def cycles(vectors: int) -> float:
         panels = -(-(columns.constant or MANY) // (vectors * lanes))
-        if rows.constant is None:  # a single row has only the panels to share between two threads
-            panels += panels % 2
+        if rows.constant is None and panels > 1:
+            panels += panels % 2  # a single row has only the panels to share between two threads
         height = choose_height(target, vectors, rows)
         return panels * _panel_cycles(target, rows, height, vectors)
 

@@ -25,7 +25,7 @@ def shown(screen, wait):
 
 
 def compile_with(during_a_pass):
-    stepwell.compile(torch.relu, torch.randn(3), passes=[Edit("graph.func", during_a_pass)])
+    return stepwell.compile(torch.relu, torch.randn(3), passes=[Edit("graph.func", during_a_pass)])
 
 
 def test_a_long_compilation_shows_its_pass_and_then_clears_the_line(terminal, monkeypatch):
@@ -34,11 +34,12 @@ def test_a_long_compilation_shows_its_pass_and_then_clears_the_line(terminal, mo
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
 
     def wait_until_shown(*_):
-        while "2/26 edit" not in "".join(seen):
+        while " edit" not in "".join(seen):
             seen.append(shown(screen, 60))
-            assert seen[-1]
+            assert seen[-1] and len(seen) < 1000
 
-    compile_with(wait_until_shown)
+    stages = compile_with(wait_until_shown).stages
+    assert f"2/{len(stages)} edit" in "".join(seen)
     while rest := shown(screen, 0.2):
         seen.append(rest)
     *_, last, blank, end = "".join(seen).split("\r")

@@ -26,6 +26,11 @@ def dump(tmp_path_factory):
     return folder
 
 
+def file_of(stage, dump):
+    (file,) = dump.glob(f"??-{stage}.mlir")
+    return file
+
+
 def test_each_pass_turns_a_stage_into_the_next(dump):
     for before, after in pairwise(sorted(dump.glob("*.mlir"))):
         assert opt(before, "-p", after.stem[3:]) == (0, after.read_text(), "")
@@ -63,11 +68,11 @@ def test_ops_know_their_python_lines_at_every_stage(dump):
 
 def test_passes_out_of_order_are_refused(dump):
     for stage, passes, message in [
-        ("17-pack-operands", "fold-views", "fold-views cannot run after pack-operands"),
-        ("22-expand-math", "form-linear", "there is no graph.func at this level"),
-        ("08-lower-to-kernels", "plan-memory,lower-to-loops", "pack-operands runs first"),
+        ("pack-operands", "fold-views", "fold-views cannot run after pack-operands"),
+        ("expand-math", "form-linear", "there is no graph.func at this level"),
+        ("lower-to-kernels", "plan-memory,lower-to-loops", "pack-operands runs first"),
     ]:
-        assert message in opt(dump / f"{stage}.mlir", "-p", passes).errors
+        assert message in opt(file_of(stage, dump), "-p", passes).errors
 
 
 def test_help_has_a_line_for_each_pass():
@@ -145,8 +150,8 @@ def test_names_from_the_model_stay_text(tmp_path):
 )
 def test_mangled_ir_is_read_or_refused_with_its_place(seed, dump):
     rng = random.Random(seed)
-    for name in ("00-import", "20-plan-memory") * 15:
-        tokens = re.findall(r"[%\w.]+|\s+|.", (dump / f"{name}.mlir").read_text())
+    for name in ("import", "plan-memory") * 15:
+        tokens = re.findall(r"[%\w.]+|\s+|.", file_of(name, dump).read_text())
         tokens[rng.randrange(len(tokens))] = rng.choice(["", "-1", rng.choice(tokens)])
         run = opt(stdin="".join(tokens))
         assert run.status == 0 or re.match(r"stepwell-opt: <stdin>:\d+:\d+: \S", run.errors)
