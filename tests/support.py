@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
@@ -53,6 +54,11 @@ def randomised(model):
         if isinstance(getattr(module, "bias", None), torch.Tensor):
             nn.init.normal_(module.bias, std=0.3)
     return model.eval()
+
+
+def in_sweep(*values):
+    """A case that only `make sweep` runs, since a quick one is much like it."""
+    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
 def assert_matches(compiled, model, *args, **kwargs):

@@ -9,6 +9,7 @@ import judge
 import pytest
 import report
 from samples import DTYPES, ENTRIES
+from support import in_sweep
 
 from stepwell.lowering.operators import LOWERINGS
 
@@ -19,9 +20,7 @@ PAGE = (ROOT / "docs/operators.md").read_text()
 SAMPLE = random.Random(0).sample(report.listed_as_matching(PAGE), 40)
 
 
-@pytest.mark.parametrize(
-    "entry", [*SAMPLE[:16], *(pytest.param(x, marks=pytest.mark.sweep) for x in SAMPLE[16:])]
-)
+@pytest.mark.parametrize("entry", [*SAMPLE[:16], *map(in_sweep, SAMPLE[16:])])
 def test_what_the_page_lists_as_matching_does(entry):
     outcomes = [judge.judge(entry, dtype, most=3, seed=0).outcome for dtype in DTYPES]
     # Eager's own rounding differs from one CPU to the next.
@@ -57,6 +56,7 @@ def test_a_fault_is_noticed(build, outcome, monkeypatch):
     assert judge.judge("neg", "float32", most=2, seed=0).outcome == outcome
 
 
+@pytest.mark.sweep
 def test_a_second_run_goes_on_from_the_first(tmp_path):
     def run(*entries):
         options = "--dtypes", "bool", "--samples", "1", "--workers", "1", "--journals", tmp_path

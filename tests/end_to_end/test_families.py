@@ -136,7 +136,7 @@ FAMILIES = {
 
 
 # These are made of layers that other tests have.
-ALIKE = "mpnet", "distilbert", "roberta", "vit", "wav2vec2"
+ALIKE = "mpnet", "distilbert", "roberta", "vit", "dinov2", "whisper", "wav2vec2"
 
 
 @pytest.mark.parametrize(

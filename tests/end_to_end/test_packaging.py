@@ -9,6 +9,7 @@ from pathlib import Path
 import llvmlite
 import numpy
 import pytest
+from support import in_sweep
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = """
@@ -64,7 +65,7 @@ def repository(tmp_path):
     return copy
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", in_sweep("git")])
 def test_an_installed_copy_compiles_and_runs_a_model(source, repository, tmp_path):
     pip, site = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "site"
     requirement = f"git+{repository.as_uri()}"

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 from checking import compile_and_check
-from support import Model, assert_equal_to_rounding, assert_every_op_has_a_source
+from support import Model, assert_equal_to_rounding, assert_every_op_has_a_source, in_sweep
 from torch._higher_order_ops import while_loop
 
 # Each takes two tensors of one shape, and gives a third. They are exact on small whole numbers.
@@ -54,9 +54,7 @@ def program(seed):
     return Model(body, total=torch.zeros(4))
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(2, 40))]
-)
+@pytest.mark.parametrize("seed", [*range(2), *map(in_sweep, range(2, 40))])
 def test_a_random_program_matches_eager(seed):
     def inputs(rows, top=4):
         return [torch.randint(-3, top, (rows, 4)).float() for _ in range(2)]

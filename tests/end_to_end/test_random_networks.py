@@ -2,7 +2,12 @@ import pytest
 import torch
 from checking import compile_and_check
 from random_networks import Network
-from support import assert_close_overall, assert_every_op_has_a_source, assert_stages_parse_back
+from support import (
+    assert_close_overall,
+    assert_every_op_has_a_source,
+    assert_stages_parse_back,
+    in_sweep,
+)
 from verdicts import small_cache
 
 from stepwell.compiler.assembly import needs_of
@@ -13,9 +18,7 @@ PASSES = "fold-views", "choose-layouts", "fuse-epilogues", "fold-padding", "writ
 TARGETS = [name for name, target in NAMED_TARGETS.items() if not needs_of(target).missing()]
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(QUICK), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(QUICK, ALL))]
-)
+@pytest.mark.parametrize("seed", [*range(QUICK), *map(in_sweep, range(QUICK, ALL))])
 def test_a_random_network_matches_eager(seed):
     model = Network(seed)
     target = model.rng.choice(TARGETS)

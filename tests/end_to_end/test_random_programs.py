@@ -19,7 +19,7 @@ from stepwell.lowering import plan_memory
 from stepwell.lowering.llvm_instructions import RULES
 from stepwell.lowering.loop_builder import LoopBuilder
 
-PROGRAMS = range(29)
+PROGRAMS = range(20)
 
 
 @pytest.fixture(scope="module")

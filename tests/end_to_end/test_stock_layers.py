@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from support import assert_matches, check, randomised
+from support import assert_matches, check, in_sweep, randomised
 from torch import nn
 
 r = torch.randn
 
 
 @pytest.mark.parametrize(
-    "options", [{"batch_first": True, "norm_first": True}, {"activation": "gelu"}]
+    "options", [{"batch_first": True, "norm_first": True}, in_sweep({"activation": "gelu"})]
 )
 def test_a_transformer_with_all_its_masks(options):
     class Net(nn.Module):

@@ -7,6 +7,7 @@ from support import (
     assert_every_op_has_a_source,
     assert_stages_parse_back,
     count_kernels,
+    in_sweep,
     randomised,
 )
 from transformers import BertConfig, BertModel
@@ -47,7 +48,7 @@ def test_a_workload_matches_eager(name, tmp_path):
         assert page.stat().st_size < 10_000_000
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("attention", ["sdpa", in_sweep("eager")])
 def test_a_hugging_face_model_as_it_comes(attention):
     config = BertConfig(
         vocab_size=99,

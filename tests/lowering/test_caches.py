@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checking import compile_and_check
-from support import NAN, Model, assert_equal_to_rounding, assert_stages_parse_back, check
+from support import NAN, Model, assert_equal_to_rounding, assert_stages_parse_back, check, in_sweep
 from torch.fx.experimental.symbolic_shapes import eval_is_non_overlapping_and_dense
 
 import stepwell
@@ -137,9 +137,7 @@ def test_written_arrays_that_overlap_are_refused():
     assert numbers.tolist() == [1] * 4 + [2] * 4
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(4, 100))]
-)
+@pytest.mark.parametrize("seed", [*range(4), *map(in_sweep, range(4, 100))])
 def test_attention_for_one_query(seed):
     draw = random.Random(seed)
     groups, sharing = draw.choice([2, 3, 5]), draw.choice([1, 1, 3, 8, 11])

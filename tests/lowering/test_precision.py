@@ -15,6 +15,7 @@ from support import (
     assert_close_overall,
     assert_every_op_has_a_source,
     assert_stages_parse_back,
+    in_sweep,
     randomised,
     remarks_of,
 )
@@ -66,9 +67,7 @@ def random_layer(draw):
     return exact(layer), lambda batch: image(batch, channels * groups, *sides)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(6, 200))]
-)
+@pytest.mark.parametrize("seed", [*range(6), *map(in_sweep, range(6, 200))])
 @on_exact_numbers
 def test_a_random_layer_loses_nothing_on_exact_numbers(seed, monkeypatch):
     draw, precision = random.Random(seed), ("int8", "int8", "bf16")[seed % 3]

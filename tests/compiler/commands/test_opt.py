@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from small_models import BATCH, FC, hostile_net, net
-from support import assert_matches, check, opt
+from support import assert_matches, check, in_sweep, opt
 
 import stepwell
 from stepwell.compiler.pipeline import PIPELINE
@@ -145,9 +145,7 @@ def test_names_from_the_model_stay_text(tmp_path):
     assert 'loc("\\C3\\A9"("a.py":3:0))' in opt("--print-debuginfo", stdin=located).output
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.sweep) for n in range(3, 100))]
-)
+@pytest.mark.parametrize("seed", [*range(3), *map(in_sweep, range(3, 100))])
 def test_mangled_ir_is_read_or_refused_with_its_place(seed, dump):
     rng = random.Random(seed)
     for name in ("import", "plan-memory") * 15:

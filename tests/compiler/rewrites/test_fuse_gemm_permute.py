@@ -11,6 +11,7 @@ from support import (
     check,
     check_on_and_off,
     count_kernels,
+    in_sweep,
     ops_in,
     randomised,
     remarks_of,
@@ -129,8 +130,17 @@ def transformer(name, attention):
     return randomised(FirstOutput(model, "pixel_values" if name == "ViT" else "input_ids"))
 
 
-@pytest.mark.parametrize("name", ["Bert", "GPT2", "ViT"])
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize(
+    ("name", "attention"),
+    [
+        ("Bert", "eager"),
+        ("GPT2", "sdpa"),
+        ("ViT", "sdpa"),
+        in_sweep("Bert", "sdpa"),
+        in_sweep("GPT2", "eager"),
+        in_sweep("ViT", "eager"),
+    ],
+)
 def test_the_queries_keys_and_values_of_real_models(name, attention):
     def example(batch, seq):
         return r(batch, 3, 12, 12) if name == "ViT" else torch.randint(0, 50, (batch, seq))
