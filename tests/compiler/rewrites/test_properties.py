@@ -19,7 +19,7 @@ REWRITES = [
     "fuse-gemm-permute",
     "decompose-softmax",
 ]
-QUICK, LONG = range(6), range(6, 200)
+QUICK, LONG = range(7), range(7, 200)
 
 
 def compare(rewrite, seed):
