@@ -61,6 +61,12 @@ def in_sweep(*values):
     return pytest.param(*values, marks=pytest.mark.sweep)
 
 
+def stage_file(folder, stage):
+    """By its name, since each new pass shifts the numbers."""
+    (file,) = folder.glob(f"??-{stage}.mlir")
+    return file
+
+
 def assert_matches(compiled, model, *args, **kwargs):
     with torch.no_grad():
         expected = model(*args, **kwargs)

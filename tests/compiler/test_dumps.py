@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from small_models import BATCH, FC, NORM, hostile_net, net
-from support import Model, assert_equal_to_rounding, assert_matches, check
+from support import Model, assert_equal_to_rounding, assert_matches, check, stage_file
 
 import stepwell
 from stepwell.compiler.dump import MANIFEST, SOURCES, WEIGHTS, WeightFile
@@ -27,7 +27,7 @@ def folder(original, tmp_path):
 
 
 def stage(folder, name, old="", new=""):
-    (file,) = folder.glob(f"??-{name}.mlir")
+    file = stage_file(folder, name)
     assert old in file.read_text()
     file.write_text(file.read_text().replace(old, new))
     return file

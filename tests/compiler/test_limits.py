@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from large_graphs import FORMS, example
-from support import assert_equal_to_rounding, assert_stages_parse_back, check, opt
+from support import assert_equal_to_rounding, assert_stages_parse_back, check, opt, stage_file
 
 import stepwell
 from stepwell import ArtifactError, CompileError
@@ -22,7 +22,7 @@ def test_the_highest_rank(tmp_path):
 
     x = torch.randn([2, 1, 1, 2] * (limits.MOST_AXES // 4))
     check(model, x, dump=tmp_path)
-    resumed = stepwell.compile(next(tmp_path.glob("*-expand-math.mlir")))
+    resumed = stepwell.compile(stage_file(tmp_path, "expand-math"))
     assert_equal_to_rounding(resumed(x), model(x))
     with pytest.raises(CompileError, match=r"rank 33 \(the limit is 32\), at the input x"):
         stepwell.compile(lambda x: x + 1, x[None])

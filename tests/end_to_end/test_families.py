@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers as hf
-from support import assert_close_overall, randomised
+from support import assert_close_overall, in_sweep, randomised
 
 import stepwell
 
@@ -139,9 +139,7 @@ FAMILIES = {
 ALIKE = "mpnet", "distilbert", "roberta", "vit", "dinov2", "whisper", "wav2vec2"
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.sweep] * (x in ALIKE)) for x in FAMILIES]
-)
+@pytest.mark.parametrize("name", [in_sweep(x) if x in ALIKE else x for x in FAMILIES])
 def test_one_compilation_matches_eager_at_every_size(name):
     build, inputs = FAMILIES[name]
     model, example = randomised(build()), inputs(1, 9)

@@ -18,9 +18,7 @@ import stepwell
 LARGER = "minilm-s128", "distilgpt2-s64", "vit-base", "resnet50"
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.sweep] * (x in LARGER)) for x in workloads.BUILDERS]
-)
+@pytest.mark.parametrize("name", [in_sweep(x) if x in LARGER else x for x in workloads.BUILDERS])
 def test_a_workload_matches_eager(name, tmp_path):
     model, inputs = workloads.build(name)
     if not name.startswith(("mlp", "mobilenet", "resnet")):

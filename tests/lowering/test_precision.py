@@ -18,6 +18,7 @@ from support import (
     in_sweep,
     randomised,
     remarks_of,
+    stage_file,
 )
 from torch import nn
 
@@ -206,14 +207,13 @@ def test_what_int8_cannot_hold_is_left_alone():
 def test_a_stage_is_narrowed_only_before_its_weights_are_packed(tmp_path):
     model, inputs = linear_and_convolution()
     stepwell.compile(model, inputs, dump=tmp_path / "f32")
-    (early,), (late,) = (tmp_path.glob(f"f32/*-{x}.mlir") for x in ("fuse-rows", "pack-operands"))
+    early, late = (stage_file(tmp_path / "f32", x) for x in ("fuse-rows", "pack-operands"))
     with pytest.raises(stepwell.CompileError, match=r"needs quantise-to-int8, and .* is past it"):
         stepwell.compile(late, precision="int8")
     first = stepwell.compile(early, precision="int8", dump=tmp_path / "int8")
     assert_close_overall(first(*inputs), model(*inputs))
     for name, precision in [("quantise-to-int8", "f32"), ("pack-operands", "int8")]:
-        (stage,) = tmp_path.glob(f"int8/*-{name}.mlir")
-        again = stepwell.compile(stage, precision=precision)
+        again = stepwell.compile(stage_file(tmp_path / "int8", name), precision=precision)
         torch.testing.assert_close(again(*inputs), first(*inputs), rtol=0, atol=0)
 
 

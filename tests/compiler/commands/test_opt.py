@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from small_models import BATCH, FC, hostile_net, net
-from support import assert_matches, check, in_sweep, opt
+from support import assert_matches, check, in_sweep, opt, stage_file
 
 import stepwell
 from stepwell.compiler.pipeline import PIPELINE
@@ -24,11 +24,6 @@ GOOD = """graph.func @main(%x: f32[2]) {
 def dump(tmp_path_factory):
     check(*net(), dynamic_shapes=BATCH, dump=(folder := tmp_path_factory.mktemp("dump")))
     return folder
-
-
-def file_of(stage, dump):
-    (file,) = dump.glob(f"??-{stage}.mlir")
-    return file
 
 
 def test_each_pass_turns_a_stage_into_the_next(dump):
@@ -72,7 +67,7 @@ def test_passes_out_of_order_are_refused(dump):
         ("expand-math", "form-linear", "there is no graph.func at this level"),
         ("lower-to-kernels", "plan-memory,lower-to-loops", "pack-operands runs first"),
     ]:
-        assert message in opt(file_of(stage, dump), "-p", passes).errors
+        assert message in opt(stage_file(dump, stage), "-p", passes).errors
 
 
 def test_help_has_a_line_for_each_pass():
@@ -149,7 +144,7 @@ def test_names_from_the_model_stay_text(tmp_path):
 def test_mangled_ir_is_read_or_refused_with_its_place(seed, dump):
     rng = random.Random(seed)
     for name in ("import", "plan-memory") * 15:
-        tokens = re.findall(r"[%\w.]+|\s+|.", file_of(name, dump).read_text())
+        tokens = re.findall(r"[%\w.]+|\s+|.", stage_file(dump, name).read_text())
         tokens[rng.randrange(len(tokens))] = rng.choice(["", "-1", rng.choice(tokens)])
         run = opt(stdin="".join(tokens))
         assert run.status == 0 or re.match(r"stepwell-opt: <stdin>:\d+:\d+: \S", run.errors)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from playwright.sync_api import expect, sync_playwright
 from small_models import BATCH, FC, HOSTILE, HOSTILE_NAME, NORM, RELU, SOFTMAX, hostile_net, net
-from support import Model, check, run_command
+from support import Model, check, run_command, stage_file
 from torch import nn
 
 import stepwell
@@ -183,9 +183,7 @@ def test_the_command_and_a_page_without_times(browser, tmp_path):
         tab(page, "Source").locator(f'[data-line="{FC}"]').click()
         expect(levels(page)["assembly"]).to_contain_text("matmul_0:")
 
-    assert (
-        run_command(main, "explain", *tmp_path.glob("*-expand-math.mlir"), "-o", file).status == 0
-    )
+    assert run_command(main, "explain", stage_file(tmp_path, "expand-math"), "-o", file).status == 0
     with opened(browser, file) as page:
         for name in ("Graph", "Memory"):
             expect(tab(page, name)).to_contain_text("compiled from loops")
