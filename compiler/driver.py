@@ -21,7 +21,7 @@ from .cache.folder import Folder
 from .cache.lookup import Lookup
 from .compiled import CompiledFunction
 from .dump import Dump, DumpWriter
-from .frontend.entry import exported, import_best
+from .frontend.entry import compare_with_the_model, exported, import_best
 from .frontend.recipes import Recipe
 from .inspection.origin import Origin, name_of
 from .inspection.record import Record
@@ -119,11 +119,13 @@ def _from_model(
             origin = Origin(model, arguments, dynamic_shapes, job.steps, weights)
             record = Record(name, hit.stages, hit.remarks, target, origin, is_reused=True)
             return hit.program, record
-        module, signature, captured = import_best(exports, compilation)
-        lookup.witness(exports, captured)
+        imported = import_best(exports, compilation)
+        compilation.remarks += compare_with_the_model(imported)
+        lookup.witness(exports, imported)
+    module, signature = imported.module, imported.signature
     weights = compilation.weights.values()
-    origin = Origin(model, captured.arguments, dynamic_shapes, job.steps, weights)
-    del exports, captured  # the exported graphs
+    origin = Origin(model, imported.captured.arguments, dynamic_shapes, job.steps, weights)
+    del exports, imported  # the exported graphs
     first = Translation(module, compilation, job.progress, is_foreign, recorder)
     program = _build(first, signature, job)
     lookup.keep(program, recorder.stages, compilation.remarks)

@@ -31,10 +31,28 @@ def as_array(value: Any, input: Input) -> np.ndarray:
             f"The model calls as_strided on {input.name}, which is a view of another tensor.\n"
             "Pass a contiguous copy."
         )
+    if input.reshaped and not flags.c_contiguous:
+        raise InputError(
+            f"{input.name} is not contiguous, and the model writes to a reshaped tensor, which is "
+            f"a view or a copy depending on that.\nPass {input.name}.contiguous()."
+        )
     if flags.c_contiguous and flags.aligned:
         return view
     require_room(view.nbytes)  # an expanded one can be of any size
     return np.array(view, order="C")
+
+
+def has_own_operators(kind: type) -> bool:
+    """Whether it is a class of tensors whose `__torch_function__` may change what operators do."""
+    own = getattr(getattr(kind, "__torch_function__", None), "__module__", None) or "torch"
+    return issubclass(kind, sys.modules["torch"].Tensor) and own.partition(".")[0] != "torch"
+
+
+def as_plain_tensor(value: Any) -> Any:
+    """Compiled code sees only the elements of a tensor, and not its class."""
+    return (
+        value.as_subclass(sys.modules["torch"].Tensor) if has_own_operators(type(value)) else value
+    )
 
 
 def is_laid_out_plainly(value: Any) -> bool:
@@ -91,6 +109,12 @@ def _from_tensor(value: Any, input: Input) -> np.ndarray:
         raise InputError(
             f"{input.name} must be a dense tensor on the CPU, but its layout is {value.layout} "
             f"and its device is {value.device}.\nConvert it with .to_dense() or .cpu()."
+        )
+    kind = type(value)
+    if kind is not torch.Tensor and has_own_operators(kind) and kind.__name__ != input.subclass:
+        raise InputError(
+            f"{input.name} is a {kind.__name__}, whose __torch_function__ may change what the model "
+            f"computes.\nCompile with such an example, or pass .as_subclass(torch.Tensor)."
         )
     try:
         return from_torch(value)

@@ -43,6 +43,10 @@ class Input:
     """Whether the model changes it in place."""
     addressed: bool = False
     """Whether the model calls `as_strided` on it, and so depends on how it lies in memory."""
+    reshaped: bool = False
+    """Whether the model writes through a `reshape` that copies unless this is contiguous."""
+    subclass: str = ""
+    """The example's class, if that has a `__torch_function__`, which then changed no result."""
 
     @property
     def shape_text(self) -> str:

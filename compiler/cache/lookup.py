@@ -1,9 +1,9 @@
 """Finds an earlier compilation of the same model, and proves that it is the same.
 
 The key is the exported graph with its weights, the options and the compiler. Two things can still
-differ under one key: the graphs that export gives if the first does not fit, and what the model
-does at sizes that export has not traced. An entry holds the evidence of both, and a hit gathers it
-again. A caller that knows what the graph follows from gives that `identity` instead.
+differ under one key: the graphs that export gives if the first does not fit, and those of the
+paths that the model takes at small sizes. An entry holds the fingerprints of both, and a hit traces
+them again. A caller that knows what the graph follows from gives that `identity` instead.
 """
 
 import hashlib
@@ -16,20 +16,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ...errors import ArtifactError
+from ...errors import ArtifactError, CompileError
 from ...lowering.compilation import Remark
 from ...lowering.target import Target
 from ...runtime import artifact
-from ...runtime.arrays import dtype_name, dtype_named
 from ...runtime.memory import copy_of
 from ...runtime.program import Program
+from ..frontend.agreement import require_agreement
 from ..frontend.capture import Captured
-from ..frontend.entry import Exports
+from ..frontend.entry import Exports, Imported
 from ..frontend.fingerprint import fingerprint
 from ..frontend.interface import Interface
-from ..frontend.observation import Observation
 from ..pipeline import Step
 from ..stages import Stage
 from . import transcript
@@ -60,7 +57,6 @@ class Lookup:
         self._key: str | None = None
         self._first: str | None = None
         self._evidence: dict[str, Any] = {}
-        self._trial_inputs: dict[str, bytes] = {}
 
     def find(self, exports: Exports) -> Hit | None:
         if self._folder is None:
@@ -78,7 +74,7 @@ class Lookup:
         program, captured = artifact.put_together(header, sections), None
         signature = program.signature
         if self._identity is None:
-            if (captured := self._confirm(header["evidence"], sections, exports)) is None:
+            if (captured := self._confirm(header["evidence"], exports)) is None:
                 return None
             signature = Interface(captured, captured.given_program).with_own_classes(signature)
         # Once it is copied, nothing that happens to the entry can reach the function.
@@ -86,18 +82,19 @@ class Lookup:
         stages, remarks = transcript.unpacked(sections["transcript"], self._targets[0])
         return Hit(captured, program, stages, remarks)
 
-    def witness(self, exports: Exports, chosen: Captured) -> None:
+    def witness(self, exports: Exports, chosen: Imported) -> None:
         """Note what the import has relied on, so that the graphs can be freed."""
         if self._key is None or self._identity is not None:
             return
         fingerprints = list(self._fingerprints(exports.made))
-        if None in fingerprints:
+        traces = [(list(shapes.items()), _print_of(x)) for shapes, x in chosen.served.traces]
+        if None in fingerprints or any(digest is None for _, digest in traces):
             self._key = None
         self._evidence = {
             # A last None says that export had no further graph.
             "fingerprints": fingerprints + [None] * exports.is_exhausted,
-            "observations": [list(map(self._plain, x.observations)) for x in exports.made],
-            "chosen": [x is chosen for x in exports.made].index(True),
+            "traces": traces,
+            "chosen": [x is chosen.captured for x in exports.made].index(True),
         }
 
     def keep(
@@ -107,43 +104,33 @@ class Lookup:
             return
         with suppress(ArtifactError):  # its signature cannot be saved
             header, sections = artifact.taken_apart(program)
-            more = {"transcript": transcript.packed(stages, remarks), **self._trial_inputs}
+            more = {"transcript": transcript.packed(stages, remarks)}
             self._folder.write(self._key, header | {"evidence": self._evidence}, more | sections)
 
     def _fingerprints(self, graphs: Sequence[Captured]) -> Iterator[str | None]:
         yield self._first
         yield from map(fingerprint, graphs[1:])
 
-    def _confirm(
-        self, evidence: Mapping[str, Any], sections: Mapping[str, np.ndarray], exports: Exports
-    ) -> Captured | None:
+    def _confirm(self, evidence: Mapping[str, Any], exports: Exports) -> Captured | None:
         graphs = list(islice(exports, len(evidence["fingerprints"])))
         fingerprints = list(self._fingerprints(graphs))
         ended = [None] * exports.is_exhausted
         if None in fingerprints or fingerprints + ended != evidence["fingerprints"]:
             return None
-        for graph, observations in zip(graphs, evidence["observations"], strict=True):
-            for plain in observations:
-                assert graph.module is not None and graph.examples is not None
-                observation = _observation(plain, sections)
-                if not observation.is_repeated(graph.module, graph.given_program, graph.examples):
-                    return None
-        return graphs[evidence["chosen"]]
-
-    def _plain(self, observation: Observation) -> dict[str, Any]:
-        inputs = []
-        for leaf, array in observation.inputs.items():
-            self._trial_inputs[name := f"input {len(self._trial_inputs)}"] = array.tobytes()
-            inputs.append((leaf, name, dtype_name(array.dtype), array.shape))
-        return vars(observation) | {"inputs": inputs}
+        chosen = graphs[evidence["chosen"]]
+        for shapes, digest in evidence["traces"]:
+            other = None
+            with suppress(CompileError):
+                other = chosen.traced_at(dict(shapes))
+            if _print_of(other) != digest:
+                return None
+        # Two models can have one graph, if export has dropped a part of one of them.
+        require_agreement(chosen, chosen.given_program)
+        return chosen
 
 
-def _observation(plain: Mapping[str, Any], sections: Mapping[str, np.ndarray]) -> Observation:
-    inputs = {
-        leaf: sections[name].view(dtype_named(dtype)).reshape(shape)
-        for leaf, name, dtype, shape in plain["inputs"]
-    }
-    return Observation(inputs, plain["writes"], plain["digest"])
+def _print_of(trace: Captured | None) -> str | None:
+    return "refused" if trace is None else fingerprint(trace)
 
 
 def _compiler() -> tuple[object, ...]:

@@ -5,9 +5,9 @@ import os
 import typing
 import warnings
 import zipfile
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from torch._dynamo import eval_frame
 from torch._export import utils as export_utils
 from torch.export import ExportedProgram
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
+from torch.export.exported_program import _get_shape_env
 from torch.utils import _pytree as pytree
 
 from ...errors import CompileError
@@ -31,13 +32,15 @@ from .decompositions import (
     masks_broadcast,
     refuse_writes_through_expand,
 )
-from .examples import AxisRequests, prepare_examples
-from .exporting import exports
+from .examples import AxisRequests, Examples, prepare_examples
+from .exporting import export, exports
 from .failures import explained
 from .functions import FunctionModule
 from .generated_code import sources_die_with_their_code
 from .limits import check_size, tracing_no_further
-from .observation import Observation
+from .shapes.decisions import Decision, Decisions
+from .state.carrying import State
+from .state.isolation import Original
 from .storage import addressed_inputs
 from .training import refuse_training_modules, refuse_training_ops
 
@@ -45,25 +48,51 @@ from .training import refuse_training_modules, refuse_training_ops
 @dataclass(frozen=True)
 class Captured:
     given_program: ExportedProgram
-    module: torch.nn.Module | None
-    """The model itself, unless it came already exported."""
-    examples: list[Any] | None
-    """The example for each leaf of the arguments."""
-    given: list[Any] | None
-    """Those examples before any was lengthened."""
-    requests: list[AxisRequests] | None
-    """What `dynamic_shapes` said about each leaf."""
-    addressed: set[int]
-    """The leaves that the model calls `as_strided` on."""
-    arguments: tuple[tuple[Any, ...], dict[str, Any]] | None
-    """The examples as they were given, by position and by name."""
-    observations: list[Observation] = field(default_factory=list)
-    """Each run of the model that the import has relied on."""
+    original: Original | None = None
+    """The model itself, unless it came already exported. Then what follows is missing too."""
+    given: Examples | None = None
+    """The examples before any was lengthened."""
+    state: State = field(default_factory=State)
+    recorded: Decisions = field(default_factory=Decisions)
 
     @cached_property
     def program(self) -> ExportedProgram:
         """Decomposed, which takes longer than the export."""
-        return _decompose(self.given_program)
+        with self.recorded.recorded(is_in_the_model=False):
+            return _decompose(self.given_program)
+
+    @property
+    def module(self) -> torch.nn.Module | None:
+        return self.original and self.original.module
+
+    @property
+    def examples(self) -> list[Any] | None:
+        """The example for each leaf of the arguments, as it was traced."""
+        inputs = self.given_program.example_inputs
+        return inputs and pytree.tree_leaves(inputs)
+
+    @property
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """The examples as they were given, by position and by name."""
+        return self.given.arguments if self.given else self.given_program.example_inputs
+
+    @property
+    def requests(self) -> list[AxisRequests] | None:
+        """What `dynamic_shapes` said about each leaf."""
+        return self.given and self.given.requests
+
+    @property
+    def decisions(self) -> list[Decision]:
+        """Those of the decomposition come only once `program` has been made."""
+        return self.recorded.listed(_get_shape_env(self.given_program.graph_module))
+
+    def traced_at(self, shapes: Mapping[int, Sequence[int]]) -> "Captured":
+        """Another trace of the model, in which some leaves of the examples have other shapes."""
+        assert self.original is not None and self.given is not None
+        examples = self.given.resized_to(shapes)
+        with explained("torch.export could not capture the model"):
+            trace = export(self.original, examples, replace(self.state, harmless=None))
+        return Captured(trace.program, self.original, examples, trace.state, trace.decisions)
 
 
 def captures(
@@ -79,31 +108,25 @@ def captures(
                 "Give dynamic_shapes to torch.export.export, or compile the model itself."
             )
         check_size(model.graph)
-        examples = model.example_inputs and pytree.tree_leaves(model.example_inputs)
-        addressed = addressed_inputs(model)
-        yield Captured(model, None, examples, None, None, addressed, model.example_inputs)
+        yield Captured(model)
         return
 
     module = _as_module(model)
     if not inspect.isfunction(model):  # a function may use only a part of what it names
         refuse_training_modules(module)
-    given = prepare_examples(module, args, kwargs, dynamic_shapes)
+    original, given = Original(module), prepare_examples(module, args, kwargs, dynamic_shapes)
     with explained("torch.export could not capture the model"):
-        for program, examples in exports(module, given):
-            if (addressed := addressed_inputs(program)) & given.views:
-                raise CompileError(
-                    "The model calls as_strided on an input that is a view of another tensor. "
-                    "Compiled code sees only the input's own elements.\nPass a contiguous copy."
-                )
-            yield Captured(
-                program,
-                module,
-                examples.leaves,
-                given.leaves,
-                given.requests,
-                addressed,
-                given.arguments,
-            )
+        for trace in exports(original, given):
+            _refuse_views(trace.program, given)
+            yield Captured(trace.program, original, given, trace.state, trace.decisions)
+
+
+def _refuse_views(program: ExportedProgram, given: Examples) -> None:
+    if addressed_inputs(program) & given.views:
+        raise CompileError(
+            "The model calls as_strided on an input that is a view of another tensor. "
+            "Compiled code sees only the input's own elements.\nPass a contiguous copy."
+        )
 
 
 @contextmanager
@@ -121,7 +144,7 @@ def tracing() -> Iterator[None]:
         if eval_frame._stance.stance != "default":
             stance.enter_context(torch.compiler.set_stance("default"))
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # about torch's own code
-        warnings.filterwarnings("ignore", "The tensor attribute")  # assignments.py judges those
+        warnings.filterwarnings("ignore", "The tensor attribute")  # state/ judges those
         yield
 
 

@@ -12,12 +12,12 @@ from ...dialects.index import Var
 from ...errors import InputError
 from ...lowering.compilation import Compilation, Remark, Weights
 from ...runtime.signature import Signature
+from .agreement import require_agreement
 from .capture import Captured, captures, tracing
 from .importer import import_graph
 from .interface import Interface
-from .size_one import drop_needless_guards, extend_ranges
+from .shapes.served import Served, served_sizes
 from .sizes import Sizes
-from .trial import Trial
 
 
 class Exports:
@@ -43,8 +43,17 @@ def exported(
         yield Exports(graphs)
 
 
-def import_best(exports: Exports, compilation: Compilation) -> tuple[ModuleOp, Signature, Captured]:
-    misfits: list[_Candidate] = []
+@dataclass(frozen=True)
+class Imported:
+    captured: Captured
+    module: ModuleOp
+    signature: Signature
+    served: Served
+    takes_the_examples: bool
+
+
+def import_best(exports: Exports, compilation: Compilation) -> Imported:
+    misfits: list[Imported] = []
     for captured in exports:
         chosen = _import(captured, compilation.weights)
         if chosen.takes_the_examples:
@@ -52,32 +61,27 @@ def import_best(exports: Exports, compilation: Compilation) -> tuple[ModuleOp, S
         misfits.append(chosen)
     else:
         chosen = misfits[0]
-    compilation.remarks += chosen.remarks
-    return ModuleOp([chosen.function]), chosen.signature, chosen.captured
+    compilation.remarks += chosen.served.remarks
+    return chosen
 
 
-@dataclass(frozen=True)
-class _Candidate:
-    captured: Captured
-    function: FuncOp
-    signature: Signature
-    remarks: list[Remark]
-    takes_the_examples: bool
+def compare_with_the_model(imported: Imported) -> list[Remark]:
+    graphs = imported.captured, *(region.captured for region in imported.served.variants)
+    return [remark for x in graphs for remark in require_agreement(x, x.program)]
 
 
-def _import(captured: Captured, weights: Weights) -> _Candidate:
+def _import(captured: Captured, weights: Weights) -> Imported:
     interface = Interface(captured, captured.program)
     sizes = Sizes(captured, interface.inputs)
-    function, guards = import_graph(captured.program, interface.inputs, sizes, weights)
-    trial = Trial(captured, interface.inputs, sizes)
-    remarks = extend_ranges(trial)
-    drop_needless_guards(trial, guards)
+    served = served_sizes(captured, interface.inputs, sizes)
+    function = import_graph(captured.program, interface.inputs, sizes, served, weights)
     function.sizes = SizesAttr(tuple(sizes.ranges.values()))
-    signature, given = interface.signature(function, sizes), captured.given
+    variants = [region.captured.given_program for region in served.variants]
+    signature, given = interface.signature(function, sizes, variants), captured.given
     fits = given is None or _takes(
-        signature, function, [given[x.leaf].shape for x in interface.inputs]
+        signature, function, [given.leaves[x.leaf].shape for x in interface.inputs]
     )
-    return _Candidate(captured, function, signature, remarks, fits)
+    return Imported(captured, ModuleOp([function]), signature, served, fits)
 
 
 def _takes(signature: Signature, function: FuncOp, shapes: list[tuple[int, ...]]) -> bool:

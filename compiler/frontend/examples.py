@@ -49,6 +49,12 @@ class Examples:
         roots = {_root(leaf, axis, dim) for leaf, axis, dim in axes}
         return self._grown(roots, steps)
 
+    def resized_to(self, shapes: Mapping[int, Sequence[int]]) -> "Examples":
+        """With these shapes for some leaves. Export may fix a dynamic size, and does fix a 1."""
+        leaves = [resized(x, shapes[n]) if n in shapes else x for n, x in enumerate(self.leaves)]
+        loose = pytree.tree_map(lambda x: Dim.AUTO if _is_dynamic(x) else x, self.dynamic_shapes)
+        return replace(self, leaves=leaves, dynamic_shapes=loose)
+
     def with_ranges_left_open(self) -> "Examples":
         """Export refuses a declared range unless it can prove its own assumptions all over it."""
         shapes = pytree.tree_map_only(Dim, lambda _: Dim.DYNAMIC, self.dynamic_shapes)

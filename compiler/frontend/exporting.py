@@ -5,25 +5,35 @@ Export fixes each size that is 1 in the example, those that it derives included.
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass
 
 import torch
 from torch._dynamo.exc import UserError, UserErrorType
 from torch.export import ExportedProgram
 
-from .assignments import Assignments
 from .decompositions import layers_as_loops, masks_broadcast
 from .examples import Examples
 from .functions import spell_out_keywords
 from .limits import TooLarge
 from .locations import full_stack_traces
+from .shapes.decisions import Decisions
+from .state.carrying import CarriedState, State, TraceAgain
+from .state.isolation import Original, other_threads_untraced
 
 # Six halvings leave more than 1 of this, and it keeps the remainders that they depend on.
 _ROOM_TO_SHRINK = 64
 
 
-def exports(module: torch.nn.Module, given: Examples) -> Iterator[tuple[ExportedProgram, Examples]]:
+@dataclass(frozen=True)
+class Trace:
+    program: ExportedProgram
+    examples: Examples
+    state: State
+    decisions: Decisions
+
+
+def exports(original: Original, given: Examples) -> Iterator[Trace]:
     """At least one, the most general first. Each is made only when it is asked for."""
     attempts, errors = [given.without_size_one()], []
     if attempts[0] is not given:
@@ -31,19 +41,19 @@ def exports(module: torch.nn.Module, given: Examples) -> Iterator[tuple[Exported
         attempts += [given.longer(1), *[given] * given.may_be_static]
     for examples in attempts:
         try:
-            program = _export(module, examples)
+            trace = export(original, examples, State())
         except TooLarge:
             raise
         except Exception as error:
             errors.append(error)
             continue
         larger = None
-        if shrunk := _axes_that_shrink_to_one(program):
+        if shrunk := _axes_that_shrink_to_one(trace.program):
             with suppress(Exception):
-                larger = _export(module, examples.longer(_ROOM_TO_SHRINK, shrunk))
-        if larger is not None and not _axes_that_shrink_to_one(larger):
-            yield larger, examples
-        yield program, examples
+                larger = export(original, examples.longer(_ROOM_TO_SHRINK, shrunk), trace.state)
+        if larger is not None and not _axes_that_shrink_to_one(larger.program):
+            yield larger
+        yield trace
     if len(errors) == len(attempts):
         raise errors[0]
 
@@ -53,47 +63,38 @@ def _axes_that_shrink_to_one(program: ExportedProgram) -> set[int]:
     return {int(axis) for code in ones for axis in re.findall(r"size\(\)\[(\d+)\]", code)}
 
 
-def _export(module: torch.nn.Module, examples: Examples) -> ExportedProgram:
-    assignments = Assignments(module)
-    try:
-        with (
-            unchanged(module),
-            assignments.as_writes(),
-            full_stack_traces(),
-            layers_as_loops(module),
-            masks_broadcast(),
-        ):
-            if examples.dynamic_shapes is not None:
-                spell_out_keywords(module, examples.arguments[1])
-            program = torch.export.export(
-                module, *examples.arguments, dynamic_shapes=examples.dynamic_shapes
-            )
-    except UserError as error:
-        left_open = examples.with_ranges_left_open()
-        is_about_ranges = error.error_type is UserErrorType.CONSTRAINT_VIOLATION
-        if not is_about_ranges or repr(left_open.dynamic_shapes) == repr(examples.dynamic_shapes):
-            raise
+def export(original: Original, examples: Examples, state: State) -> Trace:
+    """Traces copies of the model, until one has shown nothing new about its state."""
+    while True:
         try:
-            return _export(module, left_open)
-        except Exception:
-            raise error from None
-    assignments.refuse_lost(program)
-    return program
+            return _export_a_copy(original, examples, state)
+        except TraceAgain as again:
+            state = again.state
+        except UserError as error:
+            left_open = examples.with_ranges_left_open()
+            is_same = repr(left_open.dynamic_shapes) == repr(examples.dynamic_shapes)
+            if error.error_type is not UserErrorType.CONSTRAINT_VIOLATION or is_same:
+                raise
+            try:
+                return export(original, left_open, state)
+            except Exception:
+                raise error from None
 
 
-@contextmanager
-def unchanged(model: torch.nn.Module) -> Iterator[None]:
-    """Undo what running the model assigns to its own attributes, such as a cached mask."""
-    tables: list[dict[str, Any]] = [
-        table
-        for module in model.modules()
-        for table in (vars(module), module._buffers, module._parameters)
-    ]
-    saved = [dict(table) for table in tables]
-    try:
-        yield
-    finally:
-        for table, contents in zip(tables, saved, strict=True):
-            table.update(contents)
-            for key in table.keys() - contents.keys():
-                del table[key]
+def _export_a_copy(original: Original, examples: Examples, state: State) -> Trace:
+    decisions = Decisions()
+    with (
+        original.copy(shares_weights=True) as module,
+        other_threads_untraced(),
+        full_stack_traces(),
+        layers_as_loops(module),
+        masks_broadcast(),
+        decisions.recorded(is_in_the_model=True),
+    ):
+        carried = CarriedState(module, original.outside, state)
+        if examples.dynamic_shapes is not None:
+            spell_out_keywords(module, examples.arguments[1])
+        program = torch.export.export(
+            module, *examples.arguments, dynamic_shapes=examples.dynamic_shapes
+        )
+    return Trace(program, examples, carried.state, decisions)

@@ -10,9 +10,11 @@ from torch.export import _trace
 
 from ...errors import CompileError
 from .locations import user_line_of
+from .state.carrying import SHARES_MEMORY
 
 _MOST_LINES, _LONGEST_LINE = 2, 200
 _LOGGERS_OF_FAILURES = (
+    "torch._export.non_strict_utils",
     "torch._subclasses.fake_tensor",
     "torch.fx.experimental.symbolic_shapes",
     "torch.fx.experimental.recording",
@@ -52,10 +54,7 @@ def explained(what: str, remedy: str | None = None) -> Iterator[None]:
         raise
     except Exception as error:
         if "expected compiled_fn to be GraphModule" in str(error):  # all that PyTorch says of this
-            raise CompileError(
-                "The model writes to a tensor that shares memory with another of its own.\n"
-                "Give each its own memory, with .clone()."
-            ) from error
+            raise CompileError(SHARES_MEMORY) from error
         kind, where = type(error).__name__, user_line_of(error)
         lines = [line.strip()[:_LONGEST_LINE] for line in str(error).splitlines() if line.strip()]
         cause = "".join(f"  {line}\n" for line in lines[:_MOST_LINES])

@@ -16,7 +16,7 @@ from torch.fx.node import map_aggregate
 from ...runtime.quotas import usable_cores
 from .calls import SYMBOLIC
 from .capture import Captured
-from .observation import digest_of
+from .numbering import digest_of
 
 # What these mean is fixed by the versions of PyTorch and Stepwell.
 _NAMESPACES = {"aten", "prims", "stepwell"}
@@ -49,7 +49,9 @@ def _fingerprint(captured: Captured, program: ExportedProgram) -> str:
         str(program.graph_signature),
         (call.in_spec, call.out_spec, call.forward_arg_names),
         (program.range_constraints, program._guards_code),
-        [_shapes(leaves) for leaves in (captured.examples, captured.given)],
+        sorted(str(x) for x in captured.decisions if x.is_branch),
+        captured.state.harmless and sorted(captured.state.harmless),
+        (_shapes(captured.examples), captured.given and _shapes(captured.given.leaves)),
         [{axis: _request(x) for axis, x in axes.items()} for axes in captured.requests or ()],
         (captured.module is None, torch.get_default_dtype()),
         (torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")),
@@ -119,7 +121,7 @@ def digests_of(tensors: Iterable[torch.Tensor]) -> list[object]:
 
 
 def _shapes(leaves: list[Any] | None) -> object:
-    return leaves and [getattr(leaf, "shape", None) for leaf in leaves]
+    return leaves and [(type(leaf), getattr(leaf, "shape", None)) for leaf in leaves]
 
 
 def _request(request: Any) -> object:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, OutputKind, OutputSpec
@@ -15,6 +16,7 @@ from xdsl.ir import Operation, SSAValue
 
 from ...dialects import aliases, aten, graph
 from ...dialects.aten.call import map_leaves
+from ...dialects.index import Expr
 from ...dialects.source import inherit
 from ...dialects.syntax import identifier
 from ...dialects.tensor import DType, shape_of, type_of
@@ -27,12 +29,16 @@ from .control import ControlFlow
 from .counts import find_result_size
 from .expressions import as_python
 from .inputs import TensorInput
+from .interface import Interface
 from .locations import lend_sources, list_places, source_of, source_of_model
 from .numbers import Numbers
 from .operators import append_operator, used_arguments
+from .shapes.branches import Region
+from .shapes.served import Served
 from .sizes import Sizes
 from .stored import STATE_WRITES, StoredTensors
 from .strides import import_strided
+from .variants import Outputs, Variant, choose
 
 # These compute nothing. What they assert is in the types and the ranges of the sizes.
 _ASSERTIONS = {
@@ -45,30 +51,34 @@ _MOST_PLACES_LISTED = 4
 
 
 def import_graph(
-    program: ExportedProgram, inputs: Sequence[TensorInput], sizes: Sizes, weights: Weights
-) -> tuple[graph.FuncOp, dict[graph.RequireOp, str]]:
-    """Also returns the text of each condition that export assumed while tracing."""
-    importer = _Importer(program, sizes, weights)
+    program: ExportedProgram,
+    inputs: Sequence[TensorInput],
+    sizes: Sizes,
+    served: Served,
+    weights: Weights,
+) -> graph.FuncOp:
+    stored = StoredTensors([program, *(x.captured.program for x in served.variants)], weights)
+    importer = _Importer(program, sizes, stored, GraphBuilder())
     for input in inputs:
         importer.add_input(input)
-    guards = importer.add_requirements()
-    lend_sources(program.graph.nodes)
-    importer.add_calls(program.graph)
-    importer.add_outputs()
-    importer.refuse_problems()
+    importer.add_requirements(served)
+    variants = [importer.variant(region, inputs) for region in served.variants]
+    importer.finish(choose(importer.g, variants, importer.add_body))
     function = graph.FuncOp(importer.g.block, [])
     inherit(function, source_of_model(program.graph.nodes).location)
-    return function, guards
+    return function
 
 
 class _Importer:
-    def __init__(self, program: ExportedProgram, sizes: Sizes, weights: Weights) -> None:
-        self.program, self.sizes, self.g = program, sizes, GraphBuilder()
-        self.stored = StoredTensors(program, weights)
+    def __init__(
+        self, program: ExportedProgram, sizes: Sizes, stored: StoredTensors, g: GraphBuilder
+    ) -> None:
+        self.program, self.sizes, self.stored, self.g = program, sizes, stored, g
         self.numbers = Numbers(self.g, program, sizes)
         self.control = ControlFlow(self.g, self.numbers, self._argument, self._inline)
         self.values: dict[Node, Any] = {}
         self.problems: dict[str, dict[str, None]] = {}
+        self._entry, self._arguments = g.block, self.values
 
     def add_input(self, input: TensorInput) -> None:
         block = self.g.block
@@ -79,25 +89,50 @@ class _Importer:
         except Unsupported as what:
             self._problem(str(what), f"the input {input.name}")
 
-    def add_requirements(self) -> dict[graph.RequireOp, str]:
+    def add_requirements(self, served: Served) -> None:
         for slack, message in self.sizes.relations:
             self.g.block.add_op(graph.RequireOp(slack, message))
-        guards: dict[graph.RequireOp, str] = {}
-        seen: set[tuple[object, bool]] = set()  # each layer's cache brings the same ones
-        for code, text in self.sizes.guards():
-            try:
-                slack = self.numbers.slack(code)
-            except Unsupported:
-                raise CompileError(
-                    f"The exported graph is right only if {text}, which Stepwell cannot check.\n"
-                    "Compile those axes with static sizes."
-                ) from None
-            if (key := (slack, "!=" in text)) not in seen and not self.sizes.holds_in_range(slack):
-                seen.add(key)
-                guard = graph.RequireOp(slack, f"The exported graph needs {text}")
-                self.g.block.add_op(guard)
-                guards[guard] = text
-        return guards
+        conditions = [(code, f"The exported graph needs {x}") for code, x in self.sizes.guards()]
+        conditions += [(as_python(condition), x) for condition, x in served.requirements]
+        seen: set[Expr] = set()  # each layer's cache brings the same ones
+        for code, message in conditions:
+            slack = self._slack(code, message)
+            if slack not in seen and not self.sizes.holds_in_range(slack):
+                seen.add(slack)
+                self.g.block.add_op(graph.RequireOp(slack, message))
+
+    def _slack(self, code: str, message: str) -> Expr:
+        try:
+            return self.numbers.slack(code)
+        except Unsupported:
+            raise CompileError(
+                f"{message}, which Stepwell cannot check.\nCompile those axes with static sizes."
+            ) from None
+
+    def variant(self, region: Region, inputs: Sequence[TensorInput]) -> Variant:
+        program, sizes = region.captured.program, self.sizes.with_symbols(region.symbols)
+        other = _Importer(program, sizes, self.stored, self.g)
+        other._arguments, theirs = {}, Interface(region.captured, program).inputs
+
+        def build() -> Outputs:
+            self.refuse_problems()
+            for own, its in zip(inputs, theirs, strict=True):
+                other._arguments[its.node] = value = self.values[own.node]
+                shape = other.numbers.type(its.node.meta["val"]).shape
+                other.values[its.node] = self.g.reshape(value, shape)
+            return other.add_body()
+
+        code = as_python(sympy.And(*region.conditions))
+        nodes = (*self.program.graph.nodes, *program.graph.nodes)
+        self.g.node = next((x for x in reversed(nodes) if source_of(x).line), None)
+        return Variant(self._slack(code, f"The model takes another path if {code}"), build)
+
+    def add_body(self) -> Outputs:
+        lend_sources(self.program.graph.nodes)
+        self.add_calls(self.program.graph)
+        outputs = self._outputs()
+        self.refuse_problems()
+        return outputs
 
     def add_calls(self, nodes: Graph) -> None:
         for node in (node for node in nodes.nodes if node.op == "call_function"):
@@ -188,7 +223,7 @@ class _Importer:
         self.g.node, (results,) = outer, nodes.output_node().args
         return list(map(self._result, pytree.tree_leaves(results)))
 
-    def add_outputs(self) -> None:
+    def _outputs(self) -> Outputs:
         results: list[SSAValue] = []
         writes: list[graph.WriteOp] = []
         specs = self.program.graph_signature.output_specs
@@ -204,7 +239,10 @@ class _Importer:
                     self._problem(str(what), str(self.g.source) if self.g.node else "the result")
             except MissingOperand:
                 pass
-        last = [*writes, graph.ReturnOp(results)]
+        return Outputs(results, writes)
+
+    def finish(self, outputs: Outputs) -> None:
+        last = [*outputs.writes, graph.ReturnOp(outputs.results)]
         self._keep_old_values(last)
         self.g.block.add_ops(last)
 
@@ -220,13 +258,14 @@ class _Importer:
             inputs = self.program.graph.find_nodes(op="placeholder")
             target = next(node for node in inputs if node.name == spec.target)
         elif spec.kind in STATE_WRITES and spec.target:
-            target = self.stored.nodes[spec.target]
+            target = self.stored.node(spec.target, self.program.graph)
         else:
             raise Unsupported("a side effect that is no write to a tensor")
-        write = graph.WriteOp(self._result(value), self._value(target))
+        new, old = self._result(value), self._value(target)
+        write = graph.WriteOp(new, self._arguments.get(target, old))
         source = source_of(value)  # an input that is only stored has no line
         write.location = (source if source.line else source_of_model(value.graph.nodes)).location
-        if write.value.type != write.target.type:
+        if new.type != old.type:
             raise Unsupported(f"a write that changes the shape or the dtype of {spec.target}")
         return write
 
@@ -282,7 +321,7 @@ class _Importer:
         ops = [self.stored.op(node, part) for part in parts]
         for op in (op for op in ops if op.parent is None):
             op.location = self.g.source.location  # that of its first user
-            self.g.block.add_op(op)
+            self._entry.add_op(op)
         return Complex(*(op.result for op in ops)) if tensor.is_complex() else ops[0].result
 
 

@@ -16,12 +16,14 @@ from ...dialects.graph import FuncOp
 from ...dialects.index import Expr
 from ...dialects.tensor import shape_of, type_of
 from ...errors import CompileError, InputError
+from ...runtime.arrays import has_own_operators
 from ...runtime.signature import DynamicAxis, Input, Signature, Size
 from ...runtime.trees import Branch, Constant, Leaf, Number, Tree, leaves_of
 from ..assembly import outputs_of
 from .capture import Captured
 from .inputs import TensorInput
 from .sizes import Sizes, as_affine
+from .storage import addressed_inputs, reshaped_inputs
 
 
 class Interface:
@@ -48,24 +50,33 @@ class Interface:
             for leaf, (path, argument) in enumerate(zip(paths, arguments, strict=True))
             if isinstance(argument, TensorArgument)
         ]
-        self._out_spec, self._addressed = call.out_spec, captured.addressed
+        self._out_spec, self._program = call.out_spec, captured.given_program
+        self._examples = captured.given and captured.given.leaves
         self._results = [
             spec.arg for spec in specs.output_specs if spec.kind is OutputKind.USER_OUTPUT
         ]
 
-    def signature(self, function: FuncOp, sizes: Sizes) -> Signature:
+    def signature(
+        self, function: FuncOp, sizes: Sizes, variants: Sequence[ExportedProgram]
+    ) -> Signature:
         named = {
             size.name: Size(size.name, size.least, size.most) for size in sizes.ranges.values()
         }
         written = {write.target for write in function.writes}
+        addressed, reshaped = (
+            set().union(*map(leaves_in, (self._program, *variants)))
+            for leaves_in in (addressed_inputs, reshaped_inputs)
+        )
 
         def describe(input: TensorInput, value: SSAValue) -> Input:
             extents = (
                 sizes.own_sizes.get((input.leaf, n), x) for n, x in enumerate(shape_of(value))
             )
             shape = tuple(_axis(extent, named) for extent in extents)
-            uses = value in written, input.leaf in self._addressed
-            return Input(input.name, type_of(value).dtype.numpy, shape, *uses)
+            uses = value in written, input.leaf in addressed, input.leaf in reshaped
+            kind = type(self._examples[input.leaf]) if self._examples else object
+            subclass = kind.__name__ if has_own_operators(kind) else ""
+            return Input(input.name, type_of(value).dtype.numpy, shape, *uses, subclass)
 
         inputs = list(map(describe, self.inputs, function.block.args))
         outputs = outputs_of(function)

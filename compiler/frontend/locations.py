@@ -5,6 +5,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -16,13 +17,14 @@ from ...dialects.source import Source
 
 _TORCH = f"{Path(torch.__file__).parent}/"
 _FRONTEND = f"{Path(__file__).parent}/"
-_CALLED_BACK = f"{_FRONTEND}decompositions/"
+_CALLED_BACK = tuple(_FRONTEND + x for x in ("decompositions/", "shapes/", "state/memoised.py"))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _TRACER = ("<string>", 1, "<lambda>")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
-def _is_users(file: str) -> bool:
+@cache
+def is_users(file: str) -> bool:
     standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
     return not standard and not file.startswith((_TORCH, _FRONTEND, "<frozen", "<eval_with_key>"))
 
@@ -37,7 +39,7 @@ def _inside_the_model(frames: Iterable[traceback.FrameSummary]) -> list[tracebac
         )
         if is_ours or (frame.filename, frame.lineno, frame.name) == _TRACER:
             inside = []
-        elif _is_users(frame.filename) or frame.name == "forward":
+        elif is_users(frame.filename) or frame.name == "forward":
             inside.append(frame)
     return inside
 
@@ -62,7 +64,7 @@ def full_stack_traces() -> Iterator[None]:
 def source_of(node: Node) -> Source:
     """The innermost line outside PyTorch. A plain nn.Sequential has none, and gets its layer's."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    file, line = ([("", 0)] + frames + [frame for frame in frames if _is_users(frame[0])])[-1]
+    file, line = ([("", 0)] + frames + [frame for frame in frames if is_users(frame[0])])[-1]
     return Source(file, int(line), module_of(node)[0], node.name)
 
 
@@ -70,7 +72,7 @@ def source_of_model(nodes: Iterable[Node]) -> Source:
     """The last line that the model's own `forward` runs, or else its last layer's."""
     traces = (_FRAME.findall(node.meta.get("stack_trace") or "") for node in nodes)
     frames = [[("", 0)], *filter(None, traces)][-1]
-    file, line = next((frame for frame in frames if _is_users(frame[0])), frames[-1])
+    file, line = next((frame for frame in frames if is_users(frame[0])), frames[-1])
     return Source(file, int(line))
 
 
@@ -82,7 +84,7 @@ def lend_sources(nodes: Iterable[Node], outer: Node | None = None) -> None:
     last = outer
     for node in nodes:
         source = source_of(node)
-        if source.line and (outer is None or _is_users(source.file)):
+        if source.line and (outer is None or is_users(source.file)):
             last = node
         elif last is not None:
             node.meta |= {key: last.meta.get(key) for key in ("stack_trace", "nn_module_stack")}
@@ -102,7 +104,7 @@ def list_places(places: Sequence[str], most: int) -> str:
 def user_line_of(error: BaseException) -> str | None:
     inside = _inside_the_model(traceback.extract_tb(error.__traceback__))
     frames = [
-        frame for frame in inside or _where_sizes_were_fixed(error) if _is_users(frame.filename)
+        frame for frame in inside or _where_sizes_were_fixed(error) if is_users(frame.filename)
     ]
     return Source(frames[-1].filename, frames[-1].lineno or 0).file_and_line if frames else None
 

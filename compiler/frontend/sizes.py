@@ -1,9 +1,10 @@
 """Gives export's symbols, like `s41`, the names that the user chose, and finds their ranges."""
 
 import ast
+import copy
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,7 +64,7 @@ def _label(request: Any) -> str | None:
 
 
 class Sizes:
-    """The ranges start at 2 or more, which is what export assumes. See size_one.py."""
+    """The ranges start at 2 or more, which is what export assumes. See shapes/served.py."""
 
     def __init__(self, captured: Captured, inputs: Sequence[TensorInput]) -> None:
         self.ranges: dict[str, SizeRange] = {}
@@ -75,6 +76,7 @@ class Sizes:
         self.relations: list[tuple[Expr, str]] = []
         """The slack and the message for each condition that ties one axis to others."""
         self._program, self._inputs = captured.program, inputs
+        self._is_exported = captured.module is None
         self._name_of_label: dict[object, str] = {}
         self._examples: dict[str, tuple[int, str]] = {}
 
@@ -126,7 +128,9 @@ class Sizes:
         most = min(size.most or math.inf, most, asked_most)
         least = max(size.least, least, asked_least)
         self.ranges[known] = SizeRange(known, least, None if most == math.inf else int(most))
-        self.least_wanted[known] = max(self.least_wanted.get(known, 1), asked_least)
+        # Without the model, there is no telling a higher start from one that its author chose.
+        wanted = least if self._is_exported and least > 2 else asked_least
+        self.least_wanted[known] = max(self.least_wanted.get(known, 1), wanted)
         return index.size(known)
 
     def _new_size(self, name: str, least: int) -> str:
@@ -182,6 +186,12 @@ class Sizes:
                 f"{input}. Axes that may differ need different names."
             )
 
+    def with_symbols(self, symbols: Mapping[Any, Any]) -> "Sizes":
+        """For another trace, whose symbols are these formulas."""
+        other = copy.copy(self)
+        other.meanings = {str(symbol): self.of(formula) for symbol, formula in symbols.items()}
+        return other
+
     def of(self, extent: int | torch.SymInt) -> Expr:
         """An extent that follows from the inputs' by integer arithmetic."""
         return read_expression(parse(as_python(extent)), self.variable)
@@ -207,8 +217,8 @@ class Sizes:
         raise Unsupported
 
     def guards(self) -> Iterator[tuple[str, str]]:
-        """The code and a readable text for each condition that export assumed while tracing."""
-        for code in self._program._guards_code:
+        """The code and a readable text for each guard of a program that came exported."""
+        for code in self._program._guards_code if self._is_exported else ():
             if ".stride()" not in code and ".storage_offset()" not in code:  # tensors are dense
                 yield code, re.sub(r"L\['(\w+)'\]", r"\1", code).replace(".size()", ".shape")
 

@@ -29,8 +29,8 @@ from ...lowering.to_loops import is_run
 from ...runtime.memory import address_of
 from ...runtime.program import Program
 from ..assembly import lay_out
-from ..frontend.eager import expected_of
 from ..frontend.entry import exported, import_best
+from ..frontend.expected import expected_of
 from ..listing import first_line_of, print_module
 from ..pipeline import Step
 from ..reference.graph import Evaluator, Stopped
@@ -73,11 +73,11 @@ def verify(
     verifier = _Verifier(program, threads, record, inputs)
     examples = origin.arguments or ((), None)
     with exported(model, *examples, origin.dynamic_shapes) as exports:
-        module, _, captured = import_best(exports, verifier.compilation)
-    if print_module(module) != record.stages["import"].listing.text:
+        imported = import_best(exports, verifier.compilation)
+    if print_module(imported.module) != record.stages["import"].listing.text:
         raise Error(_CHANGED)
-    expected = expected_of(captured, program.signature, args, kwargs)
-    return verifier.follow(module, origin.steps, expected)
+    expected = expected_of(imported, program.signature, args, kwargs)
+    return verifier.follow(imported.module, origin.steps, expected)
 
 
 class _Verifier:

@@ -126,8 +126,8 @@ def test_what_the_model_does_at_size_one_is_looked_at_again():
     assert_matches(stepwell.compile(model, x, dynamic_shapes=BATCH), model, x[:1])
     assert is_reused(model, x, dynamic_shapes=BATCH)
     at_one = 5
-    with pytest.raises(stepwell.InputError):
-        stepwell.compile(model, x, dynamic_shapes=BATCH)(x[:1])
+    assert_matches(stepwell.compile(model, x, dynamic_shapes=BATCH), model, x[:1])
+    assert is_reused(model, x, dynamic_shapes=BATCH)
     at_one = 2
     assert_matches(stepwell.compile(model, x, dynamic_shapes=BATCH), model, x[:1])
 

@@ -55,7 +55,6 @@ def test_a_derived_size():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x * 2 if x.shape[0] == 1 else x * 3,
         lambda x: x.squeeze().sum(0),
         lambda x: x[:2] * 2,
         lambda x: x[1],
@@ -179,16 +178,6 @@ def test_an_example_of_size_one_that_another_axis_follows(axes):
     compiled = stepwell.compile(function, (r(1), r(2)), None, [[axis] for axis in axes])
     for past in (1, 2, 9):
         assert_matches(compiled, function, r(past), r(past + 1))
-
-
-def test_a_guard_that_stands_for_a_branch_is_kept():
-    def function(x):
-        return x * 2 if x.shape[0] // 4 != 1 else x * 3
-
-    compiled = stepwell.compile(function, r(20), None, [["n"]])
-    assert_matches(compiled, function, r(8))
-    with pytest.raises(InputError, match="but got n = 5"):
-        compiled(r(5))
 
 
 def test_a_range_that_the_model_cannot_serve():

@@ -278,14 +278,14 @@ def assigning(name, value):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("plain", torch.add),
+        ("plain", lambda old, x: torch.cat([old, x])),
         ("buffer", lambda old, x: torch.cat([old, x])),
         ("buffer", lambda old, x: old.sum()),
         ("buffer", lambda old, x: old + x.double()),
     ],
 )
 def test_an_assignment_that_would_be_lost_is_refused(name, value):
-    with pytest.raises(CompileError, match=f"reads {name} and assigns to it"):
+    with pytest.raises(CompileError, match=f"changes {name}, and a later call"):
         stepwell.compile(assigning(name, value), r(4))
 
 
@@ -302,7 +302,7 @@ def test_an_assignment_to_data_is_refused():
         m.total.data = m.total + x
         return m.total * 1
 
-    with pytest.raises(CompileError, match="reads total and assigns to it"):
+    with pytest.raises(CompileError, match=r"assigns to total\.data"):
         stepwell.compile(Model(body, total=r(4)), r(4))
 
 
@@ -320,12 +320,12 @@ def test_a_function_keeps_the_state_of_a_module_that_it_names(body):
     )
 
 
-def test_state_outside_the_model_is_refused_and_left_alone():
-    hidden = [stateful(assign_and_return_the_old_value)]
+def test_a_function_keeps_the_state_of_a_module_in_a_list():
+    hidden, x = [stateful(assign_and_return_the_old_value)], r(4)
     total = hidden[0].total
-    with pytest.raises(CompileError, match=r"reads Model\.total and assigns to it"):
-        stepwell.compile(lambda x: hidden[0](x), r(4))
+    compiled = stepwell.compile(lambda x: hidden[0](x), x)
     assert hidden[0].total is total
+    torch.testing.assert_close([compiled(x) for _ in "abc"], [hidden[0](x) for _ in "abc"])
 
 
 def test_a_written_buffer_may_not_be_read_under_another_name():

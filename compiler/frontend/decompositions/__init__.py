@@ -3,6 +3,7 @@
 from . import general, linalg, transformer
 from .counting import masks_broadcast
 from .custom import custom_operators
+from .faithful import autocast_restored, traced_as_in_eager
 from .recurrent import layers_as_loops
 from .table import decompositions
 from .write_back import (
@@ -13,6 +14,7 @@ from .write_back import (
 )
 
 __all__ = [
+    "autocast_restored",
     "checked_inverses",
     "copies_kept",
     "custom_operators",
@@ -23,5 +25,6 @@ __all__ = [
     "linalg",
     "masks_broadcast",
     "refuse_writes_through_expand",
+    "traced_as_in_eager",
     "transformer",
 ]

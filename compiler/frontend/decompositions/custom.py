@@ -25,7 +25,7 @@ def _shape(input: Tensor, mat2: Tensor, offs: Tensor) -> Tensor:
 
 @torch.library.impl(LIBRARY, "grouped_mm", "CPU")
 def _in_pytorch(input: Tensor, mat2: Tensor, offs: Tensor) -> Tensor:
-    """For the trial at size 1."""
+    """For the comparison with the model, and for `verify`."""
     *groups, rest = input.tensor_split(offs.tolist())
     return torch.cat([*map(torch.mm, groups, mat2), rest.new_zeros(len(rest), mat2.shape[2])])
 
@@ -55,7 +55,13 @@ def custom_operators(program: ExportedProgram) -> dict[Any, Callable[..., Any]]:
     targets = {node.target for module in graph_modules(program) for node in module.graph.nodes}
     names = {target: getattr(target, "_name", "") for target in targets}
     return {
-        target: _STAND_INS.get(name) or OPDEFS[name]._init_fn
+        target: _STAND_INS.get(name) or _cpu_kernel(OPDEFS[name])
         for target, name in names.items()
         if name in OPDEFS
     }
+
+
+def _cpu_kernel(definition: Any) -> Callable[..., Any]:
+    """The body that eager PyTorch runs. One that is registered for the CPU takes precedence."""
+    kernels = definition._backend_fns
+    return kernels.get("cpu") or kernels.get(None) or definition._init_fn

@@ -37,7 +37,7 @@ def _in_pytorch(
     cell: str,
     reverse: bool,
 ) -> list[Tensor]:
-    """For the trial at size 1."""
+    """For the comparison with the model, and for `verify`."""
     first, parameters = [part[None] for part in state], [*weights[:2], *biases, *weights[2:]]
     outputs, *last = getattr(torch, cell)(
         input.flip(0) if reverse else input,

@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from ....errors import CompileError
 from ..calls import graph_modules, name_of
 from ..locations import source_of
+from ..storage import written_by
 from .table import aten, decomposes
 
 _EXPANDING = {
@@ -88,7 +89,7 @@ def refuse_writes_through_expand(program: ExportedProgram) -> None:
     for module in graph_modules(program):
         behind: dict[Node, Node] = {}  # for each node that may be a view of an expanded tensor
         for node in module.graph.nodes:
-            written = [x for x in _written_by(node) if x in behind]
+            written = [x for x in written_by(node) if x in behind]
             if any(x.meta["val"].is_floating_point() and _is_expanded(x, behind) for x in written):
                 raise CompileError(
                     f"The model writes through `expand`, at {source_of(node)}, which PyTorch's "
@@ -99,13 +100,6 @@ def refuse_writes_through_expand(program: ExportedProgram) -> None:
                 behind[node] = node
             elif isinstance(source, Node) and source in behind and _may_be_view(node):
                 behind[node] = source
-
-
-def _written_by(node: Node) -> list[Node]:
-    parameters = getattr(getattr(node.target, "_schema", None), "arguments", ())
-    given = dict(zip((x.name for x in parameters), node.args, strict=False)) | node.kwargs
-    written = [given.get(x.name) for x in parameters if x.alias_info and x.alias_info.is_write]
-    return [x for x in pytree.tree_leaves(written) if isinstance(x, Node)]
 
 
 def _may_be_view(node: Node) -> bool:

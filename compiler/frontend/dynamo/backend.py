@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from ....errors import CompileError
@@ -15,6 +16,11 @@ from .variant import SET_GRAD, Plan, Variant
 
 _OPTIONS = "freezing", "threads", "precision", "target", "disable", "cache"
 _MOST_VARIANTS = 64
+# What a graph switches stays so for the code after it.
+_SWITCHES = (
+    *(SET_GRAD, torch.set_autocast_enabled, torch.set_autocast_cache_enabled),
+    *(torch.set_autocast_dtype, torch.set_autocast_cpu_enabled, torch.set_autocast_cpu_dtype),
+)
 
 
 def backend(
@@ -53,8 +59,7 @@ class _Graph:
         self._options, self._compiling = options, threading.RLock()
         self._variants: dict[object, Variant] = {}
         self._failed: set[int] = set()
-        switches = graph.graph.find_nodes(op="call_function", target=SET_GRAD)
-        self._grad_mode_after: Any = switches[-1].args[0] if switches else None
+        self._switches: list[Any] = [x for x in graph.graph.nodes if x.target in _SWITCHES]
 
     def _plans_for(
         self, graph: GraphModule, examples: Sequence[Any], freezing: bool
@@ -78,8 +83,8 @@ class _Graph:
                 continue
             variant = self._variant(number, args)
             if variant is not None and (values := variant.run(args)) is not None:
-                if self._grad_mode_after is not None:
-                    SET_GRAD(self._grad_mode_after)
+                for switch in self._switches:
+                    switch.target(*switch.args)
                 return self._results.rebuild(args, values, self._places)
         raise CompileError("The graph does not take the sizes that it was compiled for.")
 

@@ -7,11 +7,13 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.export import Dim
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.traceback import preserve_node_meta
 
 from ....errors import CompileError, InputError
+from ....runtime.arrays import as_plain_tensor
 from ....runtime.function import Function
 from ...driver import compile
 from .arguments import Argument, Kind
@@ -80,9 +82,11 @@ class Variant:
             raise
 
     def _inputs(self, args: Sequence[Any]) -> list[Any]:
-        """An integer is the size of an empty tensor."""
+        """An integer is the size of an empty tensor. Dynamo has traced what a subclass does."""
         return [
-            torch.empty(args[n], 0) if x.kind is Kind.INTEGER else in_order(args[n], list(x.order))
+            torch.empty(args[n], 0)
+            if x.kind is Kind.INTEGER
+            else in_order(as_plain_tensor(args[n]), list(x.order))
             for n, x in self._passed
         ]
 
@@ -97,7 +101,7 @@ class _Model(torch.nn.Module):
         self.plan, self.numbers = plan, dict[int, Any]()
         for n in plan.fixed:
             if (argument := plan.arguments[n]).kind is Kind.WEIGHT:
-                self.register_buffer(f"weight{n}", args[n].detach())
+                self.register_buffer(f"weight{n}", as_plain_tensor(args[n]).detach())
             else:
                 self.numbers[n] = args[n].item() if argument.kind is Kind.FLOAT else args[n]
 
@@ -124,6 +128,11 @@ class _Replay(Interpreter):
     def run_node(self, n: Node) -> Any:
         if n.target is SET_GRAD:
             return None
+        if n.target is _enter_autocast:  # export records it, but traces on without it
+            (block := torch.autocast(*self.fetch_args_kwargs_from_env(n)[0])).__enter__()
+            return block
+        if n.target is _exit_autocast:
+            return self.env[n.all_input_nodes[0]].__exit__(None, None, None)
         if n.target == "item" and isinstance(number := self.env[n.all_input_nodes[0]], int | float):
             return number
         return super().run_node(n)

@@ -1,0 +1,198 @@
+"""Compares a captured graph with the model on the example, so that a fault of export is an error.
+
+Both run in PyTorch, twice in a row, since the second call shows what the first has left behind.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import Interpreter, Node
+from torch.utils import _pytree as pytree
+
+from ...errors import CompileError
+from ...lowering.compilation import Remark
+from ...runtime.arrays import as_plain_tensor
+from .calls import name_of
+from .capture import Captured
+from .decompositions import autocast_restored
+from .eager import running_eagerly
+from .examples import own_copy
+from .locations import user_line_of
+from .storage import owner_of, written_by
+
+# Of an output's largest value. The coarsest float type in the graph decides.
+_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_TOLERANCE = 1e-4
+# A larger difference is still rounding if one this many times smaller comes from rounding alone.
+_MARGIN, _ROUNDINGS_TRIED = 30, 3
+_DTYPE_WORDS = "dtype", "scalar type", "input type", "same type"
+
+
+def require_agreement(captured: Captured, program: ExportedProgram) -> list[Remark]:
+    """There is a remark if the model itself fails on the example, so that nothing is compared."""
+    if captured.original is None or captured.examples is None:
+        return []
+    calls = [captured.examples, list(map(_stirred, captured.examples))]
+    expected: list[list[Any]] = []
+    try:
+        with running_eagerly(captured) as model:
+            for leaves in calls:
+                args, kwargs = _arguments(program, inputs := list(map(own_copy, leaves)))
+                with autocast_restored():
+                    expected.append(_snapshot(pytree.tree_leaves(model(*args, **kwargs)), inputs))
+    except Exception as error:
+        if not expected:
+            return [_not_compared(error, captured.examples)]
+    calls = calls[: len(expected)]
+
+    try:
+        ours = list(_outcomes(program, calls, None))
+    except Exception as error:
+        raise _disagreement(f"it fails where the model does not ({error})") from error
+    tolerance = max(map(_tolerance_of, program.graph.nodes))
+    for n, (found, wanted) in enumerate(zip(ours, expected, strict=True)):
+        if len(found) != len(wanted):
+            raise _disagreement("it returns another number of results")
+        errors = list(map(_error, found, wanted))
+        if max(errors, default=0) > tolerance:
+            limits = _rounding_errors(program, calls[: n + 1], found)
+            pairs = zip(errors, limits, strict=True)
+            if wrong := [x for x, limit in pairs if x > max(tolerance, _MARGIN * limit)]:
+                amount = f" by {max(wrong):.2g} of its largest value" * (max(wrong) < math.inf)
+                raise _disagreement(
+                    f"in the {('first', 'second')[n]} call a result differs{amount}"
+                )
+    return []
+
+
+def _disagreement(how: str) -> CompileError:
+    return CompileError(
+        f"The graph that torch.export captured is not the model: on the example, {how}.\n"
+        "Export cannot follow NumPy, random numbers, the time, an iterator, an input's own "
+        "__torch_function__ or a branch on torch.compiler.is_exporting(). Compute such a value "
+        "outside the model and pass it in, and use plain tensors."
+    )
+
+
+def _not_compared(error: Exception, examples: Sequence[Any]) -> Remark:
+    cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+    where = user_line_of(error)
+    if any(word in cause.lower() for word in _DTYPE_WORDS):
+        dtypes = dict.fromkeys(str(x.dtype) for x in examples if isinstance(x, torch.Tensor))
+        raise CompileError(
+            f"The model fails on the example in PyTorch{f', at {where}' if where else ''}. "
+            f"{cause}\nThe example has {', '.join(dtypes)}. Give it the dtype that the model "
+            "takes, as with .float() or .astype(np.float32)."
+        ) from error
+    message = f"the graph was not compared with the model, which fails on the example. {cause}"
+    return Remark("import", False, message, where or "<unknown>:0")
+
+
+def _stirred(example: Any) -> Any:
+    """An example is often all zeros or all ones, on which different formulas agree."""
+    if not isinstance(example, torch.Tensor) or not example.is_floating_point():
+        return example
+    if example.numel() < 2 or not bool((example == example.flatten()[0]).all()):
+        return example
+    noise = torch.rand(example.shape, generator=torch.Generator().manual_seed(0))
+    return example + noise.to(example.dtype)
+
+
+def _arguments(program: ExportedProgram, leaves: list[Any]) -> Any:
+    assert program.call_spec.in_spec is not None
+    return pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+
+
+def _snapshot(results: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+    """A result may be state, which the next call changes."""
+    tensors = (x for x in inputs if isinstance(x, torch.Tensor))
+    return [x.clone() if isinstance(x, torch.Tensor) else x for x in (*results, *tensors)]
+
+
+def _outcomes(
+    program: ExportedProgram, calls: Sequence[Sequence[Any]], noise: torch.Generator | None
+) -> Iterator[list[Any]]:
+    """The results of each call, and then its inputs as it leaves them."""
+    specs, nodes = program.graph_signature, program.graph.find_nodes(op="placeholder")
+    owners = {owner_of(x).name for node in program.graph.nodes for x in written_by(node)}
+    outputs = [x for x in specs.output_specs if x.kind is not OutputKind.TOKEN]
+    state: dict[Any, Any] = pytree.tree_map(
+        as_plain_tensor, {**program.state_dict, **program.constants}
+    )
+    for spec in (x for x in specs.input_specs if x.target and x.arg.name in owners):
+        state[spec.target] = state[spec.target].clone()
+    for leaves in calls:
+        given = iter(inputs := [as_plain_tensor(own_copy(leaf)) for leaf in leaves])
+        operands = [state[x.target] if x.target else next(given) for x in specs.input_specs]
+        named = {node.name: operand for node, operand in zip(nodes, operands, strict=True)}
+        # A decomposed graph has the casts already.
+        with (
+            nullcontext() if program.dialect == "TRAINING" else torch.autocast("cpu", enabled=False)
+        ):
+            values = _Run(program.graph_module, noise).run(*operands, enable_io_processing=False)
+        pairs = list(zip(outputs, _snapshot(values, []), strict=True))
+        for spec, value in pairs:
+            if spec.kind is OutputKind.USER_INPUT_MUTATION:
+                named[spec.target].copy_(value)
+            elif spec.kind is not OutputKind.USER_OUTPUT:
+                state[spec.target] = value
+        yield _snapshot([x for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT], inputs)
+
+
+class _Run(Interpreter):
+    """With `noise`, each operator rounds differently, and an `empty` tensor holds other numbers."""
+
+    def __init__(self, module: torch.fx.GraphModule, noise: torch.Generator | None) -> None:
+        super().__init__(module)
+        self.extra_traceback, self._noise = False, noise
+
+    def run_node(self, n: Node) -> Any:
+        result = super().run_node(n)
+        if self._noise is None or not isinstance(result, torch.Tensor) or n.op != "call_function":
+            return result
+        if "empty" in name_of(n):
+            return result.copy_(torch.randint(99, result.shape, generator=self._noise))
+        if result.is_floating_point() and owner_of(n) is n and 0 not in result.stride():
+            change = torch.randn(result.shape, generator=self._noise) * (result != result.round())
+            # The operands that a sum cancels are larger than its result.
+            size = result.abs() + result.nan_to_num(0, 0, 0).abs().mean() * ("mm" in name_of(n))
+            result.add_((change * size * torch.finfo(result.dtype).eps).nan_to_num(0, 0, 0))
+        return result
+
+
+def _rounding_errors(
+    program: ExportedProgram, calls: Sequence[Sequence[Any]], exact: Sequence[Any]
+) -> list[float]:
+    """How far rounding alone moves each result. A near tie of an `argmax` moves it without end."""
+    noise, errors = torch.Generator().manual_seed(0), [0.0] * len(exact)
+    for _ in range(_ROUNDINGS_TRIED):
+        with suppress(Exception):
+            *_, rounded = _outcomes(program, calls, noise)
+            errors = list(map(max, errors, map(_error, rounded, exact)))
+    return errors
+
+
+def _tolerance_of(node: Node) -> float:
+    return _TOLERANCES.get(getattr(node.meta.get("val"), "dtype", None), _TOLERANCE)  # pyright: ignore
+
+
+def _error(ours: Any, theirs: Any) -> float:
+    """The largest difference over the largest value."""
+    if not isinstance(ours, torch.Tensor) or not isinstance(theirs, torch.Tensor):
+        if isinstance(ours, float) and isinstance(theirs, float):
+            return _error(torch.tensor(ours), torch.tensor(theirs))
+        return 0 if type(ours) is type(theirs) and ours == theirs else math.inf
+    with torch._C.DisableTorchFunctionSubclass():
+        if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
+            return math.inf
+        differs = (ours != theirs) & ~(ours.isnan() & theirs.isnan())
+        if not theirs.is_floating_point() or not differs.any():
+            return math.inf if differs.any() else 0
+        largest = theirs.nan_to_num(0, 0, 0).abs().max()
+        error = (ours.double() - theirs.double())[differs].abs().max() / largest
+        return float(error.nan_to_num(math.inf, math.inf))

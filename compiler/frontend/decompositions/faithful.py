@@ -1,0 +1,82 @@
+"""Calls that export would record as something else than eager PyTorch runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.fx.experimental import proxy_tensor
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from .table import aten
+
+
+class _AsInEager(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        modes = _get_current_function_mode_stack()
+        recorder = next(x for x in modes if type(x) is proxy_tensor.PreDispatchTorchFunctionMode)
+        self._blocks, self._first = recorder.enter_autocast_nodes, _autocast()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # in a branch or a loop
+            return func(*args, **kwargs)
+        if func == torch.Tensor.data.__get__:  # pyright: ignore[reportAttributeAccessIssue]
+            return args[0].detach()  # export loses a write through .data
+        if func is torch.Tensor.contiguous:
+            return _contiguous(*args, **kwargs)
+        if (dtype := _autocast()) == self._recorded_autocast() or func.__name__ == "__get__":
+            return func(*args, **kwargs)
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            return func(*args, **kwargs)
+
+    def _recorded_autocast(self) -> torch.dtype | None:
+        """Export records `with torch.autocast`, but not `torch.set_autocast_enabled`."""
+        for device, dtype, is_enabled, *_ in (node.args for node in reversed(self._blocks)):
+            if device == "cpu":
+                return dtype if is_enabled else None  # pyright: ignore[reportReturnType]
+        return self._first
+
+
+def _autocast() -> torch.dtype | None:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+
+
+@contextmanager
+def autocast_restored() -> Iterator[None]:
+    """A model may leave it switched."""
+    is_enabled, dtype = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cpu", is_enabled)
+        torch.set_autocast_dtype("cpu", dtype)
+
+
+def _contiguous(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Whether it copies depends on the sizes and the strides, so it is always recorded.
+
+    Its result is another object than its operand, or the graph could not tell the two apart.
+    """
+    mode: Any = proxy_tensor.get_proxy_mode()
+    if mode is not None and (slot := proxy_tensor.get_proxy_slot(tensor, mode.tracer, None)):
+        with proxy_tensor.disable_proxy_modes_tracing():
+            tensor = tensor.detach()
+        proxy_tensor.set_proxy_slot(tensor, mode.tracer, slot)
+    return aten.contiguous.default(tensor, **options)
+
+
+def _rounded(size: Any, digits: int | None = None) -> Any:
+    """PyTorch's own ignores the digits. As in Python, a tie goes to the even multiple."""
+    if digits is None or digits >= 0:
+        return size
+    unit = 10**-digits
+    return (size + unit // 2 - 1 + size // unit % 2) // unit * unit
+
+
+@contextmanager
+def traced_as_in_eager() -> Iterator[None]:
+    with patch.object(torch.SymInt, "__round__", _rounded), autocast_restored(), _AsInEager():
+        yield

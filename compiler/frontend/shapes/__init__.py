@@ -1,0 +1,1 @@
+"""Finds the sizes for which a traced graph is right."""

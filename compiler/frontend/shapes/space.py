@@ -1,0 +1,186 @@
+"""The dynamic sizes of a graph, and what holds at which of their values.
+
+A condition is a SymPy formula in export's symbols. A point gives each named size a value.
+"""
+
+import copy
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import product
+from types import CodeType
+from typing import Any, TypeAlias
+
+import sympy
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from ....dialects.index import Var
+from ..expressions import as_python
+from ..inputs import TensorInput
+from ..sizes import Sizes, as_affine
+
+Condition: TypeAlias = Any
+# In the order of `Space.names`.
+Point: TypeAlias = tuple[int, ...]
+
+# How far above their least values sizes are searched. What fails only in the first half is a
+# condition on small sizes.
+_STEPS = [*range(40), *sorted({round(40 * 1.06**n) for n in range(68)})]
+_SMALL = 1024
+_MOST_SIZES_COMBINED, _MOST_CASES = 4, 400
+# It stands for a size from data, where any will do.
+_TYPICAL_SIZE = 3
+
+
+class _Values(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        if re.fullmatch(r"[a-z]+\d+", name) and name not in SYMPY_INTERP:
+            return _TYPICAL_SIZE
+        raise KeyError(name)
+
+
+@lru_cache(4096)
+def _compiled(formula: Any) -> CodeType:
+    return compile(as_python(formula), "<size>", "eval")
+
+
+def evaluate(formula: Any, values: Mapping[str, Any]) -> Any:
+    return eval(_compiled(formula), dict(SYMPY_INTERP), values)
+
+
+class Space:
+    def __init__(self, sizes: Sizes, inputs: Sequence[TensorInput]) -> None:
+        self._sizes, self.names = sizes, list(sizes.least_wanted)
+        self.least: Point = tuple(sizes.least_wanted.values())
+        self._most = [sizes.ranges[name].most or math.inf for name in self.names]
+        shapes = [x for input in inputs for x in input.node.meta["val"].shape]
+        dynamic = [extent for extent in shapes if not isinstance(extent, int)]
+        self.symbols = {symbol for extent in dynamic for symbol in extent.node.expr.free_symbols}
+        self._fixed: Sequence[Condition] = ()
+        self._values: dict[Point, _Values] = {}
+        self._holds: dict[tuple[Condition, Point], bool] = {}
+        traced: dict[str, int] = {}
+        for extent in dynamic:
+            if (found := as_affine(sizes.of(extent))) is not None and extent.node.hint:
+                size, scale, offset = found
+                traced[size.name] = (extent.node.hint - offset) // scale
+        self.example: Point = tuple(traced.get(x, sizes.ranges[x].least) for x in self.names)
+
+    def around(self, example: Point, fixed: Sequence[Condition]) -> "Space":
+        """The part in which `fixed` holds, for a trace at another point."""
+        part = copy.copy(self)
+        part.example, part._fixed = example, fixed
+        return part
+
+    def values(self, point: Point) -> Mapping[str, Any]:
+        """Those of export's symbols."""
+        if point not in self._values:
+            named = {Var(x, is_size=True): n for x, n in zip(self.names, point, strict=True)}
+            meanings = self._sizes.meanings.items()
+            self._values[point] = _Values({x: int(size.evaluate(named)) for x, size in meanings})
+        return self._values[point]
+
+    def holds(self, condition: Condition, point: Point) -> bool:
+        if (condition, point) not in self._holds:
+            try:
+                self._holds[condition, point] = bool(evaluate(condition, self.values(point)))
+            except (ArithmeticError, ValueError):  # some size has no meaning there
+                self._holds[condition, point] = False
+        return self._holds[condition, point]
+
+    def all_hold(self, conditions: Iterable[Condition], point: Point) -> bool:
+        return all(self.holds(condition, point) for condition in conditions)
+
+    def sizes_in(self, condition: Condition) -> list[int]:
+        """Their positions in a point."""
+        meanings = (self._sizes.meanings[str(symbol)] for symbol in condition.free_symbols)
+        used = {variable.name for meaning in meanings for variable in meaning.variables}
+        return [n for n, name in enumerate(self.names) if name in used]
+
+    def is_about_small_sizes(self, condition: Condition) -> bool:
+        """Unlike `n % 3 != 0` or `n <= 512`, it fails only while all sizes are small."""
+        steps = (tuple(least + step for least in self.least) for step in _STEPS)
+        failing = [n for n, point in enumerate(steps) if not self.holds(condition, point)]
+        is_one_run = bool(failing) and failing[-1] - failing[0] == len(failing) - 1
+        return is_one_run and _STEPS[failing[-1]] < _SMALL
+
+    def counterexamples(self, condition: Condition, given: Sequence[Condition]) -> list[Point]:
+        """Some points at which it fails and `given` holds, the nearest to the example first."""
+        failing = (x for x in self._lines(self.sizes_in(condition)) if not self.holds(condition, x))
+        points = [x for x in dict.fromkeys(failing) if self.all_hold([*self._fixed, *given], x)]
+        return sorted(points, key=self._distance)
+
+    def _lines(self, moving: Sequence[int]) -> Iterator[Point]:
+        """Each size from its least upwards, and all together. The others stay small, or usual."""
+        is_few = len(self.names) <= _MOST_SIZES_COMBINED
+        corners = product(*zip(self.example, self.least, strict=True))
+        starts = list(corners) if is_few else [self.example, self.least]
+        lines = [[n] for n in moving] if 1 < len(moving) <= _MOST_SIZES_COMBINED else []
+        for line in (*lines, moving):
+            for start in dict.fromkeys(self._moved(x, line, 0) for x in starts):
+                yield from (self._moved(start, line, step) for step in _STEPS)
+
+    def _moved(self, start: Point, line: Sequence[int], step: int) -> Point:
+        point = list(start)
+        for n in line:
+            point[n] = int(min(self.least[n] + step, self._most[n]))
+        return tuple(point)
+
+    def _distance(self, point: Point) -> float:
+        return sum(abs(math.log(a / b)) for a, b in zip(point, self.example, strict=True))
+
+    def proves(self, condition: Condition, by_cases: bool = False) -> bool:
+        """Whether it holds at every point from `least` up."""
+        waiting = [{symbol: self._range(symbol) for symbol in condition.free_symbols}]
+        for _ in range(_MOST_CASES if by_cases else 1):
+            ranges = waiting.pop()
+            if (verdict := _verdict(condition, ranges)) is False:
+                return False
+            if verdict is None:
+                if not (halves := _halves(condition, ranges)):
+                    return False
+                waiting += halves
+            if not waiting:
+                return True
+        return False
+
+    def _range(self, symbol: sympy.Symbol) -> ValueRanges[Any]:
+        found = as_affine(self._sizes.meanings[str(symbol)])
+        assert found is not None
+        size, scale, offset = found
+        n = self.names.index(size.name)
+        most = int_oo if self._most[n] == math.inf else scale * self._most[n] + offset
+        return ValueRanges(scale * self.least[n] + offset, most)
+
+    def text(self, condition: Condition) -> str:
+        """With the sizes' own names."""
+
+        def named(symbol: re.Match[str]) -> str:
+            size = self._sizes.meanings[symbol[0]]
+            return str(size) if str(size).isidentifier() else f"({size})"
+
+        return re.sub(r"\bs\d+\b", named, as_python(condition))
+
+
+def _verdict(condition: Condition, ranges: dict[Any, ValueRanges[Any]]) -> bool | None:
+    try:
+        bounds = bound_sympy(condition, ranges)
+    except (ArithmeticError, AssertionError, LookupError, NotImplementedError, AttributeError):
+        return None
+    return bool(bounds.lower) if bounds.is_singleton() else None
+
+
+def _halves(condition: Condition, ranges: dict[Any, ValueRanges[Any]]) -> list[dict[Any, Any]]:
+    """Splits a range that some undecided comparison depends on."""
+    comparisons = sorted(condition.atoms(sympy.Rel), key=lambda x: (len(x.free_symbols), str(x)))
+    undecided = (x for x in comparisons if _verdict(x, ranges) is None)
+    for symbol in (s for x in undecided for s in sorted(x.free_symbols, key=str)):
+        lower, upper = ranges[symbol].lower, ranges[symbol].upper
+        if lower != upper:
+            middle = max(2 * lower - 1, lower) if upper > 2 * lower else (lower + upper) // 2
+            parts = ValueRanges(middle + 1, upper), ValueRanges(lower, middle)
+            return [ranges | {symbol: part} for part in parts]
+    return []

@@ -1,0 +1,1 @@
+"""What a model keeps between calls: copied for tracing, and then carried or refused."""

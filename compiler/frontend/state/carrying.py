@@ -1,0 +1,196 @@
+"""Wraps the traced call of a model, and turns each change to its state into a write to a buffer.
+
+Export follows only the buffers of the outermost module, and drops all other changes without a word.
+So a first trace finds the tensors that change, wherever the model keeps them, and the next trace
+has a buffer for each. Any other change must be one that no later call depends on.
+"""
+
+import re
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+from torch.nn.modules.module import _global_buffer_registration_hooks as _registration_hooks
+from torch.utils import _pytree as pytree
+
+from ....errors import CompileError
+from ....runtime.arrays import has_own_operators
+from ..decompositions import traced_as_in_eager
+from ..decompositions.subclasses import stand_in, subclasses_followed, without_stand_ins
+from .changes import changed_paths, outermost, random_state, summarise
+from .later_calls import LaterCalls, refusal
+from .outside import Outside
+from .recording import Recording
+from .slots import Slot, slots_of
+from .tensors import fits, overlap, place_of
+
+SHARES_MEMORY = (
+    "The model writes to a tensor that shares memory with another of its own.\n"
+    "Give each its own memory, with .clone()."
+)
+
+
+@dataclass(frozen=True)
+class State:
+    """What the traces so far have found out about a model's state, by its paths."""
+
+    assigned: frozenset[str] = frozenset()
+    """The tensors outside of buffers that a call replaces."""
+    written: frozenset[str] = frozenset()
+    """The tensors outside of buffers that a call changes in place."""
+    harmless: frozenset[str] | None = None
+    """The other changes, once it is proved that no later call depends on them."""
+    buffers: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The path for each buffer that was added."""
+
+
+class TraceAgain(BaseException):
+    """Ends a trace that has found out more. No `except Exception` on the way may stop it."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+
+
+class CarriedState:
+    """Takes over the calls of `model`, which is a copy."""
+
+    def __init__(self, model: torch.nn.Module, outside: Outside, state: State) -> None:
+        self._model, self._outside, self._forward = model, outside, model._call_impl
+        self.state = replace(state, buffers=self._add_buffers(state))
+        self._names = {id(slot.value): x for x, slot in self._slots().items() if slot.is_registered}
+        self._subclassed = {
+            path: slot.value
+            for path, slot in self._slots().items()
+            if slot.is_registered and has_own_operators(type(slot.value))
+        }
+        self._hooks_before_export, self._is_running = set(_registration_hooks), False
+        vars(model).update(_call_impl=self._traced_call, _compiled_call_impl=None)
+
+    def _slots(self) -> dict[str, Slot]:
+        return slots_of(self._model, self._outside.shared)
+
+    def _add_buffers(self, state: State) -> dict[str, str]:
+        """The slots of one tensor share a buffer, unless a call assigns to them."""
+        slots, buffers, clones = self._slots(), dict[str, str](), dict[Hashable, torch.Tensor]()
+        for path in sorted(state.assigned | state.written):
+            key = path if path in state.assigned else id(slots[path].value)
+            if key not in clones:
+                name = re.sub(r"\W+", "_", path).strip("_")
+                while hasattr(self._model, name):
+                    name += "_"
+                self._model._buffers[name] = clones[key] = slots[path].value.detach().clone()
+                buffers[name] = path
+            slots[path].put(clones[key])
+        return buffers
+
+    def _traced_call(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_running:  # the model calls itself
+            return self._forward(*args, **kwargs)
+        self._is_running = True
+        for exports_own in set(_registration_hooks) - self._hooks_before_export:
+            del _registration_hooks[exports_own]
+        slots = self._slots()
+        for path, real in self._subclassed.items():
+            own = stand_in(slots[path].value, type(real))
+            vars(own).update(vars(real))
+            slots[path].put(own)
+        for slot in slots.values():  # export has replaced only the registered names of a tensor
+            if id(slot.value) in self._names:
+                slot.put(slots[self._names[id(slot.value)]].get())
+        try:
+            return self._first_call((args, kwargs))
+        finally:
+            for slot in (x for x in slots.values() if x.is_registered):
+                slot.put(slot.value)  # export expects to find its own tensors there
+
+    def _first_call(self, arguments: Any) -> Any:
+        recording, before, outside = Recording(), self._slots(), self._outside.slots()
+        summaries, elsewhere = _summarise(before), _summarise(outside)
+        drawn, inputs = random_state(), pytree.tree_leaves(arguments)
+        old_inputs = [place_of(x) for x in inputs if isinstance(x, torch.Tensor)]
+        later_calls = LaterCalls(recording, self._call, self._slots, arguments)
+        result = self._call(arguments)
+        new_inputs = [place_of(x) for x in inputs if isinstance(x, torch.Tensor)]
+        if [x[:1] for x in new_inputs] != [x[:1] for x in old_inputs]:
+            raise ValueError("an assignment to the .data of an input cannot be followed; use copy_")
+
+        after = self._slots()
+        changed = changed_paths(summaries, _summarise(after))
+        replaced = {
+            x
+            for x in changed
+            if x in before and x in after and fits(before[x].value, after[x].value)
+        }
+        if lost := [x for x in replaced if before[x].value is after[x].value]:
+            raise CompileError(
+                f"The model assigns to {lost[0]}.data, which would not carry over to the next "
+                "call.\nAssign to the tensor itself, or use copy_."
+            )
+        read = recording.constants_read(result)
+        is_read = any(id(before[x].value) in read or is_fake(before[x].value) for x in replaced)
+        written = self._paths_of(recording.constants_written(), before, outside)
+        if is_read or not written <= self.state.written:
+            assigned = self.state.assigned | (replaced if is_read else set())
+            raise TraceAgain(State(assigned, self.state.written | written))
+
+        others = [x for x in changed if x not in replaced]
+        others += changed_paths(elsewhere, _summarise(self._outside.slots()))
+        others += ["a random generator"] * (random_state() != drawn)
+        if others and self.state.harmless is None:
+            later_calls.require_same(result, others)
+            raise TraceAgain(replace(self.state, harmless=frozenset(outermost(changed))))
+        if self.state.harmless is None:
+            self.state = replace(self.state, harmless=frozenset(replaced))
+        return result
+
+    def _call(self, arguments: Any) -> Any:
+        """Calls the model, and then copies what it has assigned into the buffers."""
+        before = self._slots()
+        with traced_as_in_eager(), subclasses_followed() if self._subclassed else nullcontext():
+            result = self._forward(*arguments[0], **arguments[1])
+        result = without_stand_ins(result) if self._subclassed else result
+        after = self._slots()
+        carried = (x for x in before if before[x].is_registered or x in self.state.assigned)
+        pairs = [(before[x], after[x]) for x in carried if x in after]
+        pairs = [
+            (old, new)
+            for old, new in pairs
+            if new.value is not old.value and fits(old.value, new.value)
+        ]
+        moved = [(old, new) for old, new in pairs if place_of(new.value) != place_of(old.value)]
+        overwritten = {place_of(old.value)[0] for old, _ in moved}
+
+        def kept(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.clone() if place_of(tensor)[0] in overwritten else tensor
+
+        values = [kept(without_stand_ins(new.value)) for _, new in moved]
+        result = pytree.tree_map_only(torch.Tensor, kept, result) if moved else result
+        for (old, _), value in zip(moved, values, strict=True):
+            without_stand_ins(old.value).copy_(value)
+        for old, new in pairs:
+            new.put(old.value)
+        return result
+
+    def _paths_of(
+        self, written: Iterable[torch.Tensor], own: Mapping[str, Slot], outside: Mapping[str, Slot]
+    ) -> frozenset[str]:
+        paths: set[str] = set()
+        for tensor in {id(tensor): tensor for tensor in written}.values():
+            if foreign := _overlapping(tensor, outside):
+                raise refusal(foreign)
+            if len({id(own[path].value) for path in _overlapping(tensor, own)}) > 1:
+                raise CompileError(SHARES_MEMORY)
+            paths.update(_overlapping(tensor, own))
+        return frozenset(paths)
+
+
+def _overlapping(tensor: torch.Tensor, slots: Mapping[str, Slot]) -> list[str]:
+    others = {x: slot.value for x, slot in slots.items() if isinstance(slot.value, torch.Tensor)}
+    return [path for path, other in others.items() if overlap(tensor, other)]
+
+
+def _summarise(slots: Mapping[str, Slot]) -> dict[str, Hashable]:
+    return summarise(slots, place_of)

@@ -1,0 +1,144 @@
+"""A size is served only by a graph that holds for it, whatever the example's data."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Model, assert_equal_to_rounding, assert_matches, assert_stages_parse_back
+from torch import nn
+
+import stepwell
+from stepwell import InputError
+
+r = torch.randn
+BATCH, BOTH = [{0: "batch"}], [{0: "batch", 1: "seq"}]
+
+
+def has_variants(compiled):
+    return "graph.if" in compiled.stages["import"]
+
+
+def centred(x):
+    return x - x.mean(0) if x.shape[0] > 1 else x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * 2 if x.shape[0] == 1 else x * 3,
+        lambda x: centred(x).masked_fill(torch.arange(3) == 0, -1e9)[:, 1:],
+        lambda x: centred(x).argmax(1),
+        lambda x: x * 2 if x.shape[0] // 4 != 1 else x * 3,
+        lambda x: x.amax(0) if x.shape[0] > 16 else x.mean(0),
+        lambda x: x + 1 if x.shape[0] > 9 else x + 2 if x.shape[0] > 3 else centred(x),
+        lambda x: x * (x.shape[0] - 1 or 7),
+    ],
+)
+def test_a_branch_at_small_sizes_is_compiled_too(function):
+    compiled = stepwell.compile(function, torch.zeros(20, 3), None, BATCH)
+    assert has_variants(compiled)
+    assert "graph.require" not in compiled.stages["import"]
+    for batch in (1, 2, 3, 4, 7, 8, 10, 16, 17, 50):
+        assert_matches(compiled, function, r(batch, 3))
+
+
+def test_ids_that_are_all_alike_hide_no_branch():
+    table = nn.Embedding(50, 8)
+
+    def pool(ids):
+        return table(ids).amax(1) if ids.shape[1] > 16 else table(ids).mean(1)
+
+    compiled = stepwell.compile(pool, torch.ones(2, 32, dtype=torch.long), None, BOTH)
+    for shape in ((2, 8), (1, 1), (1, 17)):
+        assert_matches(compiled, pool, torch.randint(50, shape))
+
+
+def test_decoding_and_prefill_share_their_state(tmp_path):
+    def body(m, x):
+        window = torch.cat([m.past, x], 2) if x.shape[2] == 1 else F.pad(x, (3, 0))
+        m.past.copy_(window[:, :, -3:])
+        return m.conv(window)
+
+    model = Model(body, conv=nn.Conv1d(8, 8, 4, groups=8), past=torch.zeros(1, 8, 3))
+    compiled = stepwell.compile(model, r(1, 8, 6), None, [({2: "seq"},)])
+    assert_stages_parse_back(compiled)
+    assert compiled.verify(r(1, 8, 1))
+    compiled.save(tmp_path / "f.stepwell")
+    for function in (compiled, stepwell.load(tmp_path / "f.stepwell")):
+        eager = copy.deepcopy(model).requires_grad_(False)
+        for x in (r(1, 8, n) for n in (6, 1, 1, 2, 1)):
+            assert_equal_to_rounding(function(x), eager(x))
+
+
+def test_only_one_path_may_write_to_an_input():
+    def function(x):
+        return x.mul_(2) + 1 if x.shape[0] == 1 else x + 1
+
+    compiled = stepwell.compile(function, r(4), None, BATCH)
+    for x in (r(1), r(3)):
+        ours = x.clone()
+        assert_equal_to_rounding((compiled(ours), ours), (function(x), x))
+
+
+def test_a_branch_that_changes_nothing_costs_nothing():
+    def attend(x):
+        mask = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril()
+        is_causal = x.shape[1] > 1 and mask is None
+        return F.scaled_dot_product_attention(x, x, x, mask, is_causal=bool(is_causal))[:, :]
+
+    compiled = stepwell.compile(attend, r(2, 5, 4), None, BOTH)
+    assert not has_variants(compiled)
+    assert "graph.require" not in compiled.stages["import"]
+    assert_matches(compiled, attend, r(1, 1, 4))
+
+
+def test_a_branch_inside_a_small_size_is_found():
+    def function(x):
+        return x * 5 if x.shape[0] == 1 and x.shape[1] > 100 else x * 2
+
+    compiled = stepwell.compile(function, r(4, 9), None, BOTH)
+    for shape in ((1, 1), (1, 100), (2, 101)):
+        assert_matches(compiled, function, r(shape))
+    with pytest.raises(InputError, match=r"test_small_sizes.py:\d+ needs .*seq <= 100"):
+        compiled(r(1, 101))
+
+
+def test_a_branch_with_another_kind_of_result_is_refused():
+    compiled = stepwell.compile(lambda x: x[0] if x.shape[0] == 1 else x * 2, r(4, 3), None, BATCH)
+    assert '"batch" cannot be 1: the model then returns other shapes' in str(compiled.remarks[0])
+    with pytest.raises(InputError, match="compiled for 2 or more"):
+        compiled(r(1, 3))
+
+
+def test_a_path_may_not_read_what_only_another_stores():
+    def body(m, x):
+        if x.shape[0] == 1:
+            return x + m.last
+        m.last = x[-1]
+        return x * 1
+
+    model = Model(body)
+    model.last = r(3)
+    with pytest.raises(InputError, match="compiled for 2 or more"):
+        stepwell.compile(model, r(4, 3), None, [tuple(BATCH)])(r(1, 3))
+
+
+def test_a_slice_that_two_small_sizes_cut_short_together():
+    def function(x):
+        return x.flatten()[:3] * 2
+
+    compiled = stepwell.compile(function, r(4, 5), None, BOTH)
+    for shape in ((1, 3), (3, 1), (2, 2)):
+        assert_matches(compiled, function, r(shape))
+    for shape in ((1, 2), (2, 1), (1, 1)):
+        with pytest.raises(InputError, match="needs"):
+            compiled(r(shape))
+
+
+def test_a_branch_inside_a_cond_is_found():
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda x: centred(x) * 2, torch.sin, [x])
+
+    compiled = stepwell.compile(function, torch.zeros(4, 3), None, BATCH)
+    assert_matches(compiled, function, torch.rand(1, 3))
