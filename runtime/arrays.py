@@ -113,8 +113,8 @@ def _from_tensor(value: Any, input: Input) -> np.ndarray:
     kind = type(value)
     if kind is not torch.Tensor and has_own_operators(kind) and kind.__name__ != input.subclass:
         raise InputError(
-            f"{input.name} is a {kind.__name__}, whose __torch_function__ may change what the model "
-            f"computes.\nCompile with such an example, or pass .as_subclass(torch.Tensor)."
+            f"{input.name} is a {kind.__name__}, whose __torch_function__ may change the result.\n"
+            "Compile with such an example, or pass .as_subclass(torch.Tensor)."
         )
     try:
         return from_torch(value)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, uninteresting_files
 from torch.fx.proxy import TracerBase
 
 from ...dialects.source import Source
@@ -44,9 +44,16 @@ def _inside_the_model(frames: Iterable[traceback.FrameSummary]) -> list[tracebac
     return inside
 
 
+@cache
+def _called_back_files() -> list[str]:
+    return [str(x) for x in Path(_FRONTEND).rglob("*.py") if str(x).startswith(_CALLED_BACK)]
+
+
 @contextmanager
 def full_stack_traces() -> Iterator[None]:
     """Export records only frames called `forward`, which loses functions and helpers."""
+    # PyTorch blames a fixed size on the innermost frame outside of these.
+    uninteresting_files().update(_called_back_files())
     original = TracerBase._filter_traceback_frames
 
     def keep(

@@ -60,12 +60,14 @@ class CarriedState:
     def __init__(self, model: torch.nn.Module, outside: Outside, state: State) -> None:
         self._model, self._outside, self._forward = model, outside, model._call_impl
         self.state = replace(state, buffers=self._add_buffers(state))
-        self._names = {id(slot.value): x for x, slot in self._slots().items() if slot.is_registered}
-        self._subclassed = {
-            path: slot.value
-            for path, slot in self._slots().items()
-            if slot.is_registered and has_own_operators(type(slot.value))
+        tables = {
+            id(x) for module in model.modules() for x in (module._buffers, module._parameters)
         }
+        slots = self._slots().items()
+        own = {x: slot.value for x, slot in slots if id(slot.holder) in tables}
+        self._registered = {x: tensor for x, tensor in own.items() if tensor is not None}
+        """The real parameters and buffers, which export replaces with its own."""
+        self._subclassed = {x: real for x, real in own.items() if has_own_operators(type(real))}
         self._hooks_before_export, self._is_running = set(_registration_hooks), False
         vars(model).update(_call_impl=self._traced_call, _compiled_call_impl=None)
 
@@ -97,13 +99,14 @@ class CarriedState:
             own = stand_in(slots[path].value, type(real))
             vars(own).update(vars(real))
             slots[path].put(own)
+        names = {id(real): path for path, real in self._registered.items()}
         for slot in slots.values():  # export has replaced only the registered names of a tensor
-            if id(slot.value) in self._names:
-                slot.put(slots[self._names[id(slot.value)]].get())
+            if id(slot.value) in names:
+                slot.put(slots[names[id(slot.value)]].get())
         try:
             return self._first_call((args, kwargs))
         finally:
-            for slot in (x for x in slots.values() if x.is_registered):
+            for slot in (slots[path] for path in self._registered):
                 slot.put(slot.value)  # export expects to find its own tensors there
 
     def _first_call(self, arguments: Any) -> Any:
@@ -153,7 +156,7 @@ class CarriedState:
             result = self._forward(*arguments[0], **arguments[1])
         result = without_stand_ins(result) if self._subclassed else result
         after = self._slots()
-        carried = (x for x in before if before[x].is_registered or x in self.state.assigned)
+        carried = (x for x in (*self._registered, *sorted(self.state.assigned)) if x in before)
         pairs = [(before[x], after[x]) for x in carried if x in after]
         pairs = [
             (old, new)

@@ -28,8 +28,6 @@ class Slot:
     is_item: bool = True
     parent: "Slot | None" = None
     """The slot that holds the holder."""
-    is_registered: bool = False
-    """Whether it is a module's parameter or buffer."""
 
     def put(self, value: Any) -> None:
         if not self.is_item:
@@ -115,7 +113,7 @@ def _attributes(holder: Any) -> Iterator[tuple[str, Slot]]:
     for name, value in list(table.items()):
         if isinstance(holder, torch.nn.Module) and name in _TABLES:
             for key, inner in list(value.items()):
-                yield f".{key}", Slot(value, key, inner, is_registered=name != "_modules")
+                yield f".{key}", Slot(value, key, inner)
         else:
             yield f".{name}", Slot(table, name, value)
 
