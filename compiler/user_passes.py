@@ -20,6 +20,7 @@ from .pipeline import PIPELINE, Step
 from .wellformed import Malformed, check_module, check_weights
 
 _LONGEST_NAME = 60
+_BUILT_IN_NAMES = frozenset(["import", "llvm", "asm", *(step.name for step in PIPELINE)])
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class _UserStep(Step):
         return self.label
 
     def apply(self, compilation: Compilation, module: ModuleOp) -> None:
+        if getattr(self.run, "name", None) in _BUILT_IN_NAMES:
+            why = f"xDSL's {self.run.name} is the stage {self.name}, since Stepwell has that name"
+            compilation.remark(self.name, module, True, why)
         interface, feeders = _interface_of(module), _locations_of_operands(module)
         try:
             self.run.apply(compilation, module)
@@ -54,7 +58,7 @@ class _UserStep(Step):
 
 
 def user_steps(passes: Iterable[object]) -> list[Step]:
-    taken, steps = {"import", "llvm", "asm", *(step.name for step in PIPELINE)}, list[Step]()
+    taken, steps = set(_BUILT_IN_NAMES), list[Step]()
     for run in passes:
         if not isinstance(run, ModulePass):
             hint = (
@@ -67,6 +71,12 @@ def user_steps(passes: Iterable[object]) -> list[Step]:
         name = re.sub(r"[^\w.-]+", "-", str(getattr(run, "name", type(run).__name__)))[
             :_LONGEST_NAME
         ]
+        # Whoever passes one of xDSL's, such as its `cse`, has not chosen the name.
+        if name in _BUILT_IN_NAMES and not type(run).__module__.startswith("xdsl."):
+            raise CompileError(
+                f"The pass {type(run).__name__} is named {name!r}, as is a built-in stage.\n"
+                "Give it another name. To replace an optional pass, also list that in `disable`."
+            )
         label = next(
             x for x in (f"{name}-{n}" if n > 1 else name for n in count(1)) if x not in taken
         )

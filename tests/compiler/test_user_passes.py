@@ -19,6 +19,7 @@ def test_a_plain_xdsl_pass_runs_first_and_its_ops_get_their_lines(tmp_path):
     passes = [clamp, CommonSubexpressionElimination(), Edit("graph.func", lambda *_: None)]
     compiled = check(*net(), passes=passes, dump=tmp_path)
     assert list(compiled.stages)[:5] == ["import", "edit", "cse-2", "edit-2", "remove-aliases"]
+    assert "xDSL's cse is the stage cse-2" in compiled.remarks[0].message
     assert (tmp_path / "01-edit.mlir").read_text() == compiled.stages["edit"]
     assert_every_op_has_a_source(compiled)
     ops = parse_listing(compiled._record.stages["edit"].listing).walk()
@@ -48,6 +49,13 @@ def test_a_rewrite_reads_and_adds_weights():
     for layer in (model.head, *(block.fc for block in model.blocks)):
         torch.nn.init.zeros_(layer.bias)
     assert_matches(compiled, model, x)
+
+
+@pytest.mark.parametrize("name", ["cse", "fold-batch-norm", "fold batch norm", "import", "asm"])
+def test_a_pass_with_the_name_of_a_stage_is_refused(name):
+    mine = type("Mine", (RewritePass,), {"name": name, "REWRITES": ()})
+    with pytest.raises(stepwell.CompileError, match=r"Mine is named .*\nGive it another name"):
+        stepwell.compile(torch.relu, torch.ones(3), passes=[mine()])
 
 
 def retyped(make, dtype, *shape):
