@@ -23,6 +23,10 @@
 @workers = internal global [256 x %Worker] zeroinitializer, align 128  ; 0 is the caller
 @job = internal global %Job zeroinitializer, align 128
 @busy = internal global i64 0, align 128
+@refused = internal global i64 0  ; the millisecond in which the system last refused a thread
+; Two sets of cores. A worker that would inherit the first gets the second.
+@bound = internal global [16 x i64] zeroinitializer
+@unbound = internal global [16 x i64] zeroinitializer
 
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i32 @pthread_attr_init(ptr)
@@ -34,7 +38,15 @@ declare i32 @pthread_mutex_unlock(ptr)
 declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_signal(ptr)
+declare i32 @pthread_sigmask(i32, ptr, ptr)
+declare i32 @sigfillset(ptr)
+declare i32 @sigdelset(ptr, i32)
 declare i32 @sched_yield()
+declare i32 @gettimeofday(ptr, ptr)
+declare i32 @memcmp(ptr, ptr, i64)
+; Only Linux has these.
+declare extern_weak i32 @pthread_getaffinity_np(ptr, i64, ptr)
+declare extern_weak i32 @pthread_setaffinity_np(ptr, i64, ptr)
 
 ; `call` holds a function, the top of a stack or null, and then the function's frame. Kernels need
 ; more stack than some threads have, and the caller's mode may trap or round another way.
@@ -143,6 +155,13 @@ define void @stepwell_forget_workers() nounwind {
   ret void
 }
 
+; OpenMP binds the thread that starts the workers to one core, and they would all inherit that.
+define void @stepwell_unbind(ptr %bound, ptr %unbound) nounwind {
+  call void @llvm.memcpy.p0.p0.i64(ptr @unbound, ptr %unbound, i64 128, i1 false)
+  call void @llvm.memcpy.p0.p0.i64(ptr @bound, ptr %bound, i64 128, i1 false)
+  ret void
+}
+
 ; Runs tasks until none is left, from this thread's range first. It claims half of what is left in
 ; a range: long lots let a kernel reuse its cache, and the short ones at the end even out the load.
 define internal void @work(i64 %self) nounwind {
@@ -193,8 +212,6 @@ done:
 ; Offers the job to a worker, which is started or woken if need be.
 define internal void @offer(i64 %index) nounwind {
 entry:
-  %attributes = alloca [32 x i64]
-  %thread = alloca ptr
   %state = getelementptr %Worker, ptr @workers, i64 %index, i32 0
   %asleep.at = getelementptr %Worker, ptr @workers, i64 %index, i32 5
   %started.at = getelementptr %Worker, ptr @workers, i64 %index, i32 6
@@ -205,15 +222,8 @@ entry:
   %new = icmp eq i64 %started, 0
   br i1 %new, label %start, label %look
 
-start:  ; if the system refuses the thread, the others do its share
-  store i64 1, ptr %started.at
-  call i32 @pthread_mutex_init(ptr %mutex, ptr null)
-  call i32 @pthread_cond_init(ptr %condition, ptr null)
-  call i32 @pthread_attr_init(ptr %attributes)
-  call i32 @pthread_attr_setstacksize(ptr %attributes, i64 8388608)  ; kernels keep up to 2 MB there
-  %argument = inttoptr i64 %index to ptr
-  call i32 @pthread_create(ptr %thread, ptr %attributes, ptr @serve, ptr %argument)
-  call i32 @pthread_attr_destroy(ptr %attributes)
+start:
+  call void @start(i64 %index)
   ret void
 
 look:
@@ -225,6 +235,102 @@ wake:
   call i32 @pthread_mutex_lock(ptr %mutex)
   call i32 @pthread_cond_signal(ptr %condition)
   call i32 @pthread_mutex_unlock(ptr %mutex)
+  br label %done
+
+done:
+  ret void
+}
+
+; If the system refuses the thread, the others do its share. Being refused takes as long as a small
+; kernel, so the next try waits for the next millisecond.
+define internal void @start(i64 %index) nounwind {
+entry:
+  %time = alloca { i64, i32 }
+  %attributes = alloca [32 x i64]
+  %blocked = alloca [16 x i64]
+  %callers = alloca [16 x i64]
+  %thread.at = alloca ptr
+  call i32 @gettimeofday(ptr %time, ptr null)
+  %clock = load { i64, i32 }, ptr %time
+  %seconds = extractvalue { i64, i32 } %clock, 0
+  %micros = extractvalue { i64, i32 } %clock, 1
+  %millis = udiv i32 %micros, 1000
+  %part = zext i32 %millis to i64
+  %whole = mul i64 %seconds, 1000
+  %now = add i64 %whole, %part
+  %refused = load i64, ptr @refused
+  %early = icmp eq i64 %now, %refused
+  br i1 %early, label %done, label %create
+
+create:
+  %mutex = getelementptr %Worker, ptr @workers, i64 %index, i32 8
+  %condition = getelementptr %Worker, ptr @workers, i64 %index, i32 9
+  call i32 @pthread_mutex_init(ptr %mutex, ptr null)
+  call i32 @pthread_cond_init(ptr %condition, ptr null)
+  call i32 @pthread_attr_init(ptr %attributes)
+  call i32 @pthread_attr_setstacksize(ptr %attributes, i64 8388608)  ; kernels keep up to 2 MB there
+  ; The worker inherits this mask, so signals go to the program's own threads. Those for a fault
+  ; stay open, or a crash would bypass the handler that reports it.
+  call i32 @sigfillset(ptr %blocked)
+  call i32 @sigdelset(ptr %blocked, i32 4)  ; SIGILL
+  call i32 @sigdelset(ptr %blocked, i32 7)  ; SIGBUS
+  call i32 @sigdelset(ptr %blocked, i32 8)  ; SIGFPE
+  call i32 @sigdelset(ptr %blocked, i32 11)  ; SIGSEGV
+  call void @set_signal_mask(ptr %blocked, ptr %callers)
+  %argument = inttoptr i64 %index to ptr
+  %error = call i32 @pthread_create(ptr %thread.at, ptr %attributes, ptr @serve, ptr %argument)
+  call void @set_signal_mask(ptr %callers, ptr null)
+  call i32 @pthread_attr_destroy(ptr %attributes)
+  %created = icmp eq i32 %error, 0
+  br i1 %created, label %started, label %failed
+
+started:
+  %started.at = getelementptr %Worker, ptr @workers, i64 %index, i32 6
+  store i64 1, ptr %started.at
+  %thread = load ptr, ptr %thread.at
+  call void @unbind(ptr %thread)
+  br label %done
+
+failed:
+  store i64 %now, ptr @refused
+  br label %done
+
+done:
+  ret void
+}
+
+; SIG_SETMASK is 3 on macOS. Linux refuses that number, and has it as 2.
+define internal void @set_signal_mask(ptr %new, ptr %old) nounwind {
+entry:
+  %error = call i32 @pthread_sigmask(i32 3, ptr %new, ptr %old)
+  %set = icmp eq i32 %error, 0
+  br i1 %set, label %done, label %linux
+
+linux:
+  call i32 @pthread_sigmask(i32 2, ptr %new, ptr %old)
+  br label %done
+
+done:
+  ret void
+}
+
+define internal void @unbind(ptr %thread) nounwind {
+entry:
+  %inherited = alloca [16 x i64]
+  %can.get = icmp ne ptr @pthread_getaffinity_np, null
+  %can.set = icmp ne ptr @pthread_setaffinity_np, null
+  %can = and i1 %can.get, %can.set
+  br i1 %can, label %compare, label %done
+
+compare:
+  %error = call i32 @pthread_getaffinity_np(ptr %thread, i64 128, ptr %inherited)
+  %difference = call i32 @memcmp(ptr %inherited, ptr @bound, i64 128)
+  %either = or i32 %error, %difference
+  %is.bound = icmp eq i32 %either, 0
+  br i1 %is.bound, label %widen, label %done
+
+widen:
+  call i32 @pthread_setaffinity_np(ptr %thread, i64 128, ptr @unbound)
   br label %done
 
 done:

@@ -10,13 +10,15 @@ import llvmlite.binding as llvm
 
 from ..errors import Error
 from . import jit
+from .affinity import openmp_binding
 from .forks import LINKING
 
-ENTRIES = "stepwell_enter", "stepwell_parallel", "stepwell_forget_workers"
+ENTRIES = "stepwell_enter", "stepwell_parallel", "stepwell_forget_workers", "stepwell_unbind"
+_MASK_BYTES = 128
 _loaded: list[llvm.ResourceTracker] = []
 
 
-def entries(code: bytes, version: int) -> llvm.ResourceTracker:
+def entries(code: bytes = b"", version: int | None = None) -> llvm.ResourceTracker:
     """The addresses of `ENTRIES`. No thread starts until a kernel needs it.
 
     `code` is some version of pool.ll, compiled. If it is this one, that saves 25 ms.
@@ -30,6 +32,17 @@ def entries(code: bytes, version: int) -> llvm.ResourceTracker:
             os.register_at_fork(after_in_child=forget)
             _loaded.append(pool)
         return _loaded[0]
+
+
+def undo_openmp_binding() -> None:
+    """Lets the workers that start from now on use all of OpenMP's places, not just the first."""
+    if binding := openmp_binding():
+        masks = (
+            sum(1 << core for core in cores if core < 8 * _MASK_BYTES)
+            for cores in (binding.first_place, binding.all_places)
+        )
+        unbind = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
+        unbind(_loaded[0]["stepwell_unbind"])(*(x.to_bytes(_MASK_BYTES, "little") for x in masks))
 
 
 def version_of(source: str) -> int:

@@ -1,19 +1,18 @@
 """How much of the machine this process may use."""
 
 import math
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+
+from .affinity import allowed_cores
 
 _ROOT = Path("/")
 
 
 def usable_cores() -> int:
     """The cores in this process's affinity mask, or fewer if a cgroup's quota allows fewer."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return max(1, math.ceil(min([cores, *cpu_quotas(_ROOT)])))
+    return max(1, math.ceil(min([len(allowed_cores()), *cpu_quotas(_ROOT)])))
 
 
 def cpu_quotas(root: Path) -> list[float]:
