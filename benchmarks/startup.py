@@ -21,7 +21,7 @@ from stepwell.runtime.quotas import usable_cores
 
 _INPUTS = "import numpy as np; inputs = list(np.load('inputs.npz').values())\n"
 _STEPWELL = """import stepwell
-stepwell.load("model.stepwell", threads={threads}, verify={verify})(*inputs)"""
+stepwell.load("model.stepwell", threads={threads}, {options})(*inputs)"""
 _ONNXRUNTIME = """import onnxruntime as ort
 ort.disable_telemetry_events()
 options = ort.SessionOptions()
@@ -35,8 +35,11 @@ def scripts(threads: int) -> dict[str, str]:
     as_it_is = "options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL"
     return {
         "NumPy alone": "",
-        "stepwell": _STEPWELL.format(threads=threads, verify=True),
-        "stepwell, verify=False": _STEPWELL.format(threads=threads, verify=False),
+        "stepwell": _STEPWELL.format(threads=threads, options=""),
+        "stepwell, mmap=True": _STEPWELL.format(threads=threads, options="mmap=True"),
+        "stepwell, also verify=False": _STEPWELL.format(
+            threads=threads, options="mmap=True, verify=False"
+        ),
         "onnxruntime": _ONNXRUNTIME.format(threads=threads, setting="", file="model.onnx"),
         "onnxruntime, optimised ahead": _ONNXRUNTIME.format(
             threads=threads, setting=as_it_is, file="optimised.onnx"

@@ -39,7 +39,7 @@ class CompiledFunction(Function):
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time each kernel on these arguments. The first profile builds a copy of the code."""
         inputs = self._accepted(args, kwargs)
-        return self._profiler.profile(inputs, self._state.copy())
+        return self._profiler.profile(inputs, self._present_state())
 
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
         """Run the program after each pass, and name the first that parts from eager PyTorch."""

@@ -56,7 +56,7 @@ def main() -> None:
     tokenizer = (Tokenizer.from_file if is_file else Tokenizer.from_pretrained)(options.tokenizer)
     tokenizer.enable_truncation(MOST_TOKENS)
     tokenizer.enable_padding()
-    model = stepwell.load(options.model, threads=1)
+    model = stepwell.load(options.model, threads=1, mmap=True)
 
     ray.init(ignore_reinit_error=True)
     actors = options.actors or int(ray.cluster_resources()["CPU"])

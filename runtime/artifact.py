@@ -24,8 +24,9 @@ def save(program: Program, path: str | os.PathLike[str]) -> container.Placement:
         return container.write(file, *parts)
 
 
-def open_file(path: str | os.PathLike[str], verify: bool) -> Program:
-    parts = container.read(container.mapped(path), str(path), () if verify else [WEIGHTS])
+def open_file(path: str | os.PathLike[str], verify: bool, mmap: bool) -> Program:
+    data = container.mapped(path) if mmap else container.copied(path)
+    parts = container.read(data, str(path), () if verify else [WEIGHTS])
     with container.understanding(str(path)):
         return put_together(*parts)
 

@@ -17,7 +17,8 @@ import numpy as np
 
 from ..errors import ArtifactError
 from .checksum import crc32
-from .memory import CACHE_LINE, HUGE_PAGE, PAGE
+from .chunks import map_chunks
+from .memory import CACHE_LINE, HUGE_PAGE, PAGE, allocate, require_room
 
 MAGIC, VERSION = b"STEPWELL", 1
 # The magic, the version, the header's length, the file's length and the header's checksum.
@@ -81,21 +82,57 @@ def _alignment(size: int) -> int:
     return HUGE_PAGE if size >= 8 * HUGE_PAGE else PAGE if size >= PAGE else CACHE_LINE
 
 
+def copied(path: str | os.PathLike[str]) -> np.ndarray:
+    """The bytes of a file in this process's own memory, where no write to it reaches them."""
+    with _opened(path) as (descriptor, size):
+        prefix = os.pread(descriptor, _PREFIX_BYTES, 0)
+        _check_prefix(prefix, size, str(path))  # before a foreign file takes any memory
+        try:
+            require_room(size)
+            data = allocate(size)
+        except MemoryError as error:
+            raise ArtifactError(
+                f"There is not enough memory to read {path}: {error}.\n"
+                "Give the process more memory, or load the file with mmap=True."
+            ) from None
+        is_whole = all(map_chunks(lambda x: _fill(data[x], descriptor, x.start), size))
+        if not is_whole or os.pread(descriptor, _PREFIX_BYTES, 0) != prefix:
+            raise ArtifactError(
+                f"{path} was overwritten while it was read.\nLoad it when it is complete."
+            )
+    data.flags.writeable = False
+    return data
+
+
+def _fill(target: np.ndarray, descriptor: int, offset: int) -> bool:
+    """Whether the file had enough bytes. One read gives at most 2 GB."""
+    while len(target) and (count := os.preadv(descriptor, [target.data], offset)):
+        target, offset = target[count:], offset + count
+    return not len(target)
+
+
 def mapped(path: str | os.PathLike[str]) -> np.ndarray:
-    """The bytes of a file, which all processes that map it share."""
+    """The bytes of a file, which all processes that map it share. A write to it changes them."""
+    with _opened(path) as (descriptor, size):
+        if not size:
+            return np.empty(0, np.uint8)
+        pages = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[int, int]]:
+    """The file's descriptor and its length."""
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for a writer
             raise ArtifactError(f"{path} is not a file. Give the path of a .stepwell file.")
         with open(path, "rb") as file:
-            if not os.fstat(file.fileno()).st_size:
-                return np.empty(0, np.uint8)
-            pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            yield file.fileno(), os.fstat(file.fileno()).st_size
     except (OSError, ValueError) as error:
         why = getattr(error, "strerror", error)
         raise ArtifactError(f"Cannot read {path}: {why}.") from error
-    with suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)
 
 
 def read(
@@ -118,14 +155,22 @@ def read(
 
 
 def _header_of(data: np.ndarray, name: str) -> bytes:
-    prefix = data[:_PREFIX_BYTES].tobytes()
+    _check_prefix(prefix := data[:_PREFIX_BYTES].tobytes(), len(data), name)
+    _, _, header_bytes, _, checksum = _FIELDS.unpack_from(prefix)
+    text = data[_PREFIX_BYTES : _PREFIX_BYTES + header_bytes].tobytes()
+    if crc32(text) != checksum:
+        raise damaged(name, "the checksum of its header is wrong")
+    return text
+
+
+def _check_prefix(prefix: bytes, size: int, name: str) -> None:
     if not MAGIC.startswith(prefix[: len(MAGIC)]):
         raise ArtifactError(
             f"{name} is not a Stepwell file.\nWrite one with `stepwell compile` or `f.save`."
         )
     if len(prefix) < _PREFIX_BYTES:
-        raise ArtifactError(f"{name} is truncated: it has only {len(data)} bytes.\n{_REMEDY}")
-    _, version, header_bytes, file_bytes, checksum = _FIELDS.unpack_from(prefix)
+        raise ArtifactError(f"{name} is truncated: it has only {len(prefix)} bytes.\n{_REMEDY}")
+    _, version, header_bytes, file_bytes, _ = _FIELDS.unpack_from(prefix)
     is_intact = prefix[_FIELDS.size :] == _CHECKSUM.pack(crc32(prefix[: _FIELDS.size]))
     if version > VERSION:
         raise ArtifactError(
@@ -135,19 +180,15 @@ def _header_of(data: np.ndarray, name: str) -> bytes:
         )
     if not is_intact or version < 1:
         raise damaged(name, "the checksum of its first bytes is wrong")
-    if len(data) < file_bytes:
+    if size < file_bytes:
         raise ArtifactError(
-            f"{name} is truncated: it has {len(data):,} of its {file_bytes:,} bytes.\n{_REMEDY}"
+            f"{name} is truncated: it has {size:,} of its {file_bytes:,} bytes.\n{_REMEDY}"
         )
-    if len(data) > file_bytes:
-        raise damaged(name, f"{len(data) - file_bytes:,} byte(s) follow its end")
+    if size > file_bytes:
+        raise damaged(name, f"{size - file_bytes:,} byte(s) follow its end")
     if header_bytes > MOST_HEADER_BYTES:
         limit = f"the limit is {MOST_HEADER_BYTES:,}"
         raise damaged(name, f"its header has {header_bytes:,} bytes, and {limit}")
-    text = data[_PREFIX_BYTES : _PREFIX_BYTES + header_bytes].tobytes()
-    if crc32(text) != checksum:
-        raise damaged(name, "the checksum of its header is wrong")
-    return text
 
 
 def damaged(name: str, how: str) -> ArtifactError:

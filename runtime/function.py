@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import addressof
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from math import prod
 from typing import Any, Self
@@ -21,7 +21,7 @@ from .memory import address_of, copy_of, first_byte, require_room
 from .program import Program
 from .quotas import usable_cores
 from .trees import Leaf
-from .workspace import FIXED_WORDS, Workspace
+from .workspace import FIXED_WORDS, SMALL_ARENA_BYTES, ArenaTrimmer, Workspace
 from .writes import are_apart, require_writable, write_back
 
 # Calls through ctypes release the GIL.
@@ -52,7 +52,7 @@ def _require_possible(
     require_room(arena_bytes + sum(prod(shape) * dtype.itemsize for shape, dtype in outputs))
 
 
-def _one_at_a_time(enter: Callable[[Any], int], turn: "threading.Lock") -> Callable[[Any], int]:
+def _one_at_a_time(enter: Callable[[Any], int], turn: "threading.RLock") -> Callable[[Any], int]:
     def locked(call: Any) -> int:
         with turn:
             return enter(call)
@@ -60,10 +60,11 @@ def _one_at_a_time(enter: Callable[[Any], int], turn: "threading.Lock") -> Calla
     return locked
 
 
-def _unpickle(program: tuple[Any, ...], threads: int | None, file: str | None) -> "Function":
+def _unpickle(program: tuple[Any, ...], threads: int | None, mapped_file: str | None) -> "Function":
     """Pickles name this function."""
     version, header, sections = program
-    return Function(pickling.unpickled(version, header, sections, file), threads, file=file)
+    unpickled = pickling.unpickled(version, header, sections, mapped_file)
+    return Function(unpickled, threads, mapped_file=mapped_file)
 
 
 class Function:
@@ -74,9 +75,9 @@ class Function:
         program: Program,
         threads: int | None,
         imports: Mapping[str, int] | None = None,
-        file: str | None = None,
+        mapped_file: str | None = None,
     ) -> None:
-        self._program, self._build, self._file = program, program.build, file
+        self._program, self._build, self._mapped_file = program, program.build, mapped_file
         self._signature = program.signature
         self._threads_asked, self._threads = threads, threads or usable_cores()
         self._layouts: dict[tuple[tuple[int, ...], ...], _Layout] = {}
@@ -102,6 +103,7 @@ class Function:
     def _take_own_state(self) -> None:
         self._state, self._turn = copy_of(self._program.state), new_state_lock()
         self._idle: list[Workspace] = []
+        self._trimmer = ArenaTrimmer()
         if self._can_run:
             enter = self._enter_now
             self._enter = _one_at_a_time(enter, self._turn) if len(self._state) else enter
@@ -134,13 +136,16 @@ class Function:
                 workspace = self._idle.pop()
             except IndexError:
                 workspace = self._new_workspace(layout)
-            if len(workspace.arena) < layout.arena_bytes:
-                workspace.make_room(layout.arena_bytes)
+            if len(workspace.arena) < (needed := layout.arena_bytes):
+                workspace.make_room(needed)
             workspace.frame[FIXED_WORDS:] = words + layout.sizes
             while status := self._enter(workspace.address):
                 self._recover(self._build.faults[status - 1], workspace, layout)
+                needed = len(workspace.arena)
             if self._found:
                 self._take_found_outputs(workspace, outputs)
+            if self._trimmer.recent_peak or len(workspace.arena) > SMALL_ARENA_BYTES:
+                self._trim(workspace, needed)
         except MemoryError as error:
             raise self._out_of_memory(error, leaves) from None
         self._idle.append(workspace)
@@ -168,13 +173,22 @@ class Function:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The copy is like a loaded function, and goes on from the present state."""
-        with self._turn:
-            present = replace(self._program, state=self._state.copy())
-        return _unpickle, (pickling.pickled(present), self._threads_asked, self._file)
+        parts = pickling.pickled(self._program), self._threads_asked, self._mapped_file
+        return _unpickle, parts, self._present_state()
+
+    def __setstate__(self, present: np.ndarray) -> None:
+        self._state[:] = present
 
     def __repr__(self) -> str:
         inputs = ", ".join(map(describe, self._signature.inputs))
         return f"<Stepwell function ({inputs}) for {self._build.target}, {self._threads} thread(s)>"
+
+    def _present_state(self) -> np.ndarray:
+        with self._turn:
+            return self._state.copy()
+
+    def _trim(self, workspace: Workspace, needed: int) -> None:
+        self._trimmer.trim(workspace, needed, self._idle)
 
     def _new_workspace(self, layout: _Layout) -> Workspace:
         program, outputs = self._program, self._signature.outputs
@@ -221,6 +235,7 @@ class Function:
         program, outputs = self._program, self._signature.outputs
         if not self._can_run:
             raise ArtifactError(program.why_it_cannot_run)
+        pool.undo_openmp_binding()  # only a call with new shapes can be the first to need a worker
         sizes = self._signature.solve(shapes)
         results = np.empty(
             1 + len(self._build.requirements) + sum(o.rank for o in outputs), np.int64

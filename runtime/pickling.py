@@ -21,19 +21,20 @@ def pickled(program: Program) -> tuple[Any, ...]:
 
 
 def unpickled(
-    version: int, header: Mapping[str, Any], sections: Mapping[str, Any], file: str | None
+    version: int, header: Mapping[str, Any], sections: Mapping[str, Any], mapped_file: str | None
 ) -> Program:
     if version > container.VERSION:
         raise ArtifactError("A newer Stepwell pickled this function.\nUpgrade Stepwell here.")
     program = artifact.put_together(header, sections)
-    return replace(program, weights=_shared(program.weights, file))
+    return replace(program, weights=_shared(program.weights, mapped_file))
 
 
-def _shared(weights: np.ndarray, file: str | None) -> np.ndarray:
+def _shared(weights: np.ndarray, mapped_file: str | None) -> np.ndarray:
     """These weights, if possible in memory that the other workers on this host use too."""
-    if file is not None:
+    if mapped_file is not None:
         with suppress(ArtifactError):
-            if _are_equal(in_file := artifact.open_file(file, verify=False).weights, weights):
+            in_file = artifact.open_file(mapped_file, verify=False, mmap=True).weights
+            if _are_equal(in_file, weights):
                 return in_file
     # Such as those in Ray's object store.
     is_usable = not weights.flags.writeable and address_of(weights) % CACHE_LINE == 0

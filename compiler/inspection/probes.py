@@ -14,6 +14,7 @@ from ...runtime.arrays import as_array, as_numpy
 from ...runtime.function import Function
 from ...runtime.program import Program
 from ...runtime.signature import Signature
+from ...runtime.workspace import Workspace
 
 
 def inputs_of(
@@ -53,6 +54,12 @@ class Rehearsal(Function):
 
     def results(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return list(map(as_numpy, self(*inputs)))
+
+    def free_arenas(self) -> None:
+        self._idle.clear()
+
+    def _trim(self, workspace: Workspace, needed: int) -> None:
+        """The arena stays until `free_arenas`, so that no run is timed while it grows again."""
 
     def last_sizes(self, inputs: Sequence[np.ndarray]) -> dict[Var, int]:
         """Those of the last run, with the ones that it found."""

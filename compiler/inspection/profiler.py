@@ -2,7 +2,6 @@
 
 import ctypes
 import statistics
-import threading
 import time
 from collections.abc import Mapping, Sequence
 
@@ -12,6 +11,7 @@ from ...dialects.index import Expr, Var
 from ...errors import Error
 from ...lowering.to_llvm import PROBE
 from ...runtime import jit
+from ...runtime.forks import new_state_lock
 from ...runtime.memory import address_of
 from ...runtime.program import Program
 from .kernels import operator_of
@@ -52,7 +52,7 @@ class Profiler:
                 "A profile needs the kernels, and this function was compiled from loops.\n"
                 "Compile it from plan-memory or from an earlier stage."
             )
-        self._record, self._threads, self._turn = record, threads, threading.Lock()
+        self._record, self._threads, self._turn = record, threads, new_state_lock()
         self._clock = jit.link(_CLOCK, [PROBE, "log"], {})
         probed = with_probes(program, record.loops, record.target)
         self._function = Rehearsal(probed, threads, self._clock[PROBE])
@@ -73,6 +73,7 @@ class Profiler:
             ):
                 runs.append(self._run(inputs, state))
             sizes = self._function.last_sizes(inputs)
+            self._function.free_arenas()
 
         numbers = runs[0][::2, 0] // 2
         times = np.array(

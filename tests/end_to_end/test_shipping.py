@@ -37,7 +37,8 @@ class Worker:
         self.f = f
         return {name: int(facts.split(f"\\n{name}:")[1].split()[0]) for name in ("Rss", "Pss")}
 
-function, workers = stepwell.load(sys.argv[1], verify=False), [Worker.remote() for _ in range(2)]
+function = stepwell.load(sys.argv[1], verify=False, mmap=True)
+workers = [Worker.remote() for _ in range(2)]
 first, second = (ray.get(worker.memory.remote(function)) for worker in workers)
 assert second["Rss"] > 40_000 and second["Pss"] <= second["Rss"] / 2, second
 """

@@ -14,6 +14,7 @@ from support import assert_equal_to_rounding
 import stepwell
 from stepwell import CompileError, InputError
 from stepwell.runtime import memory
+from stepwell.runtime.workspace import RECENT_CALLS, SMALL_ARENA_BYTES
 
 N = [{0: "n"}]
 
@@ -45,6 +46,26 @@ def test_a_dropped_function_frees_its_code_and_its_weights(layers):
     del compiled, parts
     gc.collect()
     assert [part() for part in left] == [None] * 4
+
+
+@pytest.mark.parametrize("pick", [lambda x: x, lambda x: x[x > 0]], ids=["known", "from data"])
+def test_a_large_arena_stays_only_while_calls_need_it(pick):
+    def model(x):
+        return ((y := pick(x))[:, None] * y).cumsum(0).sum(0)
+
+    def large_arenas_after(*sizes):
+        for n in sizes:
+            assert compiled(np.ones(n, "f"))[0] == n * (n + 1) // 2
+        return sum(len(x.arena) > SMALL_ARENA_BYTES for x in compiled._idle)
+
+    compiled = stepwell.compile(model, torch.ones(3), dynamic_shapes=N)
+    assert large_arenas_after(3, 3000) == 0
+    assert large_arenas_after(3000) == 1
+    other_threads = compiled._new_workspace(compiled._lay_out(((3,),)))
+    other_threads.make_room(2 * SMALL_ARENA_BYTES)
+    compiled._idle.insert(0, other_threads)
+    assert large_arenas_after(*[3] * (RECENT_CALLS - 1)) == 2
+    assert large_arenas_after(3) == 0
 
 
 def test_export_leaves_no_generated_source_behind(layers):

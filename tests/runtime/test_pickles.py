@@ -47,9 +47,28 @@ def test_a_copy_goes_on_from_the_state_and_its_results_pickle():
     assert list(map(operator.attrgetter("total"), [*results, function(one)])) == [2, 3, 2]
 
 
-def test_a_loaded_function_maps_its_file_again_unless_that_has_changed(compiled, tmp_path):
+@pytest.mark.parametrize("duplicate", [copy.copy, lambda f: pickle.loads(pickle.dumps(f))])
+def test_a_copy_knows_the_first_state(duplicate, tmp_path):
+    model = Model(lambda m, x: m.total.add_(x) * 1, total=torch.tensor([10.0]))
+    (function := stepwell.compile(model, one := torch.ones(1)))(1234 * one)
+    copied = duplicate(duplicate(function))
+    copied.save(file := tmp_path / "copied.stepwell")
+    assert [f(one) for f in (copied, copied.fresh(), stepwell.load(file))] == [1245, 11, 11]
+    copied.reset()
+    assert (copied(one), function(one)) == (11, 1245)
+
+
+def test_weights_that_come_in_a_read_only_buffer_are_used_in_place(compiled, tmp_path):
     compiled.save(file := tmp_path / "net.stepwell")
-    pickled, x = pickle.dumps(stepwell.load(file)), torch.randn(3, 24)
+    loaded, buffers = stepwell.load(file), []
+    pickled = pickle.dumps(loaded, 5, buffer_callback=buffers.append)
+    copied = pickle.loads(pickled, buffers=buffers)
+    assert np.shares_memory(copied._program.weights, loaded._program.weights)
+
+
+def test_a_mapped_function_maps_its_file_again_unless_that_has_changed(compiled, tmp_path):
+    compiled.save(file := tmp_path / "net.stepwell")
+    pickled, x = pickle.dumps(stepwell.load(file, mmap=True)), torch.randn(3, 24)
     assert file_behind(pickle.loads(pickled)._program.weights) == str(file)
 
     data = bytearray(file.read_bytes())

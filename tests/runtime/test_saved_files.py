@@ -19,7 +19,7 @@ from torch import nn
 
 import stepwell
 from stepwell import ArtifactError, CompileError, InputError
-from stepwell.runtime import checksum, container, cpu
+from stepwell.runtime import checksum, chunks, container, cpu
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs code for x86-64")
 VERSION_1 = Path(__file__).with_name("version-1.stepwell")
@@ -66,16 +66,58 @@ def test_a_loaded_function_gives_the_same_bits_and_the_same_errors(compiled, fil
         loaded(torch.randn(2, 23))
 
 
-def test_the_weights_are_mapped_and_aligned_and_outlive_the_file(compiled, file):
-    loaded, x = stepwell.load(file), torch.randn(3, 24)
+@pytest.mark.parametrize("mmap", [False, True])
+def test_the_weights_are_aligned_and_outlive_the_file(compiled, file, mmap):
+    loaded, x = stepwell.load(file, mmap=mmap), torch.randn(3, 24)
     weights = loaded._program.weights
-    assert file_behind(weights) == str(file)
+    assert file_behind(weights) == str(file) * mmap
     assert weights.ctypes.data % 64 == 0
     original = file.read_bytes()
     loaded.save(file)
     assert file.read_bytes() == original
     file.unlink()
     assert torch.equal(loaded(x), compiled(x))
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_writing_onto_a_loaded_file_reaches_neither_the_function_nor_its_copies(server, verify):
+    server(f"""
+        import pickle, shutil
+
+        file = pathlib.Path(shutil.copy("layers.stepwell", "live.stepwell"))
+        f, original = stepwell.load(file, verify={verify}), file.read_bytes()
+        functions = f, f.fresh(), pickle.loads(pickle.dumps(f))
+        for data in (bytes(len(original)), b""):
+            file.write_bytes(data)
+            assert all(map(is_right, functions))
+        f.save(file)
+        assert file.read_bytes() == original
+    """)
+
+
+@pytest.mark.parametrize("spoil", [lambda data: data[:5000], lambda data: data[::-1]])
+def test_a_file_that_is_overwritten_during_the_load_is_refused(file, spoil):
+    def overwrite(_):
+        file.write_bytes(spoil(file.read_bytes()))
+
+    with (
+        patch.object(container, "require_room", overwrite),
+        pytest.raises(ArtifactError, match="overwritten while it was read"),
+    ):
+        stepwell.load(file, verify=False)
+
+
+def test_a_file_is_read_in_chunks_if_there_is_room_for_it(tmp_path):
+    data = np.random.default_rng(0).integers(0, 256, (13 << 20) + 5, np.uint8)
+    with (file := tmp_path / "large").open("wb") as stream:
+        container.write(stream, {}, {"data": data})
+    with patch.object(chunks, "usable_cores", lambda: 3):
+        assert container.copied(file).tobytes() == file.read_bytes()
+    with (
+        patch.object(container, "allocate", side_effect=MemoryError),
+        pytest.raises(ArtifactError, match=r"not enough memory to read .*\n.*mmap=True"),
+    ):
+        stepwell.load(file)
 
 
 def test_containers_and_constants_survive_without_their_classes(tmp_path):
@@ -129,7 +171,7 @@ def with_version(data, version):
     return fields + struct.pack("<I", zlib.crc32(fields)) + data[32:]
 
 
-@pytest.mark.parametrize("verify", [True, False])
+@pytest.mark.parametrize("options", [{}, {"verify": False}, {"mmap": True}])
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -142,10 +184,10 @@ def with_version(data, version):
         (lambda data: with_version(data, 2), "is from a newer Stepwell: it has format version 2"),
     ],
 )
-def test_the_error_says_what_is_wrong_with_a_file(file, spoil, message, verify):
+def test_the_error_says_what_is_wrong_with_a_file(file, spoil, message, options):
     file.write_bytes(spoil(file.read_bytes()))
     with pytest.raises(ArtifactError, match=f"net.stepwell {message}"):
-        stepwell.load(file, verify=verify)
+        stepwell.load(file, **options)
 
 
 def test_what_is_no_saved_model_is_refused(file, tmp_path):
@@ -239,7 +281,7 @@ def test_the_layout_is_as_documented(file):
 @pytest.mark.parametrize("cores", [1, 2, 3, 64])
 def test_the_checksum_is_zlibs_on_any_number_of_cores(cores):
     data = np.random.default_rng(cores).integers(0, 256, (17 << 20) + cores, np.uint8)
-    with patch.object(checksum, "usable_cores", lambda: cores):
+    with patch.object(chunks, "usable_cores", lambda: cores):
         assert checksum.crc32(data) == zlib.crc32(data)
 
 

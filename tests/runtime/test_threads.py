@@ -81,6 +81,45 @@ def test_under_an_affinity_of_one_core(server):
     """)
 
 
+def test_openmps_binding_of_the_caller_does_not_reach_the_workers(server):
+    server("""
+        def cores_of_new_workers(f):
+            before = tasks()
+            assert is_right(f)
+            return [os.sched_getaffinity(int(task.name)) for task in tasks() - before]
+
+        def pinned_elsewhere():
+            os.sched_setaffinity(0, last := {max(cores)})
+            return cores_of_new_workers(early) == [last]
+
+        cores, early = os.sched_getaffinity(0), stepwell.load("layers.stepwell", threads=2)
+        usual = stepwell.load("layers.stepwell")._threads
+        os.environ["OMP_PROC_BIND"] = "true"
+        import torch
+
+        assert os.sched_getaffinity(0) == {min(cores)}
+        assert cores_of_new_workers(early) == [cores]
+        assert stepwell.load("layers.stepwell")._threads == usual
+        assert os.sched_getaffinity(0) == {min(cores)}
+        in_a_child(pinned_elsewhere)
+    """)
+
+
+def test_a_worker_that_the_system_refused_is_started_later(server):
+    server("""
+        import resource
+
+        f, before = stepwell.load("layers.stepwell", threads=3), tasks()
+        f(x[:1])
+        usual = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, ((status("VmSize") << 10) + (4 << 20), usual[1]))
+        assert is_right(f) and tasks() == before
+        resource.setrlimit(resource.RLIMIT_AS, usual)
+        time.sleep(0.002)
+        assert is_right(f) and len(tasks() - before) == 2
+    """)
+
+
 def test_the_callers_stack_may_be_small(server):
     x = torch.randn(1, 2, 600, 512)
     attention = check(F.scaled_dot_product_attention, x, x, x)
