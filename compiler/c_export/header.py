@@ -11,9 +11,10 @@ import numpy as np
 from ...runtime.arrays import dtype_name
 from ...runtime.container import Placement
 from ...runtime.faults import FAULT_WORDS
+from ...runtime.memory import HUGE_PAGE
 from ...runtime.program import Program
 from ...runtime.signature import DynamicAxis, Input, Size
-from ...runtime.workspace import STACK_BYTES
+from ...runtime.workspace import RECENT_CALLS, SMALL_ARENA_BYTES, STACK_BYTES
 from .cpuid import places_of
 
 _TYPES = {"float32": "float", "float64": "double", "bool": "bool"}
@@ -26,6 +27,7 @@ class Symbols:
     main: str
     enter: str
     forget_workers: str
+    unbind: str
 
 
 def header_of(program: Program, name: str, symbols: Symbols, placement: Placement) -> str:
@@ -54,7 +56,10 @@ def header_of(program: Program, name: str, symbols: Symbols, placement: Placemen
             f'{{in->{member}, {size.least}, {size.most or "INT64_MAX"}, "{member}"}},'
             for size, member in sizes.items()
         ],
-        "inputs": [f'{{in->{x}, {int(0 in input.shape)}, "{x}"}},' for input, x in inputs],
+        "inputs": [
+            f'{{in->{member}, {_bytes_of(x, sizes)}, {int(x.written)}, "{member}"}},'
+            for x, member in inputs
+        ],
         "outputs": [
             f"{{NULL, out->{member}.shape, {x.rank}, {x.dtype.itemsize}, {int(x.is_found)}}},"
             for x, member in outputs
@@ -83,6 +88,9 @@ def header_of(program: Program, name: str, symbols: Symbols, placement: Placemen
         "state_bytes": len(program.state),
         "state_crc": placement.checksums["state"],
         "stack_bytes": STACK_BYTES,
+        "huge_page": HUGE_PAGE,
+        "small_arena_bytes": SMALL_ARENA_BYTES,
+        "recent_calls": RECENT_CALLS,
         "size_count": len(sizes),
         "input_count": len(inputs),
         "output_count": len(outputs),
@@ -124,6 +132,17 @@ def _extent(axis: int | DynamicAxis, sizes: Mapping[Size, str]) -> str:
     if isinstance(axis, int):
         return str(axis)
     return str(replace(axis, size=replace(axis.size, name=sizes[axis.size])))
+
+
+def _bytes_of(input: Input, sizes: Mapping[Size, str]) -> str:
+    """It is unsigned, since it is computed before the sizes are checked, and may overflow."""
+    extents = (
+        f"(uint64_t){x}"
+        if isinstance(x, int)
+        else f"({x.scale} * (uint64_t)in->{sizes[x.size]} + (uint64_t){x.offset})"
+        for x in input.shape
+    )
+    return " * ".join([str(input.dtype.itemsize), *extents])
 
 
 def _range_of(size: Size) -> str:

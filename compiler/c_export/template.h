@@ -22,13 +22,16 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
+#ifdef _OPENMP
+#include <omp.h>
+#endif
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
 /* The dynamic sizes, and the tensors, which are dense and in row-major order.
- * One that is written in place must overlap no other. */
+ * One that is written in place may overlap no other, which is checked. */
 typedef struct {
     @input_members
 } ${name}_inputs;
@@ -37,17 +40,23 @@ typedef struct {
     @output_members
 } ${name}_outputs;
 
-/* For one call at a time. Each session has its own state, and all share the mapped weights. */
+/* For one call at a time. Each session has its own state, and all share the weights. */
 typedef struct {
     char error[1024];
     /* The rest is private. */
     unsigned char *file;
     void *state, *arena, *stack;
-    int64_t threads, arena_bytes;
+    struct ${name}_copy_ *copy;
+    int64_t threads, arena_bytes, recent_peak, calls_since_peak;
 } ${name}_session;
 
-/* `path` is that of ${name}.weights. With 0 threads, there is one for each core that is online. */
+/* `path` is that of ${name}.weights. With 0 threads, there is one for each core that is online.
+ * The file is read and checked, and nothing that happens to it later reaches the session. */
 static inline int ${name}_open(${name}_session *session, const char *path, int threads);
+
+/* Maps the file instead, so that processes share the weights, and does not check their checksum.
+ * While the session is open, the file must be replaced only by renaming. */
+static inline int ${name}_open_mapped(${name}_session *session, const char *path, int threads);
 
 /* Reads all the weights, and checks them against their checksum. */
 static inline int ${name}_verify(${name}_session *session);
@@ -66,6 +75,20 @@ int64_t ${measure}(int64_t *frame);
 int64_t ${main}(int64_t *frame);
 int64_t ${enter}(int64_t *call);
 void ${forget_workers}(void);
+void ${unbind}(const uint64_t *bound, const uint64_t *unbound);
+
+/* The file's bytes, as long as any session uses them. The object accepts only one content. */
+struct ${name}_copy_ {
+    pthread_mutex_t lock;
+    void *block;
+    unsigned char *file;
+    long sessions;
+};
+
+static inline struct ${name}_copy_ *${name}_the_copy_(void) {
+    static struct ${name}_copy_ copy = {PTHREAD_MUTEX_INITIALIZER, NULL, NULL, 0};
+    return &copy;
+}
 
 typedef struct {
     void *data;
@@ -110,32 +133,112 @@ static inline const char *${name}_missing_feature_(void) {
     return NULL;
 }
 
+static inline void ${name}_lock_(void) {
+    pthread_mutex_lock(&${name}_the_copy_()->lock);
+}
+
+static inline void ${name}_unlock_(void) {
+    pthread_mutex_unlock(&${name}_the_copy_()->lock);
+}
+
 static inline void ${name}_prepare_for_fork_(void) {
+    pthread_atfork(${name}_lock_, ${name}_unlock_, ${name}_unlock_);
     pthread_atfork(NULL, NULL, ${forget_workers});
 }
 
-static inline int ${name}_map_(${name}_session *session, const char *path) {
-    static const char prefix[] = ${prefix};
-    struct stat facts;
-    int descriptor = open(path, O_RDONLY | O_NONBLOCK);
-    if (descriptor < 0) return ${name}_fail_(session, "Cannot read %s: %s.", path, strerror(errno));
-    bool fits = !fstat(descriptor, &facts) && facts.st_size == ${file_bytes};
-    void *file = fits ? mmap(NULL, ${file_bytes}, PROT_READ, MAP_SHARED, descriptor, 0) : NULL;
-    int why = errno;
-    close(descriptor);
+/* OMP_PROC_BIND binds the main thread to the first place, and the workers would inherit that. */
+static inline void ${name}_undo_openmp_binding_(void) {
+#if defined _OPENMP && _OPENMP >= 201511
+    uint64_t first[16] = {0}, all[16] = {0};
+    for (int place = 0; place < omp_get_num_places(); place++) {
+        int cores[1024], count = omp_get_place_num_procs(place);
+        if (count > 1024) return;
+        omp_get_place_proc_ids(place, cores);
+        for (int n = 0; n < count; n++)
+            if (cores[n] < 1024) all[cores[n] / 64] |= (uint64_t)1 << cores[n] % 64;
+        if (!place) memcpy(first, all, sizeof all);
+    }
+    if (omp_get_num_places()) ${unbind}(first, all);
+#endif
+}
+
+static inline int ${name}_refuse_file_(${name}_session *session, const char *path) {
+    return ${name}_fail_(session, "%s is truncated, damaged or from another export. "
+        "Use the ${name}.weights that came with ${name}.o.", path);
+}
+
+/* Whether the file has so many more bytes. */
+static inline bool ${name}_read_(int descriptor, unsigned char *target, size_t bytes) {
+    while (bytes) {
+        ssize_t count = read(descriptor, target, bytes < 1u << 30 ? bytes : 1u << 30);
+        if (count < 0 && errno == EINTR) continue;
+        if (count <= 0) return false;
+        target += count;
+        bytes -= (size_t)count;
+    }
+    return true;
+}
+
+static inline int ${name}_map_(${name}_session *session, int descriptor, const char *path) {
+    void *file = mmap(NULL, ${file_bytes}, PROT_READ, MAP_SHARED, descriptor, 0);
     if (file == MAP_FAILED)
-        return ${name}_fail_(session, "Cannot map %s: %s.", path, strerror(why));
-    session->file = (unsigned char *)file;
-    if (!file || memcmp(file, prefix, sizeof prefix - 1))
-        return ${name}_fail_(session, "%s is truncated, damaged or from another export. "
-            "Use the ${name}.weights that came with ${name}.o.", path);
+        return ${name}_fail_(session, "Cannot map %s: %s.", path, strerror(errno));
 #ifdef MADV_HUGEPAGE
     madvise(file, ${file_bytes}, MADV_HUGEPAGE);
 #endif
+    session->file = (unsigned char *)file;
     return 0;
 }
 
-static inline int ${name}_open(${name}_session *session, const char *path, int threads) {
+/* Gives the session the copy of the file, and reads that if no other session has it. */
+static inline int ${name}_share_copy_(${name}_session *session, int descriptor, const char *path) {
+    struct ${name}_copy_ *copy = ${name}_the_copy_();
+    if (!copy->sessions) {
+        /* It starts on a huge page, as do the weights in a large file. */
+        size_t page = ${file_bytes} < ${huge_page} ? 64 : ${huge_page};
+        if (!(copy->block = malloc(${file_bytes} + page)))
+            return ${name}_fail_(session, "There is no memory to read %s into.", path);
+        copy->file = (unsigned char *)copy->block + (0 - (uintptr_t)copy->block) % page;
+#ifdef MADV_HUGEPAGE
+        if (page > 64) madvise(copy->file, ${file_bytes} / page * page, MADV_HUGEPAGE);
+#endif
+        session->file = copy->file;
+        bool is_whole = !lseek(descriptor, 0, SEEK_SET)
+            && ${name}_read_(descriptor, copy->file, ${file_bytes});
+        if (is_whole ? ${name}_verify(session) : ${name}_refuse_file_(session, path)) {
+            free(copy->block);
+            session->file = NULL;
+            return 1;
+        }
+    }
+    copy->sessions++;
+    session->copy = copy;
+    session->file = copy->file;
+    return 0;
+}
+
+static inline int ${name}_get_file_(${name}_session *session, const char *path, bool maps) {
+    static const char prefix[] = ${prefix};
+    unsigned char start[sizeof prefix - 1];
+    struct stat facts;
+    int status, descriptor = open(path, O_RDONLY | O_NONBLOCK);
+    if (descriptor < 0) return ${name}_fail_(session, "Cannot read %s: %s.", path, strerror(errno));
+    if (fstat(descriptor, &facts) || facts.st_size != ${file_bytes}
+        || !${name}_read_(descriptor, start, sizeof start) || memcmp(start, prefix, sizeof start)) {
+        status = ${name}_refuse_file_(session, path);
+    } else if (maps) {
+        status = ${name}_map_(session, descriptor, path);
+    } else {
+        ${name}_lock_();
+        status = ${name}_share_copy_(session, descriptor, path);
+        ${name}_unlock_();
+    }
+    close(descriptor);
+    return status;
+}
+
+static inline int ${name}_begin_(${name}_session *session, const char *path, int threads,
+    bool maps) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     const char *missing = ${name}_missing_feature_();
     memset(session, 0, sizeof *session);
@@ -143,7 +246,8 @@ static inline int ${name}_open(${name}_session *session, const char *path, int t
         return ${name}_fail_(session, "The code for ${target} needs %s, which this CPU lacks. "
             "Export the model for a target that it can run.", missing);
     if (threads < 0) return ${name}_fail_(session, "threads is %d. Give 0 or more.", threads);
-    int status = ${name}_map_(session, path);
+    pthread_once(&once, ${name}_prepare_for_fork_);
+    int status = ${name}_get_file_(session, path, maps);
     if (!status && !(session->state = malloc(${state_bytes} + 64)))
         status = ${name}_fail_(session, "There is no memory for the model's state.");
     if (!status && !(session->stack = malloc(${stack_bytes} + 64)))
@@ -155,17 +259,33 @@ static inline int ${name}_open(${name}_session *session, const char *path, int t
     memcpy(${name}_aligned_(session->state), session->file + ${state_start}, ${state_bytes});
     long cores = threads ? threads : sysconf(_SC_NPROCESSORS_ONLN);
     session->threads = cores > 0 ? cores : 1;
-    pthread_once(&once, ${name}_prepare_for_fork_);
+    ${name}_undo_openmp_binding_();
     return 0;
 }
 
+static inline int ${name}_open(${name}_session *session, const char *path, int threads) {
+    return ${name}_begin_(session, path, threads, false);
+}
+
+static inline int ${name}_open_mapped(${name}_session *session, const char *path, int threads) {
+    return ${name}_begin_(session, path, threads, true);
+}
+
+/* Eight bytes a step. `table[k][n]` is the remainder of the byte n with k zeros after it. */
 static inline uint32_t ${name}_crc32_(const unsigned char *data, size_t bytes) {
-    uint32_t table[256], crc = 0xffffffffu;
+    uint32_t table[8][256], crc;
     for (uint32_t n = 0; n < 256; n++) {
-        table[n] = n;
-        for (int bit = 0; bit < 8; bit++) table[n] = table[n] >> 1 ^ (table[n] & 1) * 0xedb88320u;
+        crc = n;
+        for (int k = 0; k < 8; k++) {
+            for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1) * 0xedb88320u;
+            table[k][n] = crc;
+        }
     }
-    for (size_t n = 0; n < bytes; n++) crc = table[(crc ^ data[n]) & 255] ^ crc >> 8;
+    for (crc = 0xffffffffu; bytes >= 8; data += 8, bytes -= 8)
+        crc = table[7][(crc ^ data[0]) & 255] ^ table[6][(crc >> 8 ^ data[1]) & 255]
+            ^ table[5][(crc >> 16 ^ data[2]) & 255] ^ table[4][crc >> 24 ^ data[3]]
+            ^ table[3][data[4]] ^ table[2][data[5]] ^ table[1][data[6]] ^ table[0][data[7]];
+    for (; bytes; data++, bytes--) crc = table[0][(crc ^ *data) & 255] ^ crc >> 8;
     return ~crc;
 }
 
@@ -175,6 +295,24 @@ static inline int ${name}_verify(${name}_session *session) {
         || ${name}_crc32_(session->file + ${state_start}, ${state_bytes}) != ${state_crc}u)
         return ${name}_fail_(session, "The weights are damaged. Copy ${name}.weights again.");
     return 0;
+}
+
+/* A large arena stays only if a recent call has needed half as much, and while calls go on to. */
+static inline void ${name}_trim_(${name}_session *session, int64_t needed) {
+    bool frees = false;
+    if (needed > ${small_arena_bytes} && needed > session->recent_peak / 2) {
+        frees = needed > 2 * session->recent_peak;
+        if (needed > session->recent_peak) session->recent_peak = needed;
+        session->calls_since_peak = 0;
+    } else if (session->recent_peak && ++session->calls_since_peak >= ${recent_calls}) {
+        frees = true;
+        session->recent_peak = 0;
+    }
+    if (frees) {
+        free(session->arena);
+        session->arena = NULL;
+        session->arena_bytes = 0;
+    }
 }
 
 static inline int ${name}_make_room_(${name}_session *session, int64_t bytes) {
@@ -240,9 +378,9 @@ static inline int ${name}_call_(${name}_session *session, const ${name}_inputs *
         @sizes
         {0, 0, 0, NULL},
     };
-    const struct { const void *data; int is_empty; const char *name; } inputs[] = {
+    const struct { const void *data; uint64_t bytes; int is_written; const char *name; } inputs[] = {
         @inputs
-        {in, 0, NULL},
+        {in, 0, 0, NULL},
     };
     int64_t question[1 + SIZES_], answers[1 + ${requirement_count} + ${rank_sum}];
     int64_t call[2 + 6 + INPUTS_ + OUTPUTS_ + SIZES_], *frame = call + 2;
@@ -258,7 +396,7 @@ static inline int ${name}_call_(${name}_session *session, const ${name}_inputs *
         question[1 + n] = frame[6 + INPUTS_ + OUTPUTS_ + n] = sizes[n].value;
     }
     for (int n = 0; inputs[n].name; n++) {
-        if (!inputs[n].data && !inputs[n].is_empty)
+        if (!inputs[n].data && inputs[n].bytes)
             return ${name}_fail_(session, "%s is not set.", inputs[n].name);
         frame[6 + n] = ${name}_word_(inputs[n].data);
     }
@@ -267,6 +405,14 @@ static inline int ${name}_call_(${name}_session *session, const ${name}_inputs *
     ${measure}(question);
     if (answers[0] >= (int64_t)1 << 62)
         return ${name}_fail_(session, "These sizes overflow 64 bits.");
+    for (int n = 0; inputs[n].name; n++)
+        for (int other = 0; inputs[n].is_written && inputs[other].name; other++) {
+            uint64_t a = (uintptr_t)inputs[n].data, b = (uintptr_t)inputs[other].data;
+            if (other != n && inputs[n].bytes && inputs[other].bytes
+                && a < b + inputs[other].bytes && b < a + inputs[n].bytes)
+                return ${name}_fail_(session, "The model writes to %s, which shares memory with "
+                    "%s. Pass a copy of one of them.", inputs[n].name, inputs[other].name);
+        }
     const int64_t *next = answers + 1;
     for (int n = 0; requirements[n]; n++)
         if (*next++ < 0) return ${name}_fail_(session, "%s.", requirements[n]);
@@ -277,18 +423,20 @@ static inline int ${name}_call_(${name}_session *session, const ${name}_inputs *
         }
         frame[6 + INPUTS_ + n] = ${name}_word_(outputs[n].data);
     }
-    if (${name}_make_room_(session, answers[0]) || ${name}_execute_(session, call, report))
-        return 1;
+    int64_t before = session->arena_bytes;
+    int status = ${name}_make_room_(session, answers[0]);
+    if (!status) status = ${name}_execute_(session, call, report);
 
     /* An output whose shape depends on data lies in the arena. */
     next = report + ${found_start};
-    for (int n = 0; outputs[n].shape; n++) {
+    for (int n = 0; !status && outputs[n].shape; n++) {
         if (!outputs[n].is_found) continue;
         const unsigned char *source = ${name}_aligned_(session->arena) + next[0];
-        if (${name}_allocate_(session, &outputs[n], next + 1, source)) return 1;
+        status = ${name}_allocate_(session, &outputs[n], next + 1, source);
         next += 1 + outputs[n].rank;
     }
-    return 0;
+    ${name}_trim_(session, session->arena_bytes == before ? answers[0] : session->arena_bytes);
+    return status;
 }
 
 static inline int ${name}_run(${name}_session *session, const ${name}_inputs *in,
@@ -310,10 +458,17 @@ static inline void ${name}_free(${name}_outputs *out) {
 }
 
 static inline void ${name}_close(${name}_session *session) {
-    if (session->file) munmap(session->file, ${file_bytes});
+    if (session->copy) {
+        pthread_mutex_lock(&session->copy->lock);
+        if (!--session->copy->sessions) free(session->copy->block);
+        pthread_mutex_unlock(&session->copy->lock);
+    } else if (session->file) {
+        munmap(session->file, ${file_bytes});
+    }
     free(session->state);
     free(session->arena);
     free(session->stack);
+    session->copy = NULL;
     session->file = NULL;
     session->state = session->arena = session->stack = NULL;
 }

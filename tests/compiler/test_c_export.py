@@ -104,23 +104,25 @@ def test_state_writes_sizes_from_data_and_errors(tmp_path):
         model_free(&out);
     }
     ids[0] = 3000;
-    model_inputs bad[] = {{0, ids, counter}, {3, ids, counter}, {2, ids, NULL}, {2, ids, counter}};
-    for (int n = 0; n < 4; n++) if (model_run(&session, &bad[n], &out)) puts(session.error);
+    model_inputs bad[] = {{0, ids, counter}, {3, ids, counter}, {2, ids, NULL}, {2, ids, counter},
+        {2, ids, (float *)ids + 3}};
+    for (int n = 0; n < 5; n++) if (model_run(&session, &bad[n], &out)) puts(session.error);
     PRINT(counter, 1);"""
     top = array("ids", ids) + array("counter", counter)
     build(tmp_path, body, flags=["-fsanitize=address,undefined", "-fno-sanitize-recover"], top=top)
-    *results, too_few, odd, unset, index, count = run(tmp_path)
+    *results, too_few, odd, unset, index, overlap, count = run(tmp_path)
     expected = [x.flatten() for n in (2, 4) for x in function(ids[:n], counter).values()]
     torch.testing.assert_close(list(map(tensor_of, results)), expected, rtol=0, atol=0)
     assert too_few == "n_n is 0, but was compiled for at least 2."
     assert "needs" in odd
     assert unset == "in_inputs_1 is not set."
     assert index.endswith("out of range: 3000, where -3000 to 2999 is expected.")
+    assert overlap.startswith("The model writes to in_inputs_1, which shares memory with in_in")
     assert count == "[2]"
 
 
 def test_the_wrong_weights_are_refused(folder):
-    build(folder, "CHECK(model_verify(&session));")
+    build(folder, "")
     original = (weights := folder / "model.weights").read_bytes()
     for data, message in [
         (original[:-1], "truncated, damaged or from another export"),
@@ -131,6 +133,52 @@ def test_the_wrong_weights_are_refused(folder):
         assert message in run(folder, status=1)[0]
     weights.unlink()
     assert run(folder, status=1) == ["Cannot read model.weights: No such file or directory."]
+
+
+def test_sessions_share_a_copy_that_no_write_to_the_file_reaches(compiled, folder):
+    body = """model_session second, mapped; model_inputs in = {2, x};
+    CHECK(model_open(&second, "model.weights", 1) || second.file != session.file);
+    CHECK(model_open_mapped(&mapped, "model.weights", 1) || model_verify(&mapped));
+    CHECK(model_run(&mapped, &in, &out));
+    PRINT(out.out_output.data, 10);
+    model_free(&out);
+    model_close(&mapped);
+    model_close(&second);
+    fclose(fopen("model.weights", "w"));
+    CHECK(model_run(&session, &in, &out));
+    PRINT(out.out_output.data, 10);
+    model_free(&out);"""
+    build(folder, body, flags=["-fsanitize=address"], top=array("x", x := torch.randn(2, 24)))
+    torch.testing.assert_close(
+        list(map(tensor_of, run(folder))), [compiled(x).flatten()] * 2, rtol=0, atol=0
+    )
+
+
+def test_a_large_arena_stays_only_while_calls_need_it(tmp_path):
+    def model(x):
+        return (x[:, None] * x).cumsum(0).amax()
+
+    stepwell.compile(model, torch.ones(3), dynamic_shapes=[{0: "n"}]).export_c(tmp_path)
+    body = """static float x[3000];
+    for (int n = 0; n < 102; n++) {
+        model_inputs in = {n < 2 ? 3000 : 3, x};
+        CHECK(model_run(&session, &in, &out));
+        model_free(&out);
+        putchar(session.arena_bytes > 32 << 20 ? 'K' : '-');
+    }"""
+    build(tmp_path, body)
+    assert run(tmp_path) == ["-" + "K" * 100 + "-"]
+
+
+def test_openmps_binding_does_not_reach_the_workers(folder):
+    body = """static float x[20000 * 24]; model_inputs in = {20000, x};
+    CHECK(model_run(&session, &in, &out));
+    CHECK(system("grep -h Cpus_allowed_list /proc/$PPID/task/*/status"));"""
+    build(folder, body, flags=["-fopenmp"])
+    (usual, *_), (caller, *workers) = (
+        run(folder, "env", f"OMP_PROC_BIND={x}") for x in ("false", "true")
+    )
+    assert caller.split()[1].isdigit() and workers == [usual] * 2
 
 
 def test_two_models_share_one_pool_which_survives_a_fork(compiled, folder):
