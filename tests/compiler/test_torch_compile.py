@@ -59,12 +59,33 @@ def test_updated_weights_are_used(compilations, freezing):
         lambda: layer.weight.mul_(2),
         lambda: model[1].running_mean.normal_(),
         lambda: setattr(layer, "bias", nn.Parameter(torch.randn(9))),
-        lambda: None if freezing else layer.weight.data.normal_(),
+        lambda: layer.weight.data.normal_(),
     ]
     for update in updates:
         update()
         assert_matches(function, model, x)
-    assert compilations.call_count == (4 if freezing else 1)
+    assert compilations.call_count == (5 if freezing else 1)
+
+
+def test_freezing_sees_writes_that_pytorch_does_not_count(compilations):
+    def fused_step():
+        with torch.enable_grad():
+            model(x).square().sum().backward()
+        torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
+
+    model, x = nn.Sequential(nn.Linear(300, 200), nn.BatchNorm1d(200)).eval(), torch.randn(9, 300)
+    function, array = compiled(model, options={"freezing": True}), model[0].weight.detach().numpy()
+    updates = [
+        lambda: None,
+        lambda: torch.optim.swa_utils.update_bn([x * 3 + 5], model),
+        fused_step,
+        lambda: array[100, 150:151].fill(7),
+        lambda: model[0].weight.data.mul_(1),
+    ]
+    for update in updates:
+        update()
+        assert_matches(function, model, x)
+    assert compilations.call_count == 4
 
 
 @pytest.mark.parametrize("freezing", [False, True])

@@ -1,6 +1,5 @@
 """The entry point that `torch.compile` finds under the name "stepwell"."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from ....errors import CompileError
+from ....runtime.forks import COMPILING
 from .arguments import Kind, arguments_of, symbol_places
 from .layout import hint_of
 from .results import Results
@@ -56,7 +56,7 @@ class _Graph:
         hints = {symbol: hint_of(examples[n]) for symbol, n in self._places.items()}
         self._arguments, self._results = list(arguments_of(graph, hints)), Results(graph, hints)
         self._plans = list(self._plans_for(graph, examples, options.pop("freezing", False)))
-        self._options, self._compiling = options, threading.RLock()
+        self._options = options
         self._variants: dict[object, Variant] = {}
         self._failed: set[int] = set()
         self._switches: list[Any] = [x for x in graph.graph.nodes if x.target in _SWITCHES]
@@ -92,9 +92,9 @@ class _Graph:
         plan = self._plans[number]
         shapes = [args[n].shape for n in plan.passed] if plan.is_static else []
         key = number, *shapes, *(self._identity(n, args[n]) for n in plan.fixed)
-        if (variant := self._variants.get(key)) is not None and not variant.is_stale(args):
+        if (variant := self._variants.get(key)) is not None and not variant.frozen.are_stale(args):
             return variant
-        with self._compiling:
+        with COMPILING:
             try:
                 variant = Variant(plan, args, self._options)
             except CompileError:
@@ -105,7 +105,7 @@ class _Graph:
             if variant.writes_weights:  # the model has to see those writes
                 self._plans = [replace(x, fixed=self._numbers_in(x)) for x in self._plans]
                 return self._variant(number, args)
-            kept = [x for x in self._variants.items() if not x[1].is_orphaned]
+            kept = [x for x in self._variants.items() if not x[1].frozen.are_orphaned]
             self._variants = dict([*kept[1 - _MOST_VARIANTS :], (key, variant)])
         return variant
 

@@ -1,6 +1,5 @@
 """One of Dynamo's graphs, compiled with some of its arguments as constants."""
 
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +16,7 @@ from ....runtime.arrays import as_plain_tensor
 from ....runtime.function import Function
 from ...driver import compile
 from .arguments import Argument, Kind
+from .freezing import FrozenWeights
 from .layout import from_order, in_order
 from .results import Results
 
@@ -48,7 +48,7 @@ class Variant:
     def __init__(self, plan: Plan, args: Sequence[Any], options: dict[str, Any]) -> None:
         self._passed = [(n, plan.arguments[n]) for n in plan.passed]
         weights = [n for n in plan.fixed if plan.arguments[n].kind is Kind.WEIGHT]
-        self._frozen = [(n, weakref.ref(args[n]), _stamp(args[n])) for n in weights]
+        self.frozen = FrozenWeights({n: args[n] for n in weights}, options.get("threads"))
         shapes = [
             dict.fromkeys([0] if x.kind is Kind.INTEGER else x.dynamic_axes, _DYNAMIC) or None
             for _, x in self._passed
@@ -61,13 +61,6 @@ class Variant:
         for (_, argument), input in zip(self._passed, compiled._signature.inputs, strict=True):
             if input.written and argument.why_not_written:
                 raise CompileError(f"The model writes to a tensor {argument.why_not_written}")
-
-    @property
-    def is_orphaned(self) -> bool:
-        return any(weight() is None for _, weight, _ in self._frozen)
-
-    def is_stale(self, args: Sequence[Any]) -> bool:
-        return any(x() is not args[n] or _stamp(args[n]) != stamp for n, x, stamp in self._frozen)
 
     def run(self, args: Sequence[Any]) -> Sequence[Any] | None:
         """None if it does not take these sizes."""
@@ -89,10 +82,6 @@ class Variant:
             else in_order(as_plain_tensor(args[n]), list(x.order))
             for n, x in self._passed
         ]
-
-
-def _stamp(weight: torch.Tensor) -> tuple[int, int]:
-    return weight.data_ptr(), weight._version
 
 
 class _Model(torch.nn.Module):
