@@ -1,8 +1,10 @@
 """One sequence of tokens, with its keys and values."""
 
 import math
-from collections.abc import Callable, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, takewhile
+from operator import eq
 
 import numpy as np
 
@@ -13,12 +15,32 @@ from ...runtime.memory import allocate
 MOST_TOKENS_AT_ONCE = 512
 
 
+@dataclass(frozen=True)
+class CacheRules:
+    """What transformers' `generate` keeps of a sequence.
+
+    It takes a prompt in one call, and then one token in each. Where that shows in the logits, the
+    decoder has to do as it does.
+    """
+
+    shapes: Sequence[tuple[int, int]]
+    """The heads and the features of each cache."""
+    window: int | None
+    """A token after the prompt sees only so many positions, but one in the prompt sees all."""
+    switches: Sequence[int]
+    """A call that goes past one of these lengths computes all its positions in another way."""
+    restarts: Container[int]
+    """The lengths at which the cache is dropped, and all tokens are taken as a new prompt."""
+
+
 class Decoder:
-    def __init__(self, step: Callable[..., np.ndarray], caches: Sequence[tuple[int, int]]) -> None:
-        """`step` and `caches` are as frontend/causal.py describes them."""
+    def __init__(self, step: Callable[..., np.ndarray], rules: CacheRules) -> None:
+        """`step` is as frontend/causal.py describes it."""
         self.tokens: list[int] = []
-        self._step, self._room = step, 0
-        self._caches = [np.empty((1, heads, 0, n), np.float32) for heads, n in caches]
+        self._step, self._rules, self._room = step, rules, 0
+        self._caches = [np.empty((1, heads, 0, n), np.float32) for heads, n in rules.shapes]
+        # So many entries are what any prompt would give whose last switch is this one.
+        self._reusable, self._switch = 0, 0
 
     def reserve(self, count: int) -> None:
         """Room for so many tokens in all."""
@@ -37,23 +59,37 @@ class Decoder:
             new[:, :, :filled] = old[:, :, :filled]
         self._caches, self._room = larger, room
 
-    def go_to(self, tokens: Sequence[int]) -> np.ndarray:
-        """The logits after `tokens`. What they have in common with the present ones is kept."""
-        pairs = enumerate(zip(self.tokens, tokens[:-1], strict=False))
-        shared = min(len(self.tokens), len(tokens) - 1)
-        del self.tokens[next((n for n, (old, new) in pairs if old != new), shared) :]
-        return self.append(tokens[len(self.tokens) :])
+    def go_to(self, prompt: Sequence[int]) -> np.ndarray:
+        """The logits after `prompt`. What it has in common with the present tokens is kept."""
+        self.reserve(len(prompt))
+        switch = max((n for n in self._rules.switches if n < len(prompt)), default=0)
+        reusable = self.tokens[: self._reusable if switch == self._switch else 0]
+        del self.tokens[shared_length(reusable, prompt[:-1]) :]
+        self._reusable, self._switch = len(prompt), switch
+        first_end = max(len(self.tokens) + MOST_TOKENS_AT_ONCE, switch + 1)
+        for end in range(first_end, len(prompt), MOST_TOKENS_AT_ONCE):
+            self._take(prompt[len(self.tokens) : end])
+        return self._take(prompt[len(self.tokens) :])
 
-    def append(self, tokens: Sequence[int]) -> np.ndarray:
-        """The logits after one or more further tokens."""
-        self.reserve(len(self.tokens) + len(tokens))
-        *earlier, last = range(0, len(tokens), MOST_TOKENS_AT_ONCE)
-        for first in earlier:
-            self._take(tokens[first : first + MOST_TOKENS_AT_ONCE])
-        return self._take(tokens[last:])
+    def append(self, token: int) -> np.ndarray:
+        """The logits after one further token."""
+        known, rules = len(self.tokens), self._rules
+        if known in rules.restarts:
+            return self.go_to([*self.tokens, token])
+        self.reserve(known + 1)
+        forgotten = 0 if rules.window is None else max(known + 1 - rules.window, 0)
+        if self._reusable == known and not forgotten and known not in rules.switches:
+            self._reusable += 1
+        return self._take([token], forgotten)
 
-    def _take(self, tokens: Sequence[int]) -> np.ndarray:
-        marker = np.empty(len(self.tokens) + 1, np.bool_)
-        logits = self._step(np.array([tokens], np.int64), marker, self._caches)
+    def _take(self, tokens: Sequence[int], forgotten: int = 0) -> np.ndarray:
+        marker = np.zeros(len(self.tokens) - forgotten + 1, np.bool_)
+        before = [] if self._rules.window is None else [np.zeros(forgotten + 1, np.bool_)]
+        logits = self._step(np.array([tokens], np.int64), marker, self._caches, *before)
         self.tokens += tokens
         return logits
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the longest prefix that the two have in common."""
+    return sum(takewhile(bool, map(eq, first, second)))

@@ -8,7 +8,9 @@ import numpy as np
 
 from ...errors import CompileError, InputError
 from ..driver import check_options, compile_known
-from ..frontend.pretrained import causal_model
+from ..frontend.pretrained import causal_model, context_length, tokenizer_of
+from ..frontend.whole_slices import whole_slices_allowed
+from .agreement import checked_rules
 from .decoder import Decoder
 from .sampling import Sampling
 from .text import Message, Prompt, messages_of, pieces_of, tokens_of
@@ -47,24 +49,28 @@ class _Loaded:
             kind = type(name).__name__
             raise CompileError(f"Give a model's name or folder, and not a {kind}.")
         self._precision, self._threads = precision, threads
-        self._model, self.tokenizer = causal_model(os.fsdecode(name))
-        config = self._model.config.get_text_config()
-        ends = self._model.generation_config.eos_token_id
-        lengths = (getattr(config, x, None) for x in ("max_position_embeddings", "max_seq_len"))
-        self.context_length: int | None = next((n for n in lengths if n and n > 0), None)
-        self.ends = set(ends if isinstance(ends, list) else [ends])
+        self._model = causal_model(os.fsdecode(name))
+        self.tokenizer, self._has_chat_format = tokenizer_of(os.fsdecode(name))
+        self.context_length = context_length(self._model.config)
+        from ..frontend.generation_config import Settings  # it needs transformers, as loading did
+
+        self.settings = Settings(self._model, self.tokenizer)
 
     def compiled(self, cache: bool) -> "_Loaded":
-        from ..frontend.causal import Step  # it imports transformers, which is there by now
+        from ..frontend.causal import Step
 
         step, self._model = Step(self._model), None
-        recipe, self.caches = step.recipe(), step.caches
+        self._rules = checked_rules(step)
         identity = step.identity() if cache else None
-        self.function = compile_known(recipe, identity, self._threads, self._precision)
+        with whole_slices_allowed():
+            self.function = compile_known(step.recipe(), identity, self._threads, self._precision)
         return self
 
+    def decoder(self) -> Decoder:
+        return Decoder(self.function, self._rules)
+
     def is_chat(self, raw: bool) -> bool:
-        return bool(self.tokenizer.chat_template) and not raw
+        return self._has_chat_format and not raw
 
     def tokens_of(self, prompt: Prompt, earlier: Sequence[Message], raw: bool) -> list[int]:
         if not isinstance(prompt, str) and not self.is_chat(raw):
@@ -117,6 +123,7 @@ class LanguageModel:
             prompt: A string, or a list of messages with a "role" and a "content".
             max_new_tokens: The most tokens that the answer may have.
             temperature, top_p: With either, tokens are sampled. Otherwise the likeliest is taken.
+                The model's own `generation_config` gives the other settings.
             seed: Makes sampling repeatable.
             raw: Go on with the text as it is, without the model's chat template.
 
@@ -139,7 +146,7 @@ class Conversation:
     def reset(self) -> None:
         """Forget all turns, and free their memory."""
         self._messages: list[Message] = []
-        self._decoder = Decoder(self._loaded.function, self._loaded.caches)
+        self._decoder = self._loaded.decoder()
 
     def generate(
         self,
@@ -167,14 +174,17 @@ class Conversation:
         return stream()
 
     def _tokens(self, prompt: list[int], sampling: Sampling, turns: object) -> Iterator[int]:
-        decoder, count, new = self._decoder, sampling.max_new_tokens, list[int]()
-        random = np.random.default_rng(sampling.seed)
-        if (context := self._loaded.context_length) is not None:
-            count = min(count, context - len(prompt) + 1)
+        loaded, decoder, count = self._loaded, self._decoder, sampling.max_new_tokens
+        if loaded.context_length is not None:
+            count = min(count, loaded.context_length - len(prompt) + 1)
+        if count == 0:
+            return
         decoder.reserve(len(prompt) + min(count, _MOST_TOKENS_RESERVED))
-        while len(new) < count and self._messages is turns:
-            logits = decoder.append(new[-1:]) if new else decoder.go_to(prompt)
-            if (token := sampling.choose(logits, random)) in self._loaded.ends:
+        warping = None if sampling.is_greedy else (sampling.temperature, sampling.top_p)
+        answer = loaded.settings.begin(prompt, int(count), warping, loaded.decoder().go_to)
+        random, token = np.random.default_rng(sampling.seed), None
+        while self._messages is turns:
+            logits = decoder.go_to(prompt) if token is None else decoder.append(token)
+            yield (token := sampling.choose(answer.scores(logits), random))
+            if answer.ends_with(token):
                 return
-            new.append(token)
-            yield token

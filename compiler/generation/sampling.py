@@ -27,26 +27,23 @@ class Sampling:
         if seed is not None and not _is_whole(seed):
             raise InputError(f"seed must be a whole number from 0, but is {seed!r}.")
 
-    def choose(self, logits: np.ndarray, random: np.random.Generator) -> int:
-        best = int(logits.argmax())
-        if not math.isfinite(logits[best]):
-            raise Error(f"The model's best logit is {logits[best]}. Check its weights.")
-        if self.temperature == 0 or (self.temperature is None and self.top_p is None):
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0 or (self.temperature is None and self.top_p is None)
+
+    def choose(self, scores: np.ndarray, random: np.random.Generator) -> int:
+        """`scores` are logits that the temperature and all other settings have been applied to."""
+        best = int(scores.argmax())
+        if not math.isfinite(scores[best]):
+            raise Error(
+                f"The model's best logit is {scores[best]}. "
+                "Check its weights, and that its generation settings leave a token to choose."
+            )
+        if self.is_greedy:
             return best
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits.astype(np.float64) - logits[best]) / (self.temperature or 1))
-        tokens = _nucleus(weights / weights.sum(), self.top_p or 1)
-        return int(random.choice(tokens, p=weights[tokens] / weights[tokens].sum()))
-
-
-def _nucleus(probabilities: np.ndarray, top_p: float) -> np.ndarray:
-    """The fewest tokens that have `top_p` together."""
-    # The others cannot add up to the rest, and leaving them out spares most of the sort.
-    tokens = np.flatnonzero(probabilities >= (1 - top_p) / len(probabilities))
-    if top_p == 1:
-        return tokens
-    tokens = tokens[np.argsort(-probabilities[tokens], kind="stable")]
-    return tokens[: np.searchsorted(np.cumsum(probabilities[tokens]), top_p) + 1]
+        tokens = np.flatnonzero(scores > -math.inf)
+        weights = np.exp(scores[tokens].astype(np.float64) - scores[best])
+        return int(random.choice(tokens, p=weights / weights.sum()))
 
 
 def _is_real(value: object) -> bool:

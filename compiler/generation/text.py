@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ...errors import InputError
+from .decoder import shared_length
 
 Message: TypeAlias = Mapping[str, Any]
 Prompt: TypeAlias = str | Sequence[Message]
 # What a tokenizer gives for the first bytes of a character.
 _INCOMPLETE = "\ufffd"
-# A token's text can depend on those before it, as for a leading space.
-_CONTEXT = 4
+# The clean-up of spaces looks so many characters past one, as in " n't".
+_CLEAN_UP_REACH = 3
 
 
 def messages_of(prompt: object) -> list[Message]:
@@ -38,8 +39,11 @@ def tokens_of(tokenizer: Any, messages: Sequence[Message], is_chat: bool) -> lis
     """Without a chat template, the messages are one text to go on with."""
     if is_chat:
         try:
-            text = tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
+            tokens = tokenizer.apply_chat_template(
+                messages,
+                add_generation_prompt=True,
+                return_dict=False,
+                tokenizer_kwargs={"verbose": False},
             )
         except Exception as error:
             raise InputError(
@@ -47,24 +51,54 @@ def tokens_of(tokenizer: Any, messages: Sequence[Message], is_chat: bool) -> lis
             ) from error
     else:
         text = "".join(message["content"] for message in messages)
-    tokens = tokenizer(text, add_special_tokens=not is_chat, verbose=False)["input_ids"]
+        tokens = tokenizer(text, verbose=False)["input_ids"]
     if not tokens and tokenizer.bos_token_id is None:
         raise InputError("The prompt is empty, and the model has no token to begin with. Give one.")
     return tokens or [tokenizer.bos_token_id]
 
 
 def pieces_of(tokenizer: Any, before: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-    """The text that `tokens` add, each piece as soon as its characters are whole."""
+    """The text that `tokens` add to that of `before`, each piece once no later token can alter it.
 
-    def decode(some: Sequence[int]) -> str:
-        return tokenizer.decode(some, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    Together the pieces are what the tokenizer decodes from all tokens at once.
+    """
 
-    shown, waiting, piece = list(before[-_CONTEXT:]), list[int](), ""
+    def decode(some: Sequence[int], **options: bool) -> str:
+        return tokenizer.decode(some, skip_special_tokens=True, **options)
+
+    def may_lose_a_space(some: Sequence[int]) -> bool:
+        if not tokenizer.clean_up_tokenization_spaces:
+            return False
+        return " " in decode(some, clean_up_tokenization_spaces=False)[-_CLEAN_UP_REACH:]
+
+    sequels, recent = _telling_sequels(tokenizer), list(before)
+    shown, last_cut = len(decode(recent)), 0
     for token in tokens:
-        waiting.append(token)
-        piece = decode(shown + waiting)[len(decode(shown)) :]
-        if piece and not piece.endswith(_INCOMPLETE):
-            yield piece
-            shown, waiting, piece = waiting, [], ""
-    if piece:
-        yield piece
+        recent.append(token)
+        if may_lose_a_space(recent):
+            continue
+        text = decode(recent)
+        unaltered = min(shared_length(text, decode(recent + x)) for x in sequels)
+        final = text[:unaltered].rstrip(_INCOMPLETE)
+        if len(final) > shown:
+            yield final[shown:]
+            shown = len(final)
+        # Decoding all tokens each time would take ever longer. Some text has to stay, though,
+        # since a tokenizer treats the start of a text differently, as for a leading space.
+        if len(text) == len(final) == shown and (kept := decode(recent[last_cut:])).strip():
+            del recent[:last_cut]
+            shown, last_cut = len(kept), len(recent)
+    if rest := decode(recent)[shown:]:
+        yield rest
+
+
+def _telling_sequels(tokenizer: Any) -> list[list[int]]:
+    """Tokens that would alter the text before them, if any can.
+
+    A word completes the one before it, where those are marked as in "un@@ do". A byte that is no
+    UTF-8 turns the whole run of byte tokens that it ends into replacement characters.
+    """
+    word = tokenizer("a", add_special_tokens=False)["input_ids"]
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    byte = None if backend is None else backend.token_to_id("<0xFF>")
+    return [word] if byte is None else [word, [byte]]

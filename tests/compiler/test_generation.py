@@ -1,5 +1,7 @@
 """Small causal models with random weights, against transformers' own `generate`."""
 
+import importlib
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
@@ -8,34 +10,18 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from support import randomised, run_command
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from causal_models import CONTEXT, GROUPED, byte_tokenizer, saved, theirs, word_tokenizer, words
+from support import in_sweep, run_command
+from transformers.integrations import sdpa_attention
 
 import stepwell
 from stepwell import CompileError, InputError
 from stepwell.compiler.commands.main import main
-from stepwell.compiler.generation import decoder
+from stepwell.compiler.frontend.causal import Step
+from stepwell.compiler.frontend.generation_config import Settings
+from stepwell.compiler.generation import decoder, language_model
 from stepwell.compiler.generation.sampling import Sampling
-from stepwell.compiler.generation.text import pieces_of
 
-CONTEXT = 160
-TEMPLATE = (
-    "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
-    "{% if add_generation_prompt %}<assistant>{% endif %}"
-)
-SMALL = {
-    "vocab_size": 257,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "max_position_embeddings": CONTEXT,
-    "initializer_range": 0.3,
-    "bos_token_id": 256,
-    "eos_token_id": 256,
-    "pad_token_id": 256,
-}
-GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
 OTHERS = {
     "gpt2": {},
     "gpt_neox": {},
@@ -46,33 +32,27 @@ OTHERS = {
     "mistral": GROUPED | {"sliding_window": 9},
     "gemma2": GROUPED | {"sliding_window": 9},
 }
-
-
-def byte_tokenizer():
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    bytewise = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
-    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    bytewise.decoder = decoders.ByteLevel()
-    return hf.PreTrainedTokenizerFast(
-        tokenizer_object=bytewise, bos_token="<end>", eos_token="<end>", chat_template=TEMPLATE
-    )
-
-
-def saved(folder, kind, **options):
-    torch.manual_seed(0)
-    config = hf.AutoConfig.for_model(kind, **SMALL | options)
-    randomised(hf.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
-    return folder
-
-
-def theirs(folder, text, count):
-    model = hf.AutoModelForCausalLM.from_pretrained(folder)
-    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
-    ids = torch.tensor([tokenizer(text)["input_ids"] or [256]])
-    mask = torch.ones_like(ids)
-    tokens = model.generate(ids, attention_mask=mask, max_new_tokens=count, do_sample=False)
-    return tokenizer.decode(tokens[0, ids.shape[1] :], skip_special_tokens=True)
+SWITCH = 32
+LONG_ROPE = {
+    "num_key_value_heads": 2,
+    "original_max_position_embeddings": SWITCH,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "original_max_position_embeddings": SWITCH,
+        "short_factor": [1.0] * 4,
+        "long_factor": [4.0] * 4,
+    },
+}
+# With these, the logits depend on how transformers divides the tokens among its calls.
+UNEVEN = {
+    "dropped at the switch": ("phi3", LONG_ROPE),
+    "kept at the switch": ("llama", LONG_ROPE),
+    "never kept": ("llama", LONG_ROPE | {"use_cache": False}),
+    "a window without a mask": ("moshi", GROUPED | {"ffn_dim": 48, "sliding_window": 9}),
+    "a window with a mask": ("mistral", OTHERS["mistral"]),
+    "positions that generate gives": ("roberta", {"is_decoder": True, "pad_token_id": 1}),
+}
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +70,27 @@ def with_cache(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(folder, with_cache):
     return stepwell.LanguageModel(folder)
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """The step runs in PyTorch, for tests of what surrounds it."""
+    monkeypatch.setattr(language_model, "compile_known", lambda recipe, *_: recipe.model.in_pytorch)
+
+
+def with_settings(source, folder, **settings):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    config = hf.GenerationConfig.from_pretrained(folder)
+    vars(config).update(settings, _from_model_config=False)
+    config.to_json_file(folder / "generation_config.json")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def repetitive(tmp_path_factory):
+    """A model that says the last word again and again, unless a setting stops it."""
+    options = GROUPED | {"initializer_range": 0.02, "tie_word_embeddings": True}
+    return saved(tmp_path_factory.mktemp("words"), "llama", word_tokenizer, **options)
 
 
 def test_greedy_text_is_that_of_transformers(model, folder, monkeypatch):
@@ -111,6 +112,118 @@ def test_other_architectures(kind, tmp_path):
     saved(tmp_path, kind, **OTHERS[kind])
     ours = stepwell.generate(tmp_path, prompt := "A longer prompt", raw=True, max_new_tokens=40)
     assert "".join(ours) == theirs(tmp_path, prompt, 40)
+
+
+def check_uneven(case, folder, monkeypatch):
+    """Answers cross the switch and the window, and so do prompts in pieces and later turns."""
+    monkeypatch.setattr(decoder, "MOST_TOKENS_AT_ONCE", 7)
+    kind, options = UNEVEN[case]
+    model = stepwell.LanguageModel(saved(folder, kind, word_tokenizer, **options), cache=False)
+    for turns in ([3, 2, 20, 2], [26, 2], [SWITCH], [SWITCH + 1], [50]):
+        conversation, text = model.conversation(), ""
+        for length in turns:
+            text += (prompt := " " + words(length))
+            answer = "".join(conversation.generate(prompt, max_new_tokens=12))
+            assert answer == theirs(folder, text, 12), turns
+            text += answer
+
+
+@pytest.mark.parametrize("case", UNEVEN)
+def test_the_cache_is_kept_as_transformers_keeps_it(case, tmp_path, monkeypatch, uncompiled):
+    check_uneven(case, tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "case", ["dropped at the switch", "a window without a mask", in_sweep("kept at the switch")]
+)
+def test_the_compiled_step_follows_switches_and_windows(case, tmp_path, monkeypatch):
+    check_uneven(case, tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("case", ["dropped at the switch", "a window with a mask"])
+def test_a_turn_computes_only_its_new_tokens(case, tmp_path, uncompiled):
+    kind, options = UNEVEN[case]
+    with patch.object(Step, "in_pytorch", autospec=True, side_effect=Step.in_pytorch) as step:
+        chat = stepwell.LanguageModel(saved(tmp_path, kind, word_tokenizer, **options))
+        chat = chat.conversation()
+        list(chat.generate(words(40), max_new_tokens=5))
+        step.reset_mock()
+        list(chat.generate(" w1 w2", max_new_tokens=1))
+    assert [call.args[1].shape for call in step.call_args_list] == [(1, 3)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("gpt_neo", {"attention_types": [[["local"], 1]], "window_size": 9}),
+        ("mpt", {"max_seq_len": CONTEXT, "tie_word_embeddings": False}),
+    ],
+)
+def test_the_last_position_takes_the_whole_of_a_table(kind, options, tmp_path):
+    saved(tmp_path, kind, word_tokenizer, num_hidden_layers=1, **options)
+    model = stepwell.LanguageModel(tmp_path)
+    for left in (0, 3):
+        prompt = words(CONTEXT - left)
+        assert "".join(model.generate(prompt)) == theirs(tmp_path, prompt, left + 1)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 3.0},
+        {"no_repeat_ngram_size": 2},
+        {"encoder_no_repeat_ngram_size": 1},
+        {"bad_words_ids": [[17, 17]]},
+        {"sequence_bias": [[[9], 5.0]]},
+        {"suppress_tokens": [17]},
+        {"begin_suppress_tokens": [17]},
+        {"forced_eos_token_id": 5},
+        {"eos_token_id": [256, 17]},
+        {"eos_token_id": 17, "min_new_tokens": 3},
+        {"exponential_decay_length_penalty": [2, 50.0], "eos_token_id": 9},
+        {"guidance_scale": 30.0},
+        {"do_sample": True, "temperature": 9.0, "num_beams": 3, "repetition_penalty": 3.0},
+    ],
+    ids=" ".join,
+)
+def test_the_model_s_settings_are_followed(settings, repetitive, tmp_path, uncompiled):
+    prompt, folder = words(3), with_settings(repetitive, tmp_path, **settings)
+    expected = theirs(folder, prompt, 8)
+    assert expected != theirs(repetitive, prompt, 8)
+    model = stepwell.LanguageModel(folder, cache=False)
+    for _ in range(2):
+        assert "".join(model.generate(prompt, max_new_tokens=8)) == expected
+
+
+def test_a_stop_string_ends_the_answer(folder, tmp_path, uncompiled):
+    whole = theirs(folder, "Hi", 60)
+    stop = next(letter for letter in whole if letter.isascii() and letter.isalnum())
+    with_settings(folder, tmp_path, stop_strings=[stop])
+    text = "".join(stepwell.generate(tmp_path, "Hi", raw=True, max_new_tokens=60))
+    assert text == theirs(tmp_path, "Hi", 60) == whole[: whole.index(stop) + 1] != whole
+
+
+def test_settings_apply_to_the_compiled_step_without_a_word(model, folder, tmp_path, capfd):
+    settings = {"repetition_penalty": 3.0, "do_sample": True, "top_k": 1, "max_length": 5}
+    with patch("torch.export.export", side_effect=AssertionError):  # it is the same step
+        penalised = stepwell.LanguageModel(with_settings(folder, tmp_path, **settings))
+    greedy = "".join(penalised.generate("Hi", raw=True))
+    assert "".join(penalised.generate("Hi", raw=True, temperature=5)) == greedy
+    assert capfd.readouterr().err == ""
+    assert greedy == theirs(tmp_path, "Hi", 128) != theirs(folder, "Hi", 128)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"token_healing": True}, "token_healing is not supported"),
+        ({"repetition_penalty": -1.0}, "strictly positive"),
+        ({"bad_words_ids": [[999]]}, "vocabulary size is 257"),
+    ],
+)
+def test_a_setting_that_cannot_be_followed_is_refused(settings, message, folder, tmp_path):
+    with pytest.raises(CompileError, match=f"{message}.*\\n.*generation_config.json"):
+        stepwell.generate(with_settings(folder, tmp_path, **settings), "Hi")
 
 
 def test_each_conversation_has_its_own_state(model, folder):
@@ -152,18 +265,15 @@ def test_a_seed_repeats_a_sample(model):
     assert sample(top_p=1e-6) == sample(temperature=1e-30) == sample(temperature=0) == sample()
 
 
-def test_tokens_are_drawn_as_transformers_would_draw_them():
-    logits, random = torch.randn(1, 12) * 2, np.random.default_rng(0)
+def test_tokens_are_drawn_as_transformers_would_draw_them(folder):
+    logits, random = torch.randn(1, 257) * 2, np.random.default_rng(0)
     warped = hf.TopPLogitsWarper(0.8)(None, hf.TemperatureLogitsWarper(1.7)(None, logits))
     expected, sampling = warped[0].softmax(0).numpy(), Sampling(1, 1.7, 0.8, None)
-    drawn = [sampling.choose(logits[0].numpy(), random) for _ in range(4000)]
+    settings = Settings(hf.AutoModelForCausalLM.from_pretrained(folder), byte_tokenizer())
+    scores = settings.begin([0], 1, (1.7, 0.8), None).scores(logits[0].numpy())
+    drawn = [sampling.choose(scores, random) for _ in range(4000)]
     assert set(drawn) == set(np.flatnonzero(expected))
-    np.testing.assert_allclose(np.bincount(drawn, minlength=12) / 4000, expected, atol=0.025)
-
-
-def test_a_character_is_streamed_when_it_is_whole():
-    tokenizer = byte_tokenizer()
-    assert list(pieces_of(tokenizer, [], tokenizer("aé 水")["input_ids"])) == ["a", "é", " ", "水"]
+    np.testing.assert_allclose(np.bincount(drawn, minlength=257) / 4000, expected, atol=0.025)
 
 
 def test_the_command_streams_and_does_not_export_again(model, folder):
@@ -186,6 +296,44 @@ def test_another_model_is_not_taken_from_the_cache(change, model, folder, tmp_pa
         pytest.raises(CompileError, match="exported"),
     ):
         stepwell.LanguageModel(tmp_path, precision="int8" if change == "precision" else "f32")
+
+
+def test_the_cache_knows_a_model_by_all_its_source(folder, tmp_path, monkeypatch):
+    """No change here shows in the logits of a short prompt."""
+    sources = {
+        "attention_of_mine": "import helper_of_mine\n"
+        "LONG = 100\n"
+        "def hook(module, args, result):\n"
+        "    if result.shape[1] > LONG:\n"
+        "        return result * helper_of_mine.scale() + helper_of_mine.OFFSET\n",
+        "helper_of_mine": "from table_of_mine import scale\nOFFSET = 0\n",
+        "table_of_mine": "def scale():\n    return 2\n",
+    }
+    for name, source in sources.items():
+        (tmp_path / f"{name}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    mine = importlib.import_module("attention_of_mine")
+
+    def identity():
+        model = hf.AutoModelForCausalLM.from_pretrained(folder)
+        model.model.norm.register_forward_hook(mine.hook)
+        return Step(model).identity()
+
+    def patched(x, n_rep, repeat=sdpa_attention.repeat_kv):
+        return repeat(x, n_rep)
+
+    identities = [identity()]
+    assert identity() == identities[0]
+    for name in sources:
+        (tmp_path / f"{name}.py").write_text(sources[name] + "EDITED = True\n")
+        identities.append(identity())
+    monkeypatch.setattr(mine, "LONG", 50)
+    identities.append(identity())
+    monkeypatch.setattr(mine.helper_of_mine, "OFFSET", 1)
+    identities.append(identity())
+    monkeypatch.setattr(sdpa_attention, "repeat_kv", patched)
+    identities.append(identity())
+    assert len(set(identities)) == len(identities)
 
 
 @pytest.mark.parametrize(
@@ -220,3 +368,18 @@ def test_what_cannot_generate_is_refused(model, folder, tmp_path):
         pytest.raises(CompileError, match="pip install transformers"),
     ):
         stepwell.generate(folder, "Hi")
+
+
+@pytest.mark.parametrize("kind", ["whisper", "bart", "t5"])
+def test_an_encoder_decoder_is_refused(kind, tmp_path):
+    hf.AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    with pytest.raises(CompileError, match=rf"encoder-decoder model \({kind}\)"):
+        stepwell.generate(tmp_path, "Hi")
+
+
+def test_a_model_with_another_purpose_is_refused(folder, tmp_path):
+    hf.AutoModelForSequenceClassification.from_pretrained(folder).save_pretrained(tmp_path)
+    with pytest.raises(CompileError, match=r"lacks weights that a Llama.* \(lm_head.weight\)"):
+        stepwell.generate(tmp_path, "Hi")
+    with pytest.raises(CompileError, match="Cannot generate with a BertLMHeadModel"):
+        stepwell.generate(saved(tmp_path, "bert"), "Hi")
