@@ -16,7 +16,7 @@ from ...dialects import kernel
 from ...dialects.index import Expr, Var
 from ...dialects.syntax import slot
 from ...lowering.axes import axes_behind, extent_of
-from ...lowering.winograd.transforms import TAPS, patch_matrix, result_matrix
+from ...lowering.winograd.transforms import TAPS, filter_matrix
 from .scalars import compute, converted, dtype_of
 
 # A box is halved until no array in its inner loops is larger.
@@ -121,17 +121,20 @@ class Scope:
         if isinstance(op, kernel.AttendOp):
             first = _softmax(first, is_safe=op.safe is not None)
         elif isinstance(op, kernel.ContractOp) and op.tiled:
-            first = self._weighted_patches(first, op.tiled)
+            first, rest[0] = self._untransformed(first, rest[0], op.tiled)
         return _contract(first, rest[0], len(extents))
 
-    def _weighted_patches(self, patches: np.ndarray, tiled: Sequence[SSAValue]) -> np.ndarray:
-        """Winograd's first transform, times the row of the second that each result needs."""
+    def _untransformed(
+        self, patches: np.ndarray, filter: np.ndarray, tiled: Sequence[SSAValue]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The window of each result in a Winograd tile, and the filter as it was."""
         for n, axis in enumerate(tiled):
             patch = patches.shape[n]
-            patches = np.moveaxis(np.tensordot(patch_matrix(patch), patches, (1, n)), 0, n)
-            point = _along(np.arange(patch), n, patches.ndim)
-            patches = patches * result_matrix(patch)[self.values[axis] % (patch - TAPS + 1), point]
-        return patches
+            inverse = np.linalg.pinv(filter_matrix(patch))
+            filter = np.moveaxis(np.tensordot(inverse, filter, (1, n)), 0, n)
+            taps = _along(np.arange(TAPS), n, patches.ndim)
+            patches = np.take_along_axis(patches, taps + self.values[axis] % (patch - TAPS + 1), n)
+        return patches, filter
 
 
 def widest(array: np.ndarray) -> np.ndarray:

@@ -112,12 +112,14 @@ class ContractOp(ProductOp):
     into panels of equal width, and the last panel is padded. The depth runs over all the axes.
 
     With `winograd[%y, %x]`, the first axes run over the patch of inputs behind a tile of results
-    along %y and %x, and rhs is a transformed filter. Then the sum over the last axis is taken
-    between the two transforms of lowering/winograd/transforms.py.
+    along %y and %x, and rhs is a filter after the transform of lowering/winograd/transforms.py.
+    The result is that filter's sum over its own window. A third load may give the `importance` of
+    each channel, for lowering/winograd/guard.py.
     """
 
     name = "kernel.contract"
     FLAGS: ClassVar[Sequence[str]] = ("packed",)
+    YIELDS: ClassVar[Sequence[int]] = (2, 3)
 
     tiled = var_operand_def(IndexType)
     packed = opt_prop_def(UnitAttr)
@@ -126,6 +128,10 @@ class ContractOp(ProductOp):
     @property
     def lhs(self) -> LoadOp:
         return _load_of(self.yielded[0])
+
+    @property
+    def importance(self) -> SSAValue | None:
+        return next(iter(self.yielded[2:]), None)
 
     @property
     def is_convolution(self) -> bool:
@@ -140,6 +146,10 @@ class ContractOp(ProductOp):
             raise VerifyException("kernel.contract belongs in a map, a scatter or kernel.attend")
         if self.packed and self.rhs.source_type.rank != 4:
             raise VerifyException("a packed operand has rank 4")
+        if self.importance is not None:
+            load = self.importance.owner
+            if not self.tiled or not isinstance(load, LoadOp) or set(load.axes) - {self.axes[-1]}:
+                raise VerifyException("only Winograd's method yields a third load, by the channel")
         patch = self.extents[:-1]
         if self.tiled and (len(patch) != len(self.tiled) or set(patch) not in ({4}, {6})):
             raise VerifyException("a Winograd patch is 4 or 6 long, along each axis that it tiles")

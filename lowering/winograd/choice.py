@@ -3,7 +3,7 @@
     contract (%a < 3, %b < 3, %c) { x[%y + %a, %x + %b, %c], w }  ->
     contract winograd[%y, %x] (%a < 6, %b < 6, %c) { x[div(%y, 4) * 4 + %a, ...], transformed w }
 
-It rounds differently, and a NaN or an infinity reaches all the results of its tile.
+It rounds differently. filters.py and guard.py keep it to where nothing else changes.
 """
 
 from functools import reduce
@@ -19,6 +19,7 @@ from ...dialects.tensor import DType
 from ..axes import Axes, ProductAxes, count_points, extent_of, proper_axes
 from ..compilation import read_weight, weight_name
 from ..rewriting import Rewrite, RewritePass
+from .filters import importance, refusal
 from .tiling import Tiling
 from .transforms import PAIRS, TAPS, filter_matrix
 
@@ -53,13 +54,21 @@ class TransformWindow(Rewrite):
         if best is None or best.direct_cycles(target) < LEAST_GAIN * best.cycles(target):
             return self.decline(kernel, "transforms and larger weights would cost what it saves")
 
+        filter = filter.reshape(-1, inputs, outputs)
+        if reason := refusal(filter):
+            return self.decline(kernel, reason)
+
         self.report(kernel, f"computed in tiles of {' x '.join([str(best.tile)] * len(tiled))}")
         matrix = reduce(np.kron, [filter_matrix(best.patch)] * len(tiled))
         transformed = (matrix @ filter.reshape(matrix.shape[1], -1)).astype(np.float32)
         shape = *[best.patch] * len(tiled), inputs, outputs
-        name = f"{weight_name(contract.rhs.source)}.winograd"
-        weight = rewriter.insert(self.weights.add(name, transformed.reshape(shape))).result
-        rewriter.replace(contract, _over_patches(contract, taps, best, weight, roles))
+        arrays = {"winograd": transformed.reshape(shape), "importance": importance(filter)}
+        name = weight_name(contract.rhs.source)
+        weights = [
+            rewriter.insert(self.weights.add(f"{name}.{part}", array)).result
+            for part, array in arrays.items()
+        ]
+        rewriter.replace(contract, _over_patches(contract, taps, best, weights, roles))
 
     def _filter(self, contract: ContractOp, order: list[SSAValue]) -> np.ndarray | None:
         axes, weight = Axes(), self.weights.of(contract.rhs.source)
@@ -93,7 +102,11 @@ def _has_runs_of_channels(contract: ContractOp) -> bool:
 
 
 def _over_patches(
-    contract: ContractOp, taps: list[SSAValue], tiling: Tiling, weight: SSAValue, roles: ProductAxes
+    contract: ContractOp,
+    taps: list[SSAValue],
+    tiling: Tiling,
+    weights: list[SSAValue],
+    roles: ProductAxes,
 ) -> ContractOp:
     extents = *[Expr.of(tiling.patch)] * len(taps), contract.extents[-1]
     axes, block = Axes(), Block(arg_types=[IndexType()] * len(extents))
@@ -104,8 +117,9 @@ def _over_patches(
     point |= zip([*taps, contract.axes[-1]], k, strict=True)
     column = axes.position(roles.columns)
     patch = LoadOp.of(contract.lhs.source, contract.lhs.index(point), axes.by_variable, UnitAttr())
-    filter = LoadOp.of(weight, [*k, column], axes.by_variable)
-    block.add_ops([patch, filter, YieldOp(patch.result, filter.result)])
+    filter = LoadOp.of(weights[0], [*k, column], axes.by_variable)
+    loads = patch, filter, LoadOp.of(weights[1], k[-1:], axes.by_variable)
+    block.add_ops([*loads, YieldOp(*(load.result for load in loads))])
     result = ContractOp.over(extents, block, contract.result_types)
     result.operands, result.location = tiling.tiled, contract.location
     return result

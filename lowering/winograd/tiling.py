@@ -49,6 +49,15 @@ class Tiling:
     def points(self) -> int:
         return self.patch ** len(self.tiled)
 
+    @property
+    def patch_rows(self) -> int:
+        """Along a single axis, a patch is one row of points."""
+        return self.points // self.patch
+
+    @property
+    def tile_rows(self) -> int:
+        return self.tile ** (len(self.tiled) - 1)
+
     def step(self, axis: SSAValue) -> int:
         return self.tile if axis in self.tiled else 1
 

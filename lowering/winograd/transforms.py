@@ -37,16 +37,14 @@ def filter_matrix(patch: int) -> np.ndarray:
     return np.array([*rows, np.eye(TAPS)[-1]])
 
 
-def patch_matrix(patch: int) -> np.ndarray:
-    """What `to_points` multiplies by."""
-    rows = [np.append(_vanishing(patch, [p]), 0) for p in _finite_points(patch)]
-    return np.array([*rows, _vanishing(patch, [])])
+def tap_sources(patch: int) -> list[tuple[tuple[int, float], tuple[int, float]]]:
+    """For each tap, two points of the transformed filter and the factors that give the tap back.
 
-
-def result_matrix(patch: int) -> np.ndarray:
-    """What `from_points` multiplies by."""
-    powers = np.vander(_finite_points(patch), patch - TAPS + 1, increasing=True)
-    return np.vstack([powers, np.eye(patch - TAPS + 1)[-1]]).T
+    The points 0 and infinity hold the outer taps. A pair differs by the middle one.
+    """
+    matrix = filter_matrix(patch)
+    first, middle = 1 / matrix[0, 0], 0.5 / matrix[1, 1]
+    return [((0, first), (0, 0)), ((1, middle), (2, -middle)), ((patch - 1, 1), (patch - 1, 0))]
 
 
 def to_points(b: Emitter, patch: Sequence[SSAValue]) -> list[SSAValue]:

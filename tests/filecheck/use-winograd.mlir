@@ -4,6 +4,7 @@
 // CHECK:      kernel.contract winograd[%i1, %i2] (%k0 < 6, %k1 < 6, %k2 < 32)
 // CHECK-NEXT:   kernel.load padded %{{.*}}[0, %k0 + div(%i1, 4) * 4, %k1 + div(%i2, 4) * 4, %k2]
 // CHECK-NEXT:   kernel.load %w.winograd[%k0, %k1, %k2, %i3]
+// CHECK-NEXT:   kernel.load %w.importance[%k2]
 // CHECK:      remark: {{.*}} applied: computed in tiles of 4 x 4
 graph.func @main(%x: f32[1, 32, 26, 26]) {
   %w = graph.weight "w" : f32[32, 32, 3, 3]
