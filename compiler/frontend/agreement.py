@@ -23,7 +23,8 @@ from .decompositions import autocast_restored
 from .eager import running_eagerly
 from .examples import own_copy
 from .locations import user_line_of
-from .storage import owner_of, written_by
+from .shapes.history import require_no_history
+from .storage import owner_of, written_state
 
 # Of an output's largest value. The coarsest float type in the graph decides.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -49,6 +50,7 @@ def require_agreement(captured: Captured, program: ExportedProgram) -> list[Rema
         if not expected:
             return [_not_compared(error, captured.examples)]
     calls = calls[: len(expected)]
+    require_no_history(captured)
 
     try:
         ours = list(_outcomes(program, calls, None))
@@ -119,13 +121,11 @@ def _outcomes(
 ) -> Iterator[list[Any]]:
     """The results of each call, and then its inputs as it leaves them."""
     specs, nodes = program.graph_signature, program.graph.find_nodes(op="placeholder")
-    owners = {owner_of(x).name for node in program.graph.nodes for x in written_by(node)}
     outputs = [x for x in specs.output_specs if x.kind is not OutputKind.TOKEN]
     state: dict[Any, Any] = pytree.tree_map(
         as_plain_tensor, {**program.state_dict, **program.constants}
     )
-    for spec in (x for x in specs.input_specs if x.target and x.arg.name in owners):
-        state[spec.target] = state[spec.target].clone()
+    state |= {name: state[name].clone() for name in written_state(program)}
     for leaves in calls:
         given = iter(inputs := [as_plain_tensor(own_copy(leaf)) for leaf in leaves])
         operands = [state[x.target] if x.target else next(given) for x in specs.input_specs]

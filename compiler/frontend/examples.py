@@ -68,8 +68,9 @@ class Examples:
         shapes = {id(leaf): list(leaf.shape) for leaf, _, _ in self._axes()}
         for leaf, axis, dim in (x for x in self._axes() if _root(*x) in roots):
             scale = dim.fn(1) - dim.fn(0) if isinstance(dim, _DerivedDim) else 1
-            longer = min(leaf.shape[axis] + steps * scale, asked_range(dim)[1])
-            shapes[id(leaf)][axis] = max(int(longer), leaf.shape[axis])
+            (least, most), old = asked_range(dim), leaf.shape[axis]
+            new = np.clip(old + steps * scale, min(least, old), max(most, old))
+            shapes[id(leaf)][axis] = int(new)
         leaves = [resized(x, shapes[id(x)]) if id(x) in shapes else x for x in self.leaves]
         return replace(self, leaves=leaves)
 

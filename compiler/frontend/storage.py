@@ -51,6 +51,13 @@ def telling_reshapes(graph: Graph) -> Iterator[Node]:
                 break
 
 
+def written_state(program: ExportedProgram) -> set[str]:
+    """The names of the model's own tensors that the graph changes in place."""
+    owners = {owner_of(x).name for node in program.graph.nodes for x in written_by(node)}
+    specs = program.graph_signature.input_specs
+    return {x.target for x in specs if x.target and x.arg.name in owners}
+
+
 def written_by(node: Node) -> list[Node]:
     parameters = getattr(getattr(node.target, "_schema", None), "arguments", ())
     given = dict(zip((x.name for x in parameters), node.args, strict=False)) | node.kwargs

@@ -287,13 +287,58 @@ def test_a_table_that_is_made_from_carried_state_is_refused():
         stepwell.compile(holding(body, None, total=r(3)), r(3))
 
 
-def test_a_table_may_follow_a_dynamic_size():
+def growing_table(make):
     def body(m, x):
         if m.state is None or m.state.shape[0] < x.shape[0]:
-            m.state = torch.arange(x.shape[0]).sin()
+            m.state = make(x.shape[0])
         return x * m.state[: x.shape[0]]
 
-    model = holding(body, None)
+    return body
+
+
+def table_for_the_last_shape(m, x):
+    if m.state is None or x.shape != m.state:
+        m.state, m.table = x.shape, torch.arange(x.shape[0]) / x.shape[0]
+    return x * m.table
+
+
+def table_for_the_longest(m, x):
+    if x.shape[0] > (m.state or 0):
+        m.state, m.table = x.shape[0], torch.arange(x.shape[0]).cos()
+    m.position += x.shape[0]
+    return x * m.table[: x.shape[0]] + m.position
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        growing_table(lambda n: torch.arange(n).sin()),
+        table_for_the_last_shape,
+        table_for_the_longest,
+    ],
+)
+def test_a_table_may_follow_a_dynamic_size(body):
+    model = holding(body, None, position=r(1))
     compiled = stepwell.compile(model, r(5), dynamic_shapes=[({0: "n"},)])
-    for x in (r(3), r(1), r(9)):
+    for x in (r(3), r(1), r(9), r(4)):
         assert_equal_to_rounding(compiled(x), model(x))
+
+
+def first_size(m, x):
+    m.state = m.state or x.shape[0]
+    return x + m.state // 100
+
+
+def first_size_in_a_tensor(m, x):
+    m.state = torch.ones(()) * x.shape[0] if m.state is None else m.state
+    return (x / m.state).argmax()
+
+
+@pytest.mark.parametrize(
+    "body", [first_size, first_size_in_a_tensor, growing_table(lambda n: torch.arange(n) / n)]
+)
+@pytest.mark.parametrize("most", [5, None])
+def test_a_result_that_depends_on_earlier_sizes_is_refused(body, most):
+    shapes = [({0: torch.export.Dim("n", max=most)},)]
+    with pytest.raises(CompileError, match="changes state, and a later call"):
+        stepwell.compile(holding(body, None), torch.zeros(5), dynamic_shapes=shapes)

@@ -144,7 +144,8 @@ class CarriedState:
         others += ["a random generator"] * (random_state() != drawn)
         if others and self.state.harmless is None:
             later_calls.require_same(result, others)
-            raise TraceAgain(replace(self.state, harmless=frozenset(outermost(changed))))
+            harmless = frozenset(outermost([*changed, *others]))
+            raise TraceAgain(replace(self.state, harmless=harmless))
         if self.state.harmless is None:
             self.state = replace(self.state, harmless=frozenset(replaced))
         return result

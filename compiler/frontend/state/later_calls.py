@@ -15,6 +15,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ....errors import CompileError
+from ..calls import SYMBOLIC
 from ..locations import list_places
 from ..numbering import Numbering
 from .changes import changed_paths, outermost, summarise
@@ -53,7 +54,8 @@ class LaterCalls:
         self._asked = 0
 
     def require_same(self, first_result: Any, changed: Sequence[str]) -> None:
-        expected, restless = self._outcome(self._first_inputs, first_result), set[str]()
+        expected, restless = self._outcome(self._first_inputs, first_result), self._stored_sizes()
+        self._forget(restless)
         state, repeated = self._state(), list[dict[str, Hashable]]()
         for _ in range(_MOST_CALLS):
             try:
@@ -72,6 +74,13 @@ class LaterCalls:
                     return
             state = self._state()
         raise refusal(restless or changed)
+
+    def _stored_sizes(self) -> set[str]:
+        """The next call may have other sizes, though here it has the same symbols."""
+        slots = self._slots()
+        sizes = {x: slot for x, slot in slots.items() if isinstance(slot.value, SYMBOLIC)}
+        shapes = {id(x.parent) for x in sizes.values() if isinstance(x.holder, torch.Size)}
+        return set(outermost(x for x in slots if x in sizes or id(slots[x]) in shapes))
 
     def _places(self, arguments: Any) -> dict[Node, int]:
         given = map(self._recording.node_of, pytree.tree_leaves(arguments))
