@@ -22,7 +22,8 @@ lint: .venv/dev
 sweep: .venv/dev
 	$(BIN)/pytest tests -m sweep -rP --show-capture=stdout
 
-# 10,000 random programs and 100,000 damaged files. For one seed: ARGS="--programs 7:8 --files 0"
+# 10,000 random programs, 10,000 modules with state, and 100,000 damaged files.
+# For one seed: ARGS="--programs 7:8 --modules 0 --files 0"
 fuzz: .venv/dev
 	$(BIN)/python fuzz/run.py $(ARGS)
 

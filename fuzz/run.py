@@ -1,4 +1,7 @@
-"""Runs random programs against eager PyTorch and loads damaged files. It shrinks each failure."""
+"""Runs random programs and modules against eager PyTorch, and loads damaged files.
+
+It shrinks each failure.
+"""
 
 import argparse
 import gc
@@ -14,6 +17,8 @@ from typing import Any
 import torch
 from drawing import draw
 from isolation import Isolated
+from module_verdicts import judge_module
+from modules import draw_module, shrink_module
 from mutations import judge_file, mutant, shrink_file
 from shrinking import shrink
 from verdicts import FAULTS, Verdict, judge
@@ -32,6 +37,7 @@ class Campaign:
 
 CAMPAIGNS = {
     "programs": Campaign(draw, Isolated(judge), shrink),
+    "modules": Campaign(draw_module, Isolated(judge_module), shrink_module),
     "files": Campaign(mutant, Isolated(judge_file), shrink_file),
 }
 
@@ -66,7 +72,7 @@ def seed_range(text: str) -> range:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, count in (("programs", "10000"), ("files", "100000")):
+    for name, count in (("programs", "10000"), ("modules", "10000"), ("files", "100000")):
         help = f"the seeds, by default the first {count}"
         parser.add_argument(
             f"--{name}", type=seed_range, default=count, metavar="[FIRST:]END", help=help

@@ -3,7 +3,7 @@
 import logging
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass, replace
 from io import StringIO
@@ -36,9 +36,14 @@ class Verdict:
 
 
 def judge(case: Case) -> Verdict:
+    return judged(lambda: _judge(case))
+
+
+def judged(attempt: Callable[[], Verdict]) -> Verdict:
+    unprinted = patch.object(Recorder, "record_module")  # an eighth of the time, for no use
     try:
-        with _quiet(), torch.no_grad():
-            return _judge(case)
+        with _quiet(), torch.no_grad(), unprinted:
+            return attempt()
     except stepwell.CompileError as error:
         return Verdict("refused", str(error))
     except Exception as error:
@@ -47,8 +52,7 @@ def judge(case: Case) -> Verdict:
 
 def _judge(case: Case) -> Verdict:
     options = case.options
-    unprinted = patch.object(Recorder, "record_module")  # an eighth of the time, for no use
-    with small_cache(options.target, options.cache_bytes), unprinted:
+    with small_cache(options.target, options.cache_bytes):
         usual, *checked = compile_and_check(
             case.model(),
             case.arguments(0),
