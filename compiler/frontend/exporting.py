@@ -55,7 +55,14 @@ def exports(original: Original, given: Examples) -> Iterator[Trace]:
             yield larger
         yield trace
     if len(errors) == len(attempts):
+        if _has_fixed_a_size(errors[0]):  # `x[1:]` does so if the example has a length of 2
+            with suppress(Exception):
+                yield export(original, given.longer(_ROOM_TO_SHRINK), State())
         raise errors[0]
+
+
+def _has_fixed_a_size(error: Exception) -> bool:
+    return isinstance(error, UserError) and error.error_type is UserErrorType.CONSTRAINT_VIOLATION
 
 
 def _axes_that_shrink_to_one(program: ExportedProgram) -> set[int]:
@@ -73,7 +80,7 @@ def export(original: Original, examples: Examples, state: State) -> Trace:
         except UserError as error:
             left_open = examples.with_ranges_left_open()
             is_same = repr(left_open.dynamic_shapes) == repr(examples.dynamic_shapes)
-            if error.error_type is not UserErrorType.CONSTRAINT_VIOLATION or is_same:
+            if not _has_fixed_a_size(error) or is_same:
                 raise
             try:
                 return export(original, left_open, state)

@@ -142,3 +142,13 @@ def test_a_branch_inside_a_cond_is_found():
 
     compiled = stepwell.compile(function, torch.zeros(4, 3), None, BATCH)
     assert_matches(compiled, function, torch.rand(1, 3))
+
+
+@pytest.mark.parametrize("length", [1, 2])
+def test_a_short_example_fixes_no_size(length):
+    def function(x):
+        return x + x[:, 1:].sum(1, True)
+
+    compiled = stepwell.compile(function, r(3, length), None, [{1: "seq"}])
+    for seq in (1, 2, 5):
+        assert_matches(compiled, function, r(3, seq))
