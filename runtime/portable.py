@@ -11,12 +11,15 @@ from .signature import DynamicAxis, Input, Output, Signature, Size
 from .stand_ins import Fields, named_tuple
 from .trees import Branch, Constant, Leaf, Number, Tree, tuple_of
 
+# These are written only where they are set, so that any other file opens in every runtime.
+_OPTIONAL = "reshaped", "subclass"
+
 
 def to_plain(signature: Signature) -> dict[str, Any]:
     return {
         "parameters": {name: _plain_tree(tree) for name, tree in signature.parameters.items()},
         "positional": list(signature.positional),
-        "inputs": [asdict(x) | {"dtype": dtype_name(x.dtype)} for x in signature.inputs],
+        "inputs": list(map(_plain_input, signature.inputs)),
         "sizes": list(map(asdict, signature.sizes)),
         "result": _plain_tree(signature.result),
         "outputs": [asdict(x) | {"dtype": dtype_name(x.dtype)} for x in signature.outputs],
@@ -35,6 +38,11 @@ def from_plain(plain: dict[str, Any]) -> Signature:
         _tree(plain["result"]),
         [Output(**_typed(x)) for x in plain["outputs"]],
     )
+
+
+def _plain_input(input: Input) -> dict[str, Any]:
+    fields = asdict(input) | {"dtype": dtype_name(input.dtype)}
+    return {name: value for name, value in fields.items() if value or name not in _OPTIONAL}
 
 
 def _typed(fields: dict[str, Any]) -> dict[str, Any]:

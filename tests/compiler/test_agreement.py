@@ -100,12 +100,15 @@ def write_after_a_reshape(crop):
 
 
 @pytest.mark.parametrize("function", [centre, write_after_a_reshape])
-def test_a_write_to_what_eager_would_copy_never_reaches_the_caller(function):
+def test_a_write_to_what_eager_would_copy_never_reaches_the_caller(function, tmp_path):
     image = torch.rand(8, 8, 3)
     before, crop = image.clone(), image[2:6, 2:6].transpose(0, 1)
     compiled = check_effects(function, crop.contiguous())
     with pytest.raises(InputError, match=r"Pass crop.contiguous\(\)"):
         compiled(crop)
+    compiled.save(tmp_path / "f.stepwell")
+    with pytest.raises(InputError, match=r"Pass crop.contiguous\(\)"):
+        stepwell.load(tmp_path / "f.stepwell")(crop)
     assert torch.equal(image, before)
     batch = r(2, 4, 4, 3)
     torch.testing.assert_close(compiled(batch.clone()[1]), function(batch[1]))

@@ -21,7 +21,7 @@ from .layout import from_order, in_order
 from .results import Results
 
 SET_GRAD = torch._C._set_grad_enabled
-# Dynamo makes graphs of their own for the sizes 0 and 1, so no trial at those is needed.
+# Dynamo makes graphs of their own for the sizes 0 and 1, so these need no further trace.
 _DYNAMIC = Dim.AUTO(min=2)
 
 
