@@ -17,7 +17,9 @@ from ...dialects.source import Source
 
 _TORCH = f"{Path(torch.__file__).parent}/"
 _FRONTEND = f"{Path(__file__).parent}/"
-_CALLED_BACK = tuple(_FRONTEND + x for x in ("decompositions/", "shapes/", "state/memoised.py"))
+_CALLED_BACK = tuple(
+    _FRONTEND + x for x in ("decompositions/", "shapes/", "state/isolation.py", "state/memoised.py")
+)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _TRACER = ("<string>", 1, "<lambda>")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')

@@ -10,7 +10,7 @@ from ....dialects.source import Source
 from ..capture import Captured
 from .decisions import Decision
 from .operators import Objection, Operators
-from .space import Condition, Point, Space, evaluate
+from .space import Condition, Point, Space, Values, evaluate
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ def assumptions_of(
     programs = [captured.given_program, captured.program]
     needed, branches, doubted = sort_decisions(_decisions(captured, space, symbols), space)
 
-    def values(point: Point) -> Mapping[str, Any]:
-        found: Any = space.values(point)
+    def values(point: Point) -> Values:
+        found = space.values(point)
         own = {str(x): evaluate(formula, found) for x, formula in (symbols or {}).items()}
-        return type(found)(found | own)
+        return Values(found | own)
 
     operators = Operators(programs, values(space.example))
     objections: dict[Point, Objection | None] = {}

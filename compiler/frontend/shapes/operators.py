@@ -19,7 +19,7 @@ from ....dialects.source import Source
 from ..calls import SYMBOLIC, graph_modules
 from ..locations import source_of
 from ..storage import memory_of, telling_reshapes
-from .space import evaluate
+from .space import Values, evaluate
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,11 @@ class Operators:
 
     def objection(self, values: Mapping[str, Any]) -> Objection | None:
         """The first operator that does something else at these sizes than its node says."""
+        with_little_data = Values(values, from_data=1)  # a count is often bounded by a size
         for call, node in self._calls.items():
+            why = self._fault(call, with_little_data) and self._fault(call, values)
             # One that fails at the example too needs data, which these tensors lack.
-            if (why := self._fault(call, values)) and not self._fault(call, self._example):
+            if why and not self._fault(call, self._example):
                 return Objection(why, source_of(node))
         return None
 

@@ -31,14 +31,18 @@ Point: TypeAlias = tuple[int, ...]
 _STEPS = [*range(40), *sorted({round(40 * 1.06**n) for n in range(68)})]
 _SMALL = 1024
 _MOST_SIZES_COMBINED, _MOST_CASES = 4, 400
-# It stands for a size from data, where any will do.
-_TYPICAL_SIZE = 3
 
 
-class _Values(dict[str, Any]):
+class Values(dict[str, Any]):
+    """The values of export's symbols. Each size that depends on data is `from_data`."""
+
+    def __init__(self, known: Mapping[str, Any], from_data: int = 3) -> None:
+        super().__init__(known)
+        self._from_data = from_data
+
     def __missing__(self, name: str) -> Any:
         if re.fullmatch(r"[a-z]+\d+", name) and name not in SYMPY_INTERP:
-            return _TYPICAL_SIZE
+            return self._from_data
         raise KeyError(name)
 
 
@@ -60,7 +64,7 @@ class Space:
         dynamic = [extent for extent in shapes if not isinstance(extent, int)]
         self.symbols = {symbol for extent in dynamic for symbol in extent.node.expr.free_symbols}
         self._fixed: Sequence[Condition] = ()
-        self._values: dict[Point, _Values] = {}
+        self._values: dict[Point, Values] = {}
         self._holds: dict[tuple[Condition, Point], bool] = {}
         traced: dict[str, int] = {}
         for extent in dynamic:
@@ -75,12 +79,11 @@ class Space:
         part.example, part._fixed = example, fixed
         return part
 
-    def values(self, point: Point) -> Mapping[str, Any]:
-        """Those of export's symbols."""
+    def values(self, point: Point) -> Values:
         if point not in self._values:
             named = {Var(x, is_size=True): n for x, n in zip(self.names, point, strict=True)}
             meanings = self._sizes.meanings.items()
-            self._values[point] = _Values({x: int(size.evaluate(named)) for x, size in meanings})
+            self._values[point] = Values({x: int(size.evaluate(named)) for x, size in meanings})
         return self._values[point]
 
     def holds(self, condition: Condition, point: Point) -> bool:
