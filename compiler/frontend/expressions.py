@@ -6,6 +6,7 @@ A condition becomes its slack: an expression that is negative exactly where the 
 import ast
 import math
 import operator
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import reduce
@@ -59,6 +60,26 @@ def _is_dense(sizes: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
     return maximum(slack + 1, 0)
 
 
+def _masked(a: Expr, b: Expr) -> Expr:
+    """`a & b`, where one of them is a constant, as in `(n + 7) & ~7`."""
+    number, mask = (a, b.constant) if b.constant is not None else (b, a.constant)
+    if mask is None:
+        raise Unsupported
+    if mask < 0:
+        return number - _masked(number, Expr.of(~mask))
+    runs = (run.span() for run in re.finditer("1+", f"{mask:b}"[::-1]))
+    return sum((number % (1 << end) - number % (1 << start) for start, end in runs), Expr())
+
+
+def _is_condition(node: ast.expr) -> bool:
+    match node:
+        case ast.BinOp(operand, ast.BitAnd() | ast.BitOr()) | ast.UnaryOp(ast.Invert(), operand):
+            return _is_condition(operand)
+        case ast.Compare() | ast.BoolOp() | ast.UnaryOp(ast.Not()) | ast.Constant(bool()):
+            return True
+    return False
+
+
 _IS_DENSE = "IsNonOverlappingAndDenseIndicator"
 _OPERATORS: dict[Any, Callable[[Expr, Expr], Expr]] = {
     ast.Add: operator.add,
@@ -67,8 +88,10 @@ _OPERATORS: dict[Any, Callable[[Expr, Expr], Expr]] = {
     ast.Pow: _power,
     ast.FloorDiv: _by_positive(operator.floordiv),
     ast.Mod: _by_positive(operator.mod),
-    **dict.fromkeys([ast.And, ast.BitAnd, "min"], minimum),
-    **dict.fromkeys([ast.Or, ast.BitOr, "max"], maximum),
+    ast.BitAnd: _masked,
+    ast.BitOr: lambda a, b: a + b - _masked(a, b),
+    **dict.fromkeys([ast.And, "min"], minimum),
+    **dict.fromkeys([ast.Or, "max"], maximum),
     ast.Eq: equal,
     ast.NotEq: unequal,
     ast.Lt: lambda a, b: b - a - 1,
@@ -102,6 +125,8 @@ def read_expression(root: ast.expr, other: Callable[[ast.expr], Expr]) -> Expr:
                 return -read(operand)
             case ast.UnaryOp(ast.Not() | ast.Invert(), operand):
                 return -read(operand) - 1
+            case ast.BinOp(left, op, right) if _is_condition(node):
+                key, operands = ast.And if isinstance(op, ast.BitAnd) else ast.Or, [left, right]
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
                 key, operands = type(op), [left, right]
             case ast.BoolOp(op, operands):
