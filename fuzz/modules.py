@@ -15,7 +15,7 @@ import torch
 
 _CALLS = 5
 _PRELUDE = """\
-import collections, functools, threading, types, torch
+import collections, functools, threading, types, numpy, torch
 import torch.nn.functional as F
 """
 
@@ -124,6 +124,7 @@ def _steering_state(d: random.Random) -> Part:
             ("True", "x = x if S else x + 1\nS = False"),
             ("[]", f"S.append(x[0, 0])\nif len(S) > {n}:\n    x = x + S[-{n} - 1]"),
             ("torch.zeros(0, 3)", "S = torch.cat([S, x[0]])\nx = x + S.sum(0)"),
+            ("numpy.ones(3, 'f')", "x = x + torch.from_numpy(S).add_(x[0, 0])"),
             ("None", "S = S or x.shape[1]\nx = x / S"),
             ("None", "if S is None:\n    S = torch.ones(3) * x.shape[1]\nx = x / S"),
         ]
@@ -155,6 +156,8 @@ def _outside_the_model(d: random.Random) -> Part:
             Part("x = self.s@(x)", hooked.format("SEEN@.append(y)"), "SEEN@ = []"),
             Part("x = self.s@(x)", "seen = self.t@ = {}\n" + hooked.format("seen.update(y=y)")),
             Part("x = x + ramp@(3)", outside="ramp@ = functools.cache(lambda n: torch.arange(n))"),
+            Part("N@[0] += 1", outside="N@ = [0]"),
+            Part("N@[0] += 1\nx = x if N@[0] < 4 else -x", "", "N@ = [0]", True),
             Part("x = x + MEMO@.setdefault(3, torch.arange(3))", outside="MEMO@ = {}"),
             Part(
                 "SUM@[0] = SUM@[0] + x[0, 0]\nx = x + SUM@[0]", "", "SUM@ = [torch.ones(3)]", True
@@ -174,7 +177,7 @@ def _branch_on_a_size(d: random.Random) -> Part:
 
 def _operator_that_minds_small_sizes(d: random.Random) -> Part:
     refusable = "x.squeeze().sum(0).sum()", "x[:, :2].mean(1, True)", "x.flatten(0, 1)[:3].mean(0)"
-    served = "x[:, -1:]", "x[:, 1:].sum(1, True)", "round(x.shape[1] * 7, -1)"
+    served = "x[:, -1:]", "x[:, 1:].sum(1, True)", "round(x.shape[1] * 7, -1)", "(x.shape[1] & 6)"
     term = d.choice([*refusable, *served])
     return Part(f"x = x + {term}", may_be_refused=term in refusable)
 

@@ -43,7 +43,7 @@ def test_imports_point_one_way(folder):
     for file in files:
         allowed = MAY_IMPORT[folder] | {f"stepwell.{folder}"} | sys.stdlib_module_names
         if file.is_relative_to(ROOT / "compiler" / "frontend"):
-            allowed |= {"torch", *["transformers"] * (file.stem in WITH_TRANSFORMERS)}
+            allowed |= {"torch", "sympy", *["transformers"] * (file.stem in WITH_TRANSFORMERS)}
         parts = (name.split(".") for name in imports_of(file))
         found = {".".join(part[:2]) if part[0] == "stepwell" else part[0] for part in parts}
         assert found <= allowed, file

@@ -1,10 +1,11 @@
 """Compares a captured graph with the model on the example, so that a fault of export is an error.
 
-Both run in PyTorch, twice in a row, since the second call shows what the first has left behind.
+Both run in PyTorch, several times in a row, since a call shows what the last has left behind.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -21,7 +22,7 @@ from .calls import name_of
 from .capture import Captured
 from .decompositions import autocast_restored
 from .eager import running_eagerly
-from .examples import own_copy
+from .examples import own_copy, resized
 from .locations import user_line_of
 from .shapes.history import require_no_history
 from .storage import owner_of, written_state
@@ -34,11 +35,23 @@ _MARGIN, _ROUNDINGS_TRIED = 30, 3
 _DTYPE_WORDS = "dtype", "scalar type", "input type", "same type"
 
 
-def require_agreement(captured: Captured, program: ExportedProgram) -> list[Remark]:
-    """There is a remark if the model itself fails on the example, so that nothing is compared."""
+def require_agreement(
+    captured: Captured, program: ExportedProgram, smallest: Mapping[int, list[int]] | None = None
+) -> list[Remark]:
+    """There is a remark if the model itself fails on the example, so that nothing is compared.
+
+    The last call has the `smallest` shapes, where a model may hide a path from export.
+    """
     if captured.original is None or captured.examples is None:
         return []
-    calls = [captured.examples, list(map(_stirred, captured.examples))]
+    stirred = list(map(_stirred, captured.examples))
+    is_same = all(map(operator.is_, stirred, captured.examples))
+    calls = [captured.examples, *[stirred] * (1 if is_same else 2)]
+    needed = len(calls)
+    if smallest:
+        calls.append(
+            [resized(x, smallest[n]) if n in smallest else x for n, x in enumerate(stirred)]
+        )
     expected: list[list[Any]] = []
     try:
         with running_eagerly(captured) as model:
@@ -52,29 +65,31 @@ def require_agreement(captured: Captured, program: ExportedProgram) -> list[Rema
     calls = calls[: len(expected)]
     require_no_history(captured)
 
+    ours: list[list[Any]] = []
     try:
-        ours = list(_outcomes(program, calls, None))
+        for outcome in _outcomes(program, calls, None):
+            ours.append(outcome)
     except Exception as error:
-        raise _disagreement(f"it fails where the model does not ({error})") from error
+        if len(ours) < needed:  # at small sizes, its assertions may refuse the data
+            raise _disagreement(f"on the example it fails, unlike the model ({error})") from error
     tolerance = max(map(_tolerance_of, program.graph.nodes))
-    for n, (found, wanted) in enumerate(zip(ours, expected, strict=True)):
+    for n, (found, wanted) in enumerate(zip(ours, expected, strict=False)):
+        where = f"in call {n + 1} on the example" if n < needed else "at the smallest sizes"
         if len(found) != len(wanted):
-            raise _disagreement("it returns another number of results")
+            raise _disagreement(f"{where} it returns another number of results")
         errors = list(map(_error, found, wanted))
         if max(errors, default=0) > tolerance:
             limits = _rounding_errors(program, calls[: n + 1], found)
             pairs = zip(errors, limits, strict=True)
             if wrong := [x for x, limit in pairs if x > max(tolerance, _MARGIN * limit)]:
                 amount = f" by {max(wrong):.2g} of its largest value" * (max(wrong) < math.inf)
-                raise _disagreement(
-                    f"in the {('first', 'second')[n]} call a result differs{amount}"
-                )
+                raise _disagreement(f"{where} a result differs{amount}")
     return []
 
 
 def _disagreement(how: str) -> CompileError:
     return CompileError(
-        f"The graph that torch.export captured is not the model: on the example, {how}.\n"
+        f"The graph that torch.export captured is not the model: {how}.\n"
         "Export cannot follow NumPy, random numbers, the time, an iterator, an input's own "
         "__torch_function__ or a branch on torch.compiler.is_exporting(). Compute such a value "
         "outside the model and pass it in, and use plain tensors."

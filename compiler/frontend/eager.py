@@ -1,5 +1,6 @@
 """Runs the model itself in PyTorch, and leaves it as it was."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,7 @@ from .state.isolation import Original
 def running_eagerly(captured: Captured) -> Iterator[torch.nn.Module]:
     """Yields a copy of the model, with weights and state of its own."""
     with tracing(), autocast_restored(), torch.compiler.set_stance("force_eager"):
+        warnings.simplefilter("ignore")  # the user has not asked for these calls
         original = captured.original or Original(captured.given_program.module())
         with original.copy(shares_weights=False) as model:
             yield model

@@ -66,8 +66,11 @@ def import_best(exports: Exports, compilation: Compilation) -> Imported:
 
 
 def compare_with_the_model(imported: Imported) -> list[Remark]:
-    graphs = imported.captured, *(region.captured for region in imported.served.variants)
-    return [remark for x in graphs for remark in require_agreement(x, x.program)]
+    first, served = imported.captured, imported.served
+    remarks = require_agreement(first, first.program, served.smallest)
+    for variant in (region.captured for region in served.variants):
+        remarks += require_agreement(variant, variant.program)
+    return remarks
 
 
 def _import(captured: Captured, weights: Weights) -> Imported:

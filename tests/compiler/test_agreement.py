@@ -1,6 +1,8 @@
 """Where export does not record what the model does."""
 
+import math
 import random
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ import stepwell
 from stepwell import CompileError, InputError
 
 r = torch.randn
+CONSTANTS = 2, 3, 4, 6, 7, 13, -2, -3, -8
 
 
 @pytest.mark.parametrize("digits", [-1, -2, 0, None])
@@ -23,6 +26,36 @@ def test_a_dynamic_size_is_rounded_as_in_python(digits):
     compiled = stepwell.compile(function, r(14), None, [{0: "n"}])
     for n in (1, 5, 6, 15, 25, 27, 50, 150):
         assert_matches(compiled, function, r(n))
+
+
+def size_formula(d, depth):
+    if not depth:
+        return d.choice(["n", "n", "m", "(n - 9)"])
+    a, b, k = size_formula(d, depth - 1), size_formula(d, d.randrange(depth)), d.choice(CONSTANTS)
+    with_sizes = f"{a} + {b}", f"{a} - {b}", f"{a} * {b}", f"min({a}, {b})", f"{a} // m", f"{a} % m"
+    rounded = (f"{how}({a} / {k})" for how in ("math.ceil", "math.floor", "math.trunc", "round"))
+    with_constants = (f"{a} {operator} {k}" for operator in ("//", "%", "&", "|", "*"))
+    others = f"{a} >> 1", f"{a} << 2", f"abs({a})", f"max({a}, {k})", f"round({a}, -1)"
+    return f"({d.choice([*with_sizes, *rounded, *with_constants, *others])})"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_arithmetic_on_sizes_is_pythons(seed):
+    d = random.Random(seed)
+    formulas = [size_formula(d, 1 + n % 2) for n in range(20)]
+
+    def function(x):
+        names = {"math": math, "n": x.shape[0], "m": x.shape[1]}
+        return [x[0, 0] + eval(formula, names) for formula in formulas]
+
+    compiled = stepwell.compile(function, torch.zeros(14, 5), None, [{0: "n", 1: "m"}])
+    served = 0
+    for x in (torch.zeros(n, m) for n in range(1, 41) for m in (1, 2, 7)):
+        with suppress(InputError):  # to simplify `n // 6 / 6`, export assumes that n % 6 is not 0
+            pairs = zip(formulas, compiled(x), function(x), strict=True)
+            assert [formula for formula, ours, theirs in pairs if ours != theirs] == [], x.shape
+            served += 1
+    assert served >= 100
 
 
 @pytest.mark.parametrize(
@@ -60,6 +93,14 @@ def test_a_graph_that_is_not_the_model_is_an_error(example, finish):
 
     with pytest.raises(CompileError, match=r"is not the model: .* a result differs"):
         stepwell.compile(function, example)
+
+
+def test_a_path_for_small_sizes_that_hides_from_export_is_an_error():
+    def function(x):
+        return -x if not torch.compiler.is_compiling() and x.shape[0] == 1 else x * 1
+
+    with pytest.raises(CompileError, match="at the smallest sizes a result differs"):
+        stepwell.compile(function, r(3), None, [{0: "n"}])
 
 
 def test_rounding_is_no_disagreement():

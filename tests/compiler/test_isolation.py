@@ -5,7 +5,7 @@ import logging
 import queue
 import tempfile
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import ClassVar
 
 import pytest
@@ -108,6 +108,29 @@ def test_state_in_a_global_is_refused_and_left_alone(in_place):
         stepwell.compile(Accumulating(in_place), r(3))
     assert are_real(TOTALS["sum"])
     assert not TOTALS["sum"].any()
+
+
+@pytest.mark.parametrize("steers", [False, True])
+def test_a_counter_in_a_class_is_left_alone(steers):
+    class Counted(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            Counted.calls += 1
+            return -x if steers and Counted.calls > 1000 else x * 2
+
+    with pytest.raises(CompileError, match=r"changes Counted\.calls") if steers else nullcontext():
+        stepwell.compile(Counted().eval(), r(3))
+    assert Counted.calls == 0
+
+
+def test_a_hook_that_removes_itself_stays():
+    def once(layer, inputs, output):
+        handle.remove()
+
+    handle = (layer := nn.Linear(3, 3).eval()).register_forward_hook(once)
+    stepwell.compile(layer, r(3))
+    assert list(layer._forward_hooks.values()) == [once]
 
 
 def test_a_model_that_rebuilds_itself_still_runs():

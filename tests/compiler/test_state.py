@@ -201,6 +201,7 @@ def counting_in_numpy(m, x):
         (toggling, False),
         (first_input, {}),
         (counting_in_numpy, np.zeros(1)),
+        (lambda m, x: torch.from_numpy(m.state).add_(x).argmax(), np.zeros(3, np.float32)),
         (lambda m, x: x * (next(m.state) // 1000), itertools.count()),
         (lambda m, x: x + 1e-9 * m.state.random(), random.Random(0)),
     ],

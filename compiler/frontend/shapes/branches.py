@@ -72,6 +72,10 @@ class Branches:
             waiting += [(root, condition, within), *((root, x, outer) for x in inner)]
         return [replace(x, why=reasons.get(x.condition, "")) for x in branches]
 
+    def shapes_at(self, point: Point) -> dict[int, list[int]]:
+        values = self.space.values(point)
+        return {x.leaf: [evaluate(n, values) for n in _shape(x.node)] for x in self.inputs}
+
     def _region_at(self, point: Point) -> tuple[Region, list[Condition]]:
         """Also returns those of its conditions that are open branches again."""
         other = self._trace_at(point)
@@ -96,8 +100,7 @@ class Branches:
     def _trace_at(self, point: Point) -> Captured:
         if len(self.traces) == MOST_TRACES:
             raise _Refused(f"the model has more than {MOST_TRACES} other paths for small sizes")
-        values = self.space.values(point)
-        shapes = {x.leaf: [evaluate(n, values) for n in _shape(x.node)] for x in self.inputs}
+        shapes = self.shapes_at(point)
         try:
             other = self.first.traced_at(shapes)
         except CompileError as error:

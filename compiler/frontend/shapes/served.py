@@ -23,6 +23,8 @@ class Served:
     remarks: list[Remark] = field(default_factory=list)
     traces: list[tuple[dict[int, list[int]], Captured | None]] = field(default_factory=list)
     """The further traces that all this rests on, each with its shapes."""
+    smallest: dict[int, list[int]] | None = None
+    """The inputs' shapes where every size is at its least, if the first graph serves those."""
 
 
 def served_sizes(captured: Captured, inputs: Sequence[TensorInput], sizes: Sizes) -> Served:
@@ -47,7 +49,11 @@ def served_sizes(captured: Captured, inputs: Sequence[TensorInput], sizes: Sizes
         for x in needed
         if not space.proves(x.condition, by_cases=isinstance(x.condition, sympy.Or))
     ]
-    return Served(requirements, variants, remarks, branches.traces)
+    is_served = space.all_hold((x.condition for x in needed), space.least) and not any(
+        space.all_hold(region.conditions, space.least) for region in variants
+    )
+    smallest = branches.shapes_at(space.least) if is_served else None
+    return Served(requirements, variants, remarks, branches.traces, smallest)
 
 
 def _either(branches: Sequence[Assumption], regions: Sequence[Region]) -> list[Assumption]:

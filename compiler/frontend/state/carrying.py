@@ -6,11 +6,12 @@ has a buffer for each. Any other change must be one that no later call depends o
 """
 
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.nn.modules.module import _global_buffer_registration_hooks as _registration_hooks
@@ -74,6 +75,10 @@ class CarriedState:
     def _slots(self) -> dict[str, Slot]:
         return slots_of(self._model, self._outside.shared)
 
+    def _all_slots(self) -> dict[str, Slot]:
+        own = self._slots()
+        return own | {x + "'" * (x in own): slot for x, slot in self._outside.slots().items()}
+
     def _add_buffers(self, state: State) -> dict[str, str]:
         """The slots of one tensor share a buffer, unless a call assigns to them."""
         slots, buffers, clones = self._slots(), dict[str, str](), dict[Hashable, torch.Tensor]()
@@ -114,8 +119,12 @@ class CarriedState:
         summaries, elsewhere = _summarise(before), _summarise(outside)
         drawn, inputs = random_state(), pytree.tree_leaves(arguments)
         old_inputs = [place_of(x) for x in inputs if isinstance(x, torch.Tensor)]
-        later_calls = LaterCalls(recording, self._call, self._slots, arguments)
-        result = self._call(arguments)
+        later_calls = LaterCalls(recording, self._call, self._all_slots, arguments)
+        try:
+            result = self._call(arguments)
+        finally:
+            foreign = changed_paths(elsewhere, _summarise(now := self._outside.slots()))
+            self._outside.note_changed(now[x] for x in foreign if x in now)
         new_inputs = [place_of(x) for x in inputs if isinstance(x, torch.Tensor)]
         if [x[:1] for x in new_inputs] != [x[:1] for x in old_inputs]:
             raise ValueError("an assignment to the .data of an input cannot be followed; use copy_")
@@ -132,6 +141,8 @@ class CarriedState:
                 f"The model assigns to {lost[0]}.data, which would not carry over to the next "
                 "call.\nAssign to the tensor itself, or use copy_."
             )
+        if arrays := _arrays_among(recording.arrays_written(), outside | before):
+            raise refusal(arrays)
         read = recording.constants_read(result)
         is_read = any(id(before[x].value) in read or is_fake(before[x].value) for x in replaced)
         written = self._paths_of(recording.constants_written(), before, outside)
@@ -139,8 +150,7 @@ class CarriedState:
             assigned = self.state.assigned | (replaced if is_read else set())
             raise TraceAgain(State(assigned, self.state.written | written))
 
-        others = [x for x in changed if x not in replaced]
-        others += changed_paths(elsewhere, _summarise(self._outside.slots()))
+        others = [x for x in changed if x not in replaced] + foreign
         others += ["a random generator"] * (random_state() != drawn)
         if others and self.state.harmless is None:
             later_calls.require_same(result, others)
@@ -194,6 +204,11 @@ class CarriedState:
 def _overlapping(tensor: torch.Tensor, slots: Mapping[str, Slot]) -> list[str]:
     others = {x: slot.value for x, slot in slots.items() if isinstance(slot.value, torch.Tensor)}
     return [path for path, other in others.items() if overlap(tensor, other)]
+
+
+def _arrays_among(views: Sequence[np.ndarray], slots: Mapping[str, Slot]) -> list[str]:
+    arrays = {x: slot.value for x, slot in slots.items() if isinstance(slot.value, np.ndarray)}
+    return [x for x in arrays if any(np.may_share_memory(view, arrays[x]) for view in views)]
 
 
 def _summarise(slots: Mapping[str, Slot]) -> dict[str, Hashable]:

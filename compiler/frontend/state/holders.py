@@ -8,9 +8,10 @@ import sys
 import threading
 from collections import deque
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 CONTAINERS = dict, list, tuple, deque
 CachedFunction = type(functools.cache(len))
@@ -51,7 +52,7 @@ def _is_plain_class(kind: type) -> bool:
         return False
     if hasattr(kind, "__del__"):  # the copy would close what the original still uses
         return False
-    if kind is threading.local or kind.__name__ == "SimpleNamespace":
+    if kind in (threading.local, RemovableHandle, SimpleNamespace):
         return True
     bases = (base for base in kind.__mro__[:-1] if base is not queue.Queue)
     if all(base.__module__ in _PLAIN or not is_system(base.__module__) for base in bases):

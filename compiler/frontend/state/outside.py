@@ -1,7 +1,7 @@
 """The globals and class attributes that a model's methods name. A copy shares those."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from types import FunctionType, ModuleType
@@ -14,6 +14,9 @@ from ..calls import SYMBOLIC
 from .holders import CachedFunction, is_installed, is_system, names_in
 from .memoised import outside_the_trace
 from .slots import PRIMITIVES, Slot, globals_of, slots_from, slots_of, variables_of
+from .unknown import Unknown
+
+_OF_A_TRACE = FakeTensor | SYMBOLIC | Unknown
 
 
 class Outside:
@@ -45,9 +48,13 @@ class Outside:
                 roots.append((name, replace(slot, value=slot.get())))
         return slots_from(roots, enters_functions=False)
 
+    def note_changed(self, slots: Iterable[Slot]) -> None:
+        """A traced call has changed these, so those that hold numbers have to be put back."""
+        self._soiled.update(_place_of(x) for x in slots if isinstance(x.value, int | float))
+
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Afterwards, each place in which a trace has stored its tensors is as it was before.
+        """Afterwards, each place in which a trace has stored something is as it was before.
 
         Other threads may change the rest meanwhile, so that is left alone.
         """
@@ -57,7 +64,7 @@ class Outside:
                 yield
         finally:
             after = self.slots()
-            traced = (x for x in after.values() if isinstance(x.value, FakeTensor | SYMBOLIC))
+            traced = (x for x in after.values() if isinstance(x.value, _OF_A_TRACE))
             held = {id(x.value) for x in before.values() if not isinstance(x.value, tuple)}
             for slot in traced:
                 while slot.parent is not None and id(slot.parent.value) not in held:

@@ -3,12 +3,15 @@
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ....runtime.arrays import from_torch
+from ..calls import name_of
 from ..storage import owner_of, written_by
 
 
@@ -44,6 +47,13 @@ class Recording:
                 if target is owner or _is_view(written, constant):  # `to` may have copied it
                     found.append(constant)
         return found
+
+    def arrays_written(self) -> list[np.ndarray]:
+        """What is written through `torch.from_numpy`, for which export records a copy."""
+        owners = (owner_of(x) for node in self.graph.nodes for x in written_by(node))
+        lifted = [x.args[0] for x in owners if name_of(x) == "aten.lift_fresh_copy"]
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            return [from_torch(self.constant_of(x)) for x in lifted if x.op == "get_attr"]
 
 
 def _is_view(fake: Any, real: torch.Tensor) -> bool:
