@@ -55,6 +55,8 @@ def _results(
 
     name, shapes = op.name.removeprefix("aten."), [_shape(x, sizes) for x in op.results]
     given = {key: map_leaves(value, argument) for key, value in op.arguments.items()}
+    if given.pop("channels_last", False):
+        given["input"] = given["input"].movedim(1, -1).contiguous().movedim(-1, 1)
     if name.startswith("empty"):  # the compiled code has zeros there
         results = torch.zeros(shapes[0])
     elif name in _OURS:

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_or
 from xdsl.ir import SSAValue
 from xdsl.utils.exceptions import VerifyException
 
@@ -40,6 +42,8 @@ def used_arguments(node: Node) -> dict[str, Any]:
     arguments = named_arguments(node)
     if scales := [key for key in arguments if key.startswith("scales")]:  # one for each axis
         arguments["scale_factors"] = list(map(arguments.pop, scales))
+    if "channels_last" in parameters:
+        arguments["channels_last"] = _is_channels_last(arguments["input"].meta["val"])
     for key, value in arguments.items():
         if (
             key not in parameters
@@ -48,6 +52,17 @@ def used_arguments(node: Node) -> dict[str, Any]:
         ):
             raise Unsupported(f"the argument {key}")
     return {key: value for key, value in arguments.items() if key in parameters}
+
+
+def _is_channels_last(example: torch.Tensor) -> bool:
+    """Whether the tensor is dense with its channels innermost, as far as its sizes prove."""
+    step = 1
+    for axis in (1, *reversed(range(2, example.ndim)), 0):
+        extent = example.shape[axis]
+        if not statically_known_true(sym_or(extent == 1, example.stride(axis) == step)):
+            return False
+        step *= extent
+    return example.ndim > 3
 
 
 def append_operator(

@@ -16,6 +16,9 @@ from .pooling import require_outputs
 from .table import lowers
 from .views import replaced
 
+# PyTorch copies whole pixels into a picture whose height and width add up to no more than this.
+SMALL_PICTURE = 128
+
 
 def cubic_weights(fraction: Scalar) -> list[Scalar]:
     """For the four elements around a point that is `fraction` past the second."""
@@ -68,9 +71,24 @@ class _Resizing:
     def new(self) -> Expr:
         return self.b.result.shape[self.axis]
 
-    def nearest(self, exact: bool) -> Tensor:
-        def source(at: Expr) -> Scalar:
-            return (self._number(at) + 0.5 * exact) * self._scale(DType.f32)
+    def nearest(self, exact: bool, is_by_pixel: Formula) -> Tensor:
+        """PyTorch has one kernel that copies whole pixels and one that runs along the axes.
+
+        They round differently, and the first ignores the factor if the axis stays or just doubles.
+        """
+
+        def by_pixel(at: Expr) -> Scalar:
+            position = self._number(at, DType.f32)
+            if exact:
+                return (position + 0.5) * self._scale(DType.f32)
+            scale = self.b.integer(self.new - self.old * 2).select(self._scale(DType.f32), 0.5)
+            return self.b.integer(self.new - self.old).select(position * scale, position)
+
+        def by_axis(at: Expr) -> Scalar:
+            scale = self._scale((position := self._number(at)).dtype)
+            if exact:
+                return (scale.apply(ops.FmaOp, position + 0.5, -0.5) + 0.5).to(DType.f32)
+            return (position * scale).to(DType.f32)
 
         ratio = self.new // self.old
         if self.factor in (None, ratio.constant) and ratio * self.old == self.new:
@@ -78,7 +96,7 @@ class _Resizing:
                 return self._map(
                     lambda *i: self.input[replaced(i, self.axis, i[self.axis] // ratio)]
                 )
-        sources = self._table(source, DType.i64)
+        sources = self._table(lambda at: is_by_pixel().select(by_pixel(at), by_axis(at)), DType.i64)
         return self._map(lambda *i: self._read(i, sources[i[self.axis]]))
 
     def linear(self) -> Tensor:
@@ -197,8 +215,18 @@ def _nearest(name: str, exact: bool) -> None:
         input: Tensor,
         output_size: Sequence[Index] | None,
         scale_factors: Sequence[float | None] | None,
+        channels_last: bool = False,
     ) -> Tensor:
-        return _resized(input, scale_factors, False, lambda axis: axis.nearest(exact))
+        """`channels_last` is how the input lies in PyTorch's memory."""
+
+        def is_by_pixel() -> Scalar:
+            has_long_pixels = b.integer(input.shape[1] if channels_last else 0) > 3
+            if input.rank != 4:
+                return has_long_pixels
+            is_small = b.integer(b.result.shape[2] + b.result.shape[3]) <= SMALL_PICTURE
+            return has_long_pixels | is_small
+
+        return _resized(input, scale_factors, False, lambda axis: axis.nearest(exact, is_by_pixel))
 
 
 def _in_fixed_point(op: AtenOp) -> str | None:
