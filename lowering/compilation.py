@@ -17,7 +17,7 @@ from ..dialects import aten, graph, kernel, native
 from ..dialects.index import Expr
 from ..dialects.source import Source
 from ..dialects.syntax import identifier
-from ..dialects.tensor import DType, TensorType
+from ..dialects.tensor import BFLOAT16, DType, TensorType
 from .target import Target, host
 
 
@@ -69,6 +69,12 @@ class Weights(dict[str, np.ndarray]):
 def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
     bits = f"u{a.itemsize}"
     return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))
+
+
+def is_finite(array: np.ndarray) -> bool:
+    if array.dtype == BFLOAT16:  # shifted left, only a full exponent is this large
+        return bool((array.view(np.uint16) << 1 < 0xFF00).all())
+    return bool(np.isfinite(array).all())
 
 
 def weight_name(value: SSAValue) -> str:

@@ -21,6 +21,7 @@ from ..dialects.source import Source
 from ..dialects.syntax import ExprsAttr, found_size_name
 from ..dialects.tensor import DType, TensorType, type_of
 from .axes import Axes
+from .compilation import Weights
 from .scalar import Scalar
 
 Formula: TypeAlias = Callable[..., Scalar]
@@ -60,8 +61,10 @@ class Tensor:
 class KernelBuilder:
     """Inserts kernels before `origin`, the op that they stand for."""
 
-    def __init__(self, outer: Builder, origin: Operation) -> None:
+    def __init__(self, outer: Builder, origin: Operation, weights: Weights | None = None) -> None:
         self.origin = origin
+        self.weights = weights or Weights()
+        """The constants that a formula may depend on."""
         self._outer = outer
         self._body = Builder(InsertPoint.before(origin))
         self._axes = Axes()
@@ -149,6 +152,20 @@ class KernelBuilder:
         self._outer.insert(graph.YieldOp([tensor.value for tensor in following]))
         self._outer.insertion_point = outside
         return [Tensor(self, result) for result in op.results]
+
+    def branch(
+        self, condition: Tensor, if_true: Callable[[], Tensor], if_false: Callable[[], Tensor]
+    ) -> Tensor:
+        """The tensor that one of the two functions builds. Only that one's kernels are run."""
+        outside, blocks, types = self._outer.insertion_point, [Block(), Block()], []
+        for block, build in zip(blocks, (if_true, if_false), strict=True):
+            self._outer.insertion_point = InsertPoint.at_end(block)
+            self._outer.insert(graph.YieldOp([result := build().value]))
+            types = [type_of(result)]
+        self._outer.insertion_point = outside
+        return Tensor(
+            self, self._outer.insert(graph.IfOp(condition.value, blocks, types)).results[0]
+        )
 
     def find_size(self, count: Tensor, name: str) -> Expr:
         """The one i64 in `count`, as a size."""

@@ -14,7 +14,7 @@ from .rewriting import Rewrite, RewritePass
 class LowerOperator(Rewrite):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: AtenOp, rewriter: PatternRewriter) -> None:
-        b = KernelBuilder(rewriter, op)
+        b = KernelBuilder(rewriter, op, self.weights)
         rewriter.name_hint = op.result.name_hint
         arguments = {
             name: map_leaves(value, lambda x: Tensor(b, x) if isinstance(x, SSAValue) else x)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...dialects.index import Expr, Index, Shape, at_most, product
+from ...dialects.tensor import DType
+from ..compilation import is_finite
 from ..kernel_builder import KernelBuilder, Tensor
 from ..scalar import Scalar
 from ..schedules.blocking import LONGEST_SUM
@@ -18,6 +20,8 @@ from .views import moved
 
 # Fewer channels than this neither fill a vector nor make a loop worth its start.
 FEW_CHANNELS = 8
+# The most elements in a picture that PyTorch unfolds into a matrix, and does not give to oneDNN.
+MOST_UNFOLDED = 20480
 
 
 @dataclass(frozen=True)
@@ -96,21 +100,30 @@ def convolution(
     place = -1 if is_product and not is_thin else 1
     image = _surrounded(moved(input, 1, place), axes, place)
 
-    def element(sample: Expr, group: Expr, output: Expr, *at: Expr) -> Scalar:
+    def element(
+        counts: Tensor | None, sample: Expr, group: Expr, output: Expr, *at: Expr
+    ) -> Scalar:
+        def pixel_at(k: Shape) -> list[Expr]:
+            steps = zip(axes, at[::2], k[1:] if is_thin else k[:-1], strict=True)
+            return [position * a.stride + tap * a.dilation for a, position, tap in steps]
+
         def factors(*k: Expr) -> tuple[Scalar, Scalar]:
             channel, *taps = k if is_thin else (k[-1], *k[:-1])
-            steps = list(zip(axes, at[::2], at[1::2], taps, strict=True))
-            pixel = [position * a.stride + tap * a.dilation for a, position, _, tap in steps]
-            source = group * inputs + channel
+            source, pixel = group * inputs + channel, pixel_at(k)
             value = image[sample, source, *pixel] if place == 1 else image[sample, *pixel, source]
             pair = (source, output) if transposed else (group * outputs + output, channel)
-            return value, weight[*pair, *(a.weight_at(tap, phase) for a, _, phase, tap in steps)]
+            steps = zip(axes, taps, at[1::2], strict=True)
+            return value, weight[*pair, *(a.weight_at(tap, phase) for a, tap, phase in steps)]
+
+        def term(*k: Expr) -> Scalar:
+            both = Scalar.__mul__(*factors(*k))
+            return both if counts is None else counts[0, 0, *pixel_at(k)].select(both, 0)
 
         depth = (inputs, *window) if is_thin else (*window, inputs)
-        if is_product:
+        if is_product and counts is None:
             total = b.contract(depth, factors)
         else:
-            total = b.sum(depth, lambda *k: Scalar.__mul__(*factors(*k)), b.result.dtype)
+            total = b.sum(depth, term, b.result.dtype)
         return total if bias is None else total + bias[group * outputs + output]
 
     # Groups, outputs and phases get no axis of their own where there is only one.
@@ -123,7 +136,20 @@ def convolution(
     def point(i: Shape) -> list[Expr]:
         return [i[order.index(n)] if n in order else Expr() for n in range(len(full))]
 
-    computed = b.map([full[n] for n in order], lambda *i: element(*point(i)), b.result.dtype)
+    def sums(counts: Tensor | None = None) -> Tensor:
+        shape = [full[n] for n in order]
+        return b.map(shape, lambda *i: element(counts, *point(i)), b.result.dtype)
+
+    def careful_sums() -> Tensor:
+        return sums(_pixels_that_count(input, axes, groups, transposed))
+
+    # Zeros stand for the padding and the gaps, but an infinite weight would make NaN of them.
+    if (constant := b.weights.of(weight.value)) is not None:
+        computed = sums() if is_finite(constant) else careful_sums()
+    elif transposed and b.result.dtype.is_float:
+        computed = b.branch(_is_all_finite(weight), sums, careful_sums)
+    else:
+        computed = sums()
 
     def result(sample: Expr, channel: Expr, *pixel: Expr) -> Scalar:
         at = (x for a, p in zip(axes, pixel, strict=True) for x in divmod(p + a.cropped, a.phases))
@@ -131,6 +157,40 @@ def convolution(
         return computed[[index[n] for n in order]]
 
     return b.define(result)
+
+
+def _is_all_finite(weight: Tensor) -> Tensor:
+    b = weight.builder
+
+    def zeros_add_up() -> Scalar:
+        return b.sum(weight.shape, lambda *i: weight[i] * 0, weight.dtype.computed).equals(0)
+
+    return b.map([], zeros_add_up, DType.bool)
+
+
+def _pixels_that_count(
+    input: Tensor, axes: Sequence[_Axis], groups: int, transposed: bool
+) -> Tensor:
+    """Whether PyTorch multiplies each pixel of the surrounded image by the weights.
+
+    Its transposed convolutions multiply only real pixels. So do the others in float32, unless it
+    unfolds a single small picture, with its padding.
+    """
+    b, (batch, _, *sides) = input.builder, input.shape
+    real = _surrounded(b.fill([1, 1, *sides], True, DType.bool), axes, 1)
+    if transposed:
+        return real
+    if input.dtype is not DType.f32:
+        return b.fill(real.shape, True, DType.bool)
+    is_wide = len(axes) > 1 and all(at_most(4, axis.taps) for axis in axes[-2:])
+    if groups > 1 or is_wide:
+        return real
+
+    def counts(*i: Expr) -> Scalar:
+        is_small = b.integer(product(input.shape[:4])) <= MOST_UNFOLDED
+        return real[i] | (b.integer(batch).equals(1) & is_small)
+
+    return b.map(real.shape, counts, DType.bool)
 
 
 def _surrounded(image: Tensor, axes: Sequence[_Axis], channels_at: int) -> Tensor:

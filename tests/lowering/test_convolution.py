@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches, check
+from support import INF, NAN, Model, assert_matches, check
 from torch import nn
 
 r = torch.randn
@@ -53,3 +53,35 @@ def test_padding_that_fills_whole_registers(dtype, target):
         return [F.pad(x, (*side, 1, 0)) for side in sides]
 
     check(padded, r(2, 1, dtype=dtype), target=target)
+
+
+def with_infinities(weight):
+    weight = weight.clone()
+    weight[0, 0].view(-1)[[0, -1]], weight[1, 0].view(-1)[0] = INF, NAN
+    return weight
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_weight_that_is_not_finite_meets_the_padding_only_where_it_does_in_eager(dtype):
+    def body(m, x):
+        return (
+            F.conv2d(x, m.dense, padding=1),
+            F.conv2d(F.pad(x, (1, 1, 1, 1)), m.dense),
+            F.conv_transpose2d(x, m.dense, stride=2, padding=1),
+            F.conv_transpose2d(x, m.even, stride=2),
+        )
+
+    shapes = {"dense": (16, 16, 3, 3), "even": (16, 5, 4, 4)}
+    model = Model(body, **{key: with_infinities(r(x, dtype=dtype)) for key, x in shapes.items()})
+    compiled = check(model, r(2, 16, 6, 7, dtype=dtype), dynamic_shapes=[({0: "batch"},)])
+    assert_matches(compiled, model, r(1, 16, 6, 7, dtype=dtype))
+
+
+def test_a_transposed_convolution_looks_at_the_weights_of_each_call():
+    def spread(x, weight):
+        return F.conv_transpose2d(x, weight, stride=2, padding=1).relu()
+
+    x, weight = r(2, 9, 5, 6), r(9, 4, 3, 3)
+    compiled = check(spread, x, weight)
+    assert_matches(compiled, spread, x, with_infinities(weight))
+    assert compiled.verify(x, with_infinities(weight))
