@@ -45,12 +45,40 @@ class Answer:
     criteria: Any
 
     def scores(self, logits: np.ndarray) -> np.ndarray:
-        return self.processors(self.tokens, torch.from_numpy(logits)[None])[0].numpy()
+        """The logits after all processors. The temperature and top-p are computed in NumPy.
+
+        PyTorch would sort the whole vocabulary, and leave its threads spinning beside ours, which
+        can take longer than a small model's step.
+        """
+        for processor in self.processors:
+            if type(processor) is transformers.TemperatureLogitsWarper:
+                with np.errstate(over="ignore"):  # a model may ban a token with the least float
+                    logits = logits / np.float32(processor.temperature)
+            elif type(processor) is transformers.TopPLogitsWarper:
+                logits = _nucleus(logits, processor.top_p)
+            else:
+                logits = processor(self.tokens, torch.from_numpy(logits)[None])[0].numpy()
+        return logits
 
     def ends_with(self, token: int) -> bool:
         """Adds the token, and says whether it is the last."""
         self.tokens = torch.cat([self.tokens, torch.tensor([[token]])], dim=1)
         return bool(self.criteria(self.tokens, None))
+
+
+def _nucleus(logits: np.ndarray, top_p: float) -> np.ndarray:
+    """Bans all but the fewest tokens whose probabilities add up to `top_p`."""
+    if not np.isfinite(best := logits.max()):
+        return logits
+    probabilities = np.exp(logits.astype(np.float64) - best)
+    probabilities /= probabilities.sum()
+    # The others cannot add up to the rest, and leaving them out spares most of the sort.
+    tokens = np.flatnonzero(probabilities >= (1 - top_p) / len(probabilities))
+    tokens = tokens[np.argsort(-probabilities[tokens], kind="stable")]
+    tokens = tokens[: np.searchsorted(np.cumsum(probabilities[tokens]), top_p) + 1]
+    kept = np.full_like(logits, -np.inf)
+    kept[tokens] = logits[tokens]
+    return kept
 
 
 class Settings:

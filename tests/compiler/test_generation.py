@@ -4,6 +4,7 @@ import importlib
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from unittest.mock import patch
 
 import numpy as np
@@ -31,6 +32,9 @@ OTHERS = {
     "qwen3": GROUPED,
     "mistral": GROUPED | {"sliding_window": 9},
     "gemma2": GROUPED | {"sliding_window": 9},
+    "falcon": {},
+    "gptj": {"rotary_dim": 4},
+    "mixtral": GROUPED | {"num_local_experts": 4},
 }
 SWITCH = 32
 LONG_ROPE = {
@@ -104,14 +108,17 @@ def test_greedy_text_is_that_of_transformers(model, folder, monkeypatch):
     plan = model.function.stages["plan-memory"]
     assert plan.count("kernel.scatter") == plan.count(" in input[") == 4
     assert "< room" not in plan
+    assert "graph.if" not in model.function.stages["import"]  # one graph serves a single token too
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("kind", OTHERS)
 def test_other_architectures(kind, tmp_path):
     saved(tmp_path, kind, **OTHERS[kind])
-    ours = stepwell.generate(tmp_path, prompt := "A longer prompt", raw=True, max_new_tokens=40)
+    model, prompt = stepwell.LanguageModel(tmp_path), "A longer prompt"
+    ours = model.generate(prompt, raw=True, max_new_tokens=40)
     assert "".join(ours) == theirs(tmp_path, prompt, 40)
+    assert "graph.if" not in model.function.stages["import"]
 
 
 def check_uneven(case, folder, monkeypatch):
@@ -274,6 +281,20 @@ def test_tokens_are_drawn_as_transformers_would_draw_them(folder):
     drawn = [sampling.choose(scores, random) for _ in range(4000)]
     assert set(drawn) == set(np.flatnonzero(expected))
     np.testing.assert_allclose(np.bincount(drawn, minlength=257) / 4000, expected, atol=0.025)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("others", [{}, {"top_k": 20, "min_p": 0.05, "repetition_penalty": 2.0}])
+def test_the_scores_for_sampling_are_those_of_transformers(others, folder):
+    model = hf.AutoModelForCausalLM.from_pretrained(folder)
+    vars(model.generation_config).update(others)
+    settings = Settings(model, byte_tokenizer())
+    for spread, temperature, top_p in product([0.1, 8], [0.3, 1, 4], [1e-6, 0.5, 0.99, 1]):
+        logits = torch.randn(1, 257) * spread
+        logits[0, :2] = torch.tensor([-torch.inf, torch.finfo().min])
+        answer = settings.begin([3, 4, 5], 1, (temperature, top_p), None)
+        expected = answer.processors(answer.tokens, logits.clone())[0]
+        np.testing.assert_allclose(answer.scores(logits[0].numpy()), expected, rtol=1e-6)
 
 
 def test_the_command_streams_and_does_not_export_again(model, folder):
