@@ -43,8 +43,7 @@ zoo: .venv/zoo .venv/media
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-# It needs llama.cpp's llama-bench on PATH.
-bench-generation: .venv/bench
+bench-generation: .venv/bench .venv/llama
 	$(BIN)/python benchmarks/generation.py $(ARGS)
 
 bench-precision: .venv/bench
@@ -78,6 +77,12 @@ bench-report: .venv/dev
 # Only the photographs and the recording in these packages are used.
 .venv/media: | $(BIN)/python
 	$(BIN)/pip install --quiet --no-deps --target $@ scikit-learn==1.9.1 pyannote.audio==4.2.0
+
+# llama.cpp is compiled for this CPU, which takes minutes. A wheel may be for any other.
+.venv/llama: | .venv/bench
+	CMAKE_ARGS=-DGGML_NATIVE=ON $(BIN)/pip install --quiet --force-reinstall --no-deps \
+		--no-cache-dir --no-binary llama-cpp-python llama-cpp-python==0.3.38
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

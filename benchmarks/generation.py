@@ -1,7 +1,6 @@
 """Text generation with a Llama, beside transformers, llama.cpp and the memory's bandwidth."""
 
 import argparse
-import shutil
 import statistics
 import tempfile
 import time
@@ -10,13 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import llama_cpp
+import llama_peer
 import torch
 from measure import PAUSE_SECONDS
 
 import stepwell
 from stepwell.compiler.frontend.pretrained import causal_model
-from stepwell.compiler.generation.decoder import Decoder
 from stepwell.compiler.inspection.roofs import memory_bandwidth
 from stepwell.lowering.target import host
 from stepwell.runtime.quotas import usable_cores
@@ -24,6 +22,7 @@ from stepwell.runtime.quotas import usable_cores
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW, PROMPT, LONG = 128, 256, 2000
 TOKENS = torch.randint(1000, (LONG,), generator=torch.Generator().manual_seed(0)).tolist()
+WORKS = "decoding", "long", "prompt"
 # Each gives the seconds for one token.
 Timers = dict[str, Callable[[], float]]
 
@@ -34,31 +33,40 @@ def per_token(count: int, work: Callable[[], object]) -> float:
     return (time.perf_counter() - start) / count
 
 
+def timers_of(new_decoder: Callable[[int], Any]) -> Timers:
+    """The same three kinds of work for any engine, given a decoder with room for so many tokens."""
+    short, long = new_decoder(PROMPT), new_decoder(LONG + NEW)
+    short.go_to(TOKENS[:PROMPT])
+    long.go_to(TOKENS)
+
+    def decode(decoder: Any, known: int) -> None:
+        logits = decoder.go_to(TOKENS[: known + 1])
+        for _ in range(NEW - 1):
+            logits = decoder.append(int(logits.argmax()))
+
+    def take_prompt() -> None:
+        short.tokens.clear()
+        short.go_to(TOKENS[:PROMPT])
+
+    return {
+        "decoding": partial(per_token, NEW, partial(decode, short, 0)),
+        "long": partial(per_token, NEW, partial(decode, long, LONG - NEW // 2)),
+        "prompt": partial(per_token, PROMPT, take_prompt),
+    }
+
+
 def with_stepwell(precision: str, threads: int, folder: Path) -> Timers:
     start = time.perf_counter()
     model = stepwell.LanguageModel(MODEL, precision=precision, threads=threads, cache=False)
     seconds, file = time.perf_counter() - start, folder / "model.stepwell"
     model.function.save(file)
     print(f"{precision}: compiled in {seconds:.0f} s, saved in {file.stat().st_size / 1e6:.1f} MB")
-    short, long = (Decoder(model.function, model._loaded.caches) for _ in range(2))
-    for decoder in (short, long):
-        decoder.reserve(LONG + NEW)
-        decoder.append(TOKENS)
 
-    def decode(decoder: Decoder, known: int) -> None:
-        logits = decoder.go_to(TOKENS[: known + 1])
-        for _ in range(NEW - 1):
-            logits = decoder.append([int(logits.argmax())])
+    def new_decoder(room: int) -> Any:
+        (decoder := model._loaded.decoder()).reserve(room)
+        return decoder
 
-    def take_prompt() -> None:
-        short.tokens.clear()
-        short.append(TOKENS[:PROMPT])
-
-    return {
-        f"{precision} decoding": partial(per_token, NEW, partial(decode, short, 0)),
-        f"{precision} long": partial(per_token, NEW, partial(decode, long, LONG - NEW // 2)),
-        f"{precision} prompt": partial(per_token, PROMPT, take_prompt),
-    }
+    return {f"{precision} {work}": timer for work, timer in timers_of(new_decoder).items()}
 
 
 def with_transformers(model: Any) -> Timers:
@@ -68,12 +76,18 @@ def with_transformers(model: Any) -> Timers:
 
 
 def with_llama_cpp(model: Any, threads: int, folder: Path) -> Timers:
-    llama_cpp.write_q8_0(model, file := folder / "model.gguf")
-    run = partial(llama_cpp.seconds_per_token, file, threads)
-    return {
-        "llama.cpp decoding": partial(run, new=NEW),
-        "llama.cpp prompt": partial(run, prompt=PROMPT),
+    """Each kind of work has the settings that are the fastest for it."""
+    llama_peer.write_q8_0(model, file := folder / "model.gguf")
+    candidates = {
+        settings: timers_of(partial(llama_peer.Decoder, file, threads, settings=settings))
+        for settings in llama_peer.SETTINGS
     }
+    timers = {}
+    for work in WORKS:
+        best = min(candidates, key=lambda x: min(candidates[x][work]() for _ in range(2)))
+        print(f"llama.cpp {work}: {best[0]}, with keys and values in {best[1]}")
+        timers[f"llama.cpp {work}"] = candidates[best][work]
+    return timers
 
 
 def take_turns(timers: Timers, rounds: int) -> dict[str, list[float]]:
@@ -101,7 +115,7 @@ def report(times: dict[str, list[float]], model: Any) -> None:
     print("The median ratio in a round, and its quartiles:")
     show("f32 decoding / transformers", lambda t: t["transformers decoding"] / t["f32 decoding"])
     show("f32 decoding / what the memory allows", lambda t: weights * t["byte"] / t["f32 decoding"])
-    for work in ("decoding", "prompt"):
+    for work in WORKS:
         show(f"int8 {work} / llama.cpp", lambda t: t[f"llama.cpp {work}"] / t[f"int8 {work}"])
     show(
         "int8 decoding / what the memory allows",
@@ -121,11 +135,14 @@ def main() -> None:
     options = parser.parse_args()
     if (threads := options.threads) < 1 or options.rounds < 2:
         parser.error("give 1 or more threads, and 2 or more rounds")
-    if shutil.which("llama-bench") is None:
-        parser.error("llama-bench is not on PATH. Install conda-forge's llama.cpp.")
+    if lacking := llama_peer.instructions_lacking():
+        parser.error(
+            f"llama.cpp was built without this CPU's {', '.join(lacking)}, so it is not at its "
+            "best. Remove .venv/llama, and `make bench-generation` builds it for this CPU."
+        )
     torch.set_num_threads(threads)
     print(f"{MODEL} on {host().cpu}, {threads} thread(s)")
-    model, _ = causal_model(MODEL)
+    model = causal_model(MODEL)
     with tempfile.TemporaryDirectory() as folder:
         timers = with_transformers(model) | with_stepwell("f32", threads, Path(folder))
         timers["byte"] = lambda: 1 / memory_bandwidth(threads)
