@@ -121,11 +121,12 @@ def test_other_architectures(kind, tmp_path):
     assert "graph.if" not in model.function.stages["import"]
 
 
-def check_uneven(case, folder, monkeypatch):
+def check_uneven(case, layers, folder, monkeypatch):
     """Answers cross the switch and the window, and so do prompts in pieces and later turns."""
     monkeypatch.setattr(decoder, "MOST_TOKENS_AT_ONCE", 7)
     kind, options = UNEVEN[case]
-    model = stepwell.LanguageModel(saved(folder, kind, word_tokenizer, **options), cache=False)
+    saved(folder, kind, word_tokenizer, num_hidden_layers=layers, **options)
+    model = stepwell.LanguageModel(folder, cache=False)
     for turns in ([3, 2, 20, 2], [26, 2], [SWITCH], [SWITCH + 1], [50]):
         conversation, text = model.conversation(), ""
         for length in turns:
@@ -137,14 +138,14 @@ def check_uneven(case, folder, monkeypatch):
 
 @pytest.mark.parametrize("case", UNEVEN)
 def test_the_cache_is_kept_as_transformers_keeps_it(case, tmp_path, monkeypatch, uncompiled):
-    check_uneven(case, tmp_path, monkeypatch)
+    check_uneven(case, 2, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(
     "case", ["dropped at the switch", "a window without a mask", in_sweep("kept at the switch")]
 )
 def test_the_compiled_step_follows_switches_and_windows(case, tmp_path, monkeypatch):
-    check_uneven(case, tmp_path, monkeypatch)
+    check_uneven(case, 1, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("case", ["dropped at the switch", "a window with a mask"])
