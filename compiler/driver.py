@@ -26,6 +26,7 @@ from .frontend.recipes import Recipe
 from .inspection.origin import Origin, name_of
 from .inspection.record import Record
 from .pipeline import PIPELINE, Step
+from .precision.samples import example_of
 from .progress import Progress
 from .resume import check_fit, is_stage, resume
 from .stages import Recorder
@@ -73,7 +74,8 @@ def compile(
         job = _Job(_in_order(target), steps, dump, progress)
         if is_stage(model):
             _check_resuming(Path(model), dynamic_shapes, dump)
-            program, record = _from_stage(Path(model), job, keeps_target=target is None)
+            examples = tuple(args) if isinstance(args, tuple | list) else (args,), kwargs or {}
+            program, record = _from_stage(Path(model), examples, job, keeps_target=target is None)
         else:
             # A dump shows the passes at work, and the code of a user's pass is in no key.
             folder = Folder.of_user() if cache and dump is None and not own_steps else None
@@ -123,6 +125,7 @@ def _from_model(
         compilation.remarks += compare_with_the_model(imported)
         lookup.witness(exports, imported)
     module, signature = imported.module, imported.signature
+    compilation.example = example_of(signature, imported.captured.arguments)
     weights = compilation.weights.values()
     origin = Origin(model, imported.captured.arguments, dynamic_shapes, job.steps, weights)
     del exports, imported  # the exported graphs
@@ -132,11 +135,14 @@ def _from_model(
     return program, Record(name, recorder.stages, compilation.remarks, target, origin)
 
 
-def _from_stage(stage: Path, job: _Job, keeps_target: bool) -> tuple[Program, Record]:
+def _from_stage(
+    stage: Path, examples: tuple[Any, Any], job: _Job, keeps_target: bool
+) -> tuple[Program, Record]:
     dumped, recorder = Dump.beside(stage), Recorder()
     chosen = [targets.named(dumped.target)] if keeps_target else job.targets
     compilation = Compilation(target=chosen[0])
     module, signature, steps = resume(stage, dumped, job.steps, compilation)
+    compilation.example = example_of(signature, examples) or dumped.example()
     for other in chosen[1:]:
         check_fit(module, dumped, other)
     first = Translation(module, compilation, job.progress, is_foreign=True, recorder=recorder)

@@ -14,16 +14,18 @@ from xdsl.dialects.builtin import LocationAttr
 from ..dialects.tensor import DType
 from ..errors import CompileError, Error
 from ..interrupts import uninterrupted
-from ..lowering.compilation import Compilation
+from ..lowering.compilation import Compilation, Sample
 from ..lowering.target import NAMED_TARGETS
 from ..runtime import portable
 from ..runtime.signature import Signature
 from .array_files import add_array
+from .inspection.probes import sizes_of
 from .listing import Listing
 from .saved_sources import append_sources, find_sources
 from .stages import Stage
 
 MANIFEST, WEIGHTS, SOURCES = "stepwell-dump.json", "stepwell-weights.npz", "stepwell-sources.jsonl"
+EXAMPLES = "stepwell-examples.npz"
 _VERSION = 1
 _SUFFIXES = {"llvm": "ll", "asm": "s"}
 
@@ -79,6 +81,14 @@ class Dump:
         with _reading(path := self.folder / SOURCES):
             return find_sources(path, lines)
 
+    def example(self) -> Sample | None:
+        """The inputs that the model was compiled with, if the folder has them."""
+        if not (saved := WeightFile(path := self.folder / EXAMPLES)):
+            return None
+        with _reading(path):
+            inputs = [saved[str(n)] for n in range(len(self.signature.inputs))]
+            return Sample(inputs, sizes_of(self.signature, inputs))
+
     @staticmethod
     def beside(stage: Path) -> "Dump":
         if not stage.is_file():
@@ -118,6 +128,9 @@ class DumpWriter:
         with uninterrupted(), _writing(folder):
             _clear(folder)
         self._weights.saved = self._saved = WeightFile(folder / WEIGHTS)
+        if (example := compilation.example) is not None:
+            with uninterrupted():
+                WeightFile(folder / EXAMPLES).add({str(n): x for n, x in enumerate(example.inputs)})
 
     def write(self, stage: Stage) -> None:
         name = f"{len(self._files):02}-{stage.name}.{_SUFFIXES.get(stage.name, 'mlir')}"
@@ -135,7 +148,7 @@ class DumpWriter:
 def _clear(folder: Path) -> None:
     """An earlier dump may have had other stages. Files that it did not write are left alone."""
     folder.mkdir(parents=True, exist_ok=True)
-    ours = [WEIGHTS, SOURCES]
+    ours = [WEIGHTS, SOURCES, EXAMPLES]
     with suppress(OSError, ValueError, KeyError, TypeError):
         ours += json.loads((folder / MANIFEST).read_bytes())["files"]
     for path in folder.iterdir():

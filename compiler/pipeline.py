@@ -19,12 +19,11 @@ from ..lowering.layout.concatenation import WriteInPlace
 from ..lowering.layout.padding import FoldPadding
 from ..lowering.pack_operands import PackOperands
 from ..lowering.plan_memory import PlanMemory
-from ..lowering.precision.bf16 import RoundToBf16
-from ..lowering.precision.int8 import QuantiseToInt8
 from ..lowering.to_kernels import LowerToKernels
 from ..lowering.to_loops import LowerToLoops
 from ..lowering.updates import UpdateInPlace
 from ..lowering.winograd.choice import UseWinograd
+from .precision.passes import QuantiseToInt8, RoundToBf16
 from .rewrites.decompose_softmax import DecomposeSoftmax
 from .rewrites.fold_batch_norm import FoldBatchNorm
 from .rewrites.form_linear import FormLinear

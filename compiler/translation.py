@@ -32,7 +32,8 @@ class Translation:
     recorder: Recorder = field(default_factory=Recorder)
 
     def copy_for(self, target: Target) -> "Translation":
-        compilation = Compilation(target=target, weights=Weights(self.compilation.weights))
+        weights, example = Weights(self.compilation.weights), self.compilation.example
+        compilation = Compilation(target=target, weights=weights, example=example)
         return replace(
             self, module=self.module.clone(), compilation=compilation, recorder=Recorder()
         )

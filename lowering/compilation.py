@@ -1,4 +1,4 @@
-"""What passes share besides the IR: the weights, the target and the remarks."""
+"""What passes share besides the IR: the weights, the target, the example and the remarks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from xdsl.dialects import arith, builtin, func, math, memref, scf, vector
 from xdsl.ir import Operation, SSAValue
 
 from ..dialects import aten, graph, kernel, native
-from ..dialects.index import Expr
+from ..dialects.index import Expr, Var
 from ..dialects.source import Source
 from ..dialects.syntax import identifier
 from ..dialects.tensor import BFLOAT16, DType, TensorType
@@ -100,6 +100,14 @@ def read_weight(
     return np.broadcast_to(flat[offset.evaluate(points)], extents)
 
 
+@dataclass(frozen=True)
+class Sample:
+    """The inputs of one call, and the dynamic sizes that they have."""
+
+    inputs: Sequence[np.ndarray]
+    sizes: Mapping[Var, int]
+
+
 @dataclass
 class Compilation(Context):
     """The xDSL context that Stepwell's passes run in."""
@@ -107,6 +115,8 @@ class Compilation(Context):
     target: Target = field(default_factory=host)
     weights: Weights = field(default_factory=Weights)
     remarks: list[Remark] = field(default_factory=list)
+    example: Sample | None = None
+    """What a lower precision is measured on."""
 
     def __post_init__(self) -> None:
         theirs = builtin.Builtin, arith.Arith, math.Math, func.Func, scf.Scf, memref.MemRef

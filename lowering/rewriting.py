@@ -54,14 +54,18 @@ class RewritePass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for rewrite in self.REWRITES:
-            pattern = _InheritSource(rewrite(Compilation.of(ctx), self.name))
-            walker = PatternRewriteWalker(
-                pattern, apply_recursively=False, walk_reverse=rewrite.CONSUMERS_FIRST
-            )
-            walker.listener.operation_insertion_handler.append(pattern.on_insertion)
-            walker.rewrite_module(op)
+            walk(rewrite(Compilation.of(ctx), self.name), op)
             erase_dead_ops(op)
-        _forget_unused_weights(op, Compilation.of(ctx).weights)
+        forget_unused_weights(op, Compilation.of(ctx).weights)
+
+
+def walk(rewrite: Rewrite, module: ModuleOp) -> None:
+    pattern = _InheritSource(rewrite)
+    walker = PatternRewriteWalker(
+        pattern, apply_recursively=False, walk_reverse=rewrite.CONSUMERS_FIRST
+    )
+    walker.listener.operation_insertion_handler.append(pattern.on_insertion)
+    walker.rewrite_module(module)
 
 
 def erase_dead_ops(module: ModuleOp) -> None:
@@ -71,7 +75,7 @@ def erase_dead_ops(module: ModuleOp) -> None:
             op.parent.erase_op(op)
 
 
-def _forget_unused_weights(module: ModuleOp, weights: Weights) -> None:
+def forget_unused_weights(module: ModuleOp, weights: Weights) -> None:
     used = {op.key.data for op in ops_in(FuncOp.of(module).block) if isinstance(op, StoredOp)}
     for key in weights.keys() - used:
         del weights[key]

@@ -25,7 +25,7 @@ from ...runtime.program import Program
 from ..frontend.agreement import require_agreement
 from ..frontend.capture import Captured
 from ..frontend.entry import Exports, Imported
-from ..frontend.fingerprint import fingerprint
+from ..frontend.fingerprint import digests_of_examples, fingerprint
 from ..frontend.interface import Interface
 from ..pipeline import Step
 from ..stages import Stage
@@ -66,7 +66,9 @@ class Lookup:
         targets = [
             vars(x) | {"features": sorted(x.features), "triple": x.triple} for x in self._targets
         ]
-        facts = first, targets, [step.name for step in self._steps], _COMPILER
+        facts = [first, targets, [step.name for step in self._steps], _COMPILER]
+        if self._identity is None and any(step.precision for step in self._steps):
+            facts.append(digests_of_examples(next(iter(exports))))  # they decide what stays float
         self._first, self._key = first, hashlib.sha256(repr(facts).encode()).hexdigest()
         if (entry := self._folder.read(self._key)) is None:
             return None

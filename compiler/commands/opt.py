@@ -119,6 +119,7 @@ class Opt(xDSLOptMain):
             with text.pointing_at_faults():
                 load_weights(module, dump.weights, compilation.weights)
             check_fit(module, dump, target)
+            compilation.example = dump.example()
         elif self.pipeline.passes:
             _invent_weights(module, compilation.weights)
         self.apply_passes(module)

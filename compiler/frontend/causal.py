@@ -175,7 +175,13 @@ class Step(nn.Module):
         return not torch.equal(logits(0), logits(1))
 
     def recipe(self) -> Recipe:
+        """A lower precision is measured on these examples, so the known keys and values are real.
+
+        After keys of zeros, a trained model magnifies any rounding many times.
+        """
         caches = [torch.zeros(1, heads, _ROOM, n) for heads, n in self.caches]
+        with self._running("with a cache of a fixed size"):
+            self(self._tokens(_KNOWN + _FORGOTTEN * (self.window is not None)), _marker(0), caches)
         args = [self._tokens(_SEQ), _marker(_KNOWN), caches]
         shapes = [{1: "seq"}, {0: "marker"}, [{2: "room"}] * len(caches)]
         if self.window is not None:

@@ -12,6 +12,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
+from torch.utils import _pytree as pytree
 
 from ...runtime.quotas import usable_cores
 from .calls import SYMBOLIC
@@ -118,6 +119,10 @@ def _weights(program: ExportedProgram) -> list[object]:
 def digests_of(tensors: Iterable[torch.Tensor]) -> list[object]:
     with ThreadPoolExecutor(usable_cores()) as threads:
         return list(threads.map(digest_of, tensors))
+
+
+def digests_of_examples(captured: Captured) -> list[object]:
+    return digests_of(filter(torch.is_tensor, pytree.tree_leaves(captured.arguments)))
 
 
 def _shapes(leaves: list[Any] | None) -> object:

@@ -25,6 +25,11 @@ def run_operator(
     return [from_torch(result.contiguous()) for result in results]
 
 
+def erf(array: np.ndarray) -> np.ndarray:
+    """NumPy has none, and a call for each element would be most of a transformer's evaluation."""
+    return torch.from_numpy(np.array(array)).erf_().numpy()
+
+
 def check_shapes(function: FuncOp) -> None:
     """Lowerings believe the types of their results, which only export has derived itself."""
     sizes = typical_sizes(function)

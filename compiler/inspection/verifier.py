@@ -23,8 +23,6 @@ from ...lowering.compilation import Compilation
 from ...lowering.expand_math import ExpandMath
 from ...lowering.homes import is_found
 from ...lowering.plan_memory import padded_bytes
-from ...lowering.precision.bf16 import RoundToBf16
-from ...lowering.precision.int8 import QuantiseToInt8
 from ...lowering.to_loops import is_run
 from ...runtime.memory import address_of
 from ...runtime.program import Program
@@ -33,6 +31,8 @@ from ..frontend.entry import exported, import_best
 from ..frontend.expected import expected_of
 from ..listing import first_line_of, print_module
 from ..pipeline import Step
+from ..precision.passes import QuantiseToInt8, RoundToBf16
+from ..precision.samples import example_of
 from ..reference.graph import Evaluator, Stopped
 from ..stages import Changes
 from .blame import Snapshot, difference
@@ -76,6 +76,7 @@ def verify(
         imported = import_best(exports, verifier.compilation)
     if print_module(imported.module) != record.stages["import"].listing.text:
         raise Error(_CHANGED)
+    verifier.compilation.example = example_of(program.signature, imported.captured.arguments)
     expected = expected_of(imported, program.signature, args, kwargs)
     return verifier.follow(imported.module, origin.steps, expected)
 

@@ -7,9 +7,10 @@ in front of those around it, so that NumPy's broadcasting does the rest.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects import kernel
@@ -28,6 +29,7 @@ COMBINERS: dict[str, np.ufunc] = {
     "min": np.minimum,
     "logsumexp": np.logaddexp,
 }
+Watcher: TypeAlias = Callable[[Operation, Mapping[SSAValue, np.ndarray]], None]
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class Scope:
     sizes: Mapping[Var, int]
     values: dict[SSAValue, np.ndarray]
     rank: int = 0
+    is_exact: bool = True
+    """Otherwise products are summed in the type of their factors."""
+    watcher: Watcher | None = None
+    """It is called after each op of a body, with the values so far."""
 
     def number(self, expr: Expr) -> int:
         return int(expr.evaluate(self.sizes))
@@ -69,6 +75,8 @@ class Scope:
         for op in loop.block.ops:
             if op.results:
                 scope.values[op.results[0]] = np.asarray(scope.evaluate(op))
+            if self.watcher is not None:
+                self.watcher(op, scope.values)
         return [np.array(scope.values[x], copy=None, ndmin=scope.rank) for x in loop.yielded]
 
     def evaluate(self, op: Operation) -> Any:
@@ -91,6 +99,9 @@ class Scope:
 
     def _load(self, op: kernel.LoadOp) -> np.ndarray:
         tensor, index, inside = self.tensor(op.source), self._index(op), np.True_
+        dtype = dtype_of(op.result.type)
+        if (view := _strided(tensor, index)) is not None:
+            return converted(view, dtype)
         for n, extent in enumerate(tensor.shape):
             is_inside = np.asarray((index[n] >= 0) & (index[n] < extent))
             if not is_inside.all():
@@ -98,7 +109,6 @@ class Scope:
         is_reached = all(x.size for x in self.values.values())
         if is_reached and not op.padded and not inside.all():
             raise IndexError(f"it reads outside {op.source_type.text}")
-        dtype = dtype_of(op.result.type)
         if not tensor.size:
             return np.zeros((), dtype.numpy)
         elements = converted(tensor[tuple(index)], dtype)
@@ -107,8 +117,9 @@ class Scope:
     def _reduce(self, op: kernel.LoopOp) -> np.ndarray:
         """Floats are summed in float64, so that the order does not matter."""
         extents = list(map(self.number, op.extents))
+        widen = widest if self.is_exact or isinstance(op, kernel.ReduceOp) else np.asarray
         first, *rest = (
-            np.broadcast_to(widest(value), (*extents, *value.shape[len(extents) :]))
+            np.broadcast_to(widen(value), (*extents, *value.shape[len(extents) :]))
             for value in self._inside(op, list(map(range, extents)))
         )
         if isinstance(op, kernel.ReduceOp):
@@ -141,6 +152,26 @@ def widest(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float64) if array.dtype.kind == "f" else array
 
 
+def _strided(tensor: np.ndarray, index: Sequence[Any]) -> np.ndarray | None:
+    """`tensor[index]` without a copy, if each position takes even steps and stays inside."""
+    positions = list(map(np.asarray, index))
+    shape = np.broadcast_shapes(*(position.shape for position in positions))
+    if not shape or 0 in shape:
+        return None
+    strides = np.zeros(len(shape), np.int64)
+    for position, extent, stride in zip(positions, tensor.shape, tensor.strides, strict=True):
+        position = np.array(position, copy=None, ndmin=len(shape))
+        if position.min() < 0 or position.max() >= extent:
+            return None
+        for n in (n for n, length in enumerate(position.shape) if length > 1):
+            steps = np.diff(position, axis=n)
+            if (steps != steps.flat[0]).any():
+                return None
+            strides[n] += steps.flat[0] * stride
+    first = tensor[tuple(slice(position.flat[0], None) for position in positions)]
+    return as_strided(first, shape, strides.tolist(), writeable=False)
+
+
 def _along(vector: np.ndarray, dimension: int, rank: int) -> np.ndarray:
     return vector.reshape([len(vector) if n == dimension else 1 for n in range(rank)])
 
@@ -156,10 +187,10 @@ def _dot(op: kernel.DotOp, lhs: np.ndarray, rhs: np.ndarray, *groups: np.ndarray
     if op.scale is None:
         return _contract(lhs, rhs, summed)
     if op.offset is None:
-        return _contract(lhs * groups[0], rhs.astype(np.float64), summed)
+        return _contract(lhs * groups[0], rhs.astype(groups[0].dtype), summed)
     scale, offset = groups
     offsets = (scale * offset).take([0], summed - 1).sum(tuple(range(summed)))
-    return _contract(lhs * scale, rhs.view(np.uint8).astype(np.float64), summed) + offsets
+    return _contract(lhs * scale, rhs.view(np.uint8).astype(scale.dtype), summed) + offsets
 
 
 def _contract(lhs: np.ndarray, rhs: np.ndarray, summed: int) -> np.ndarray:

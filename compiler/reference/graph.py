@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -11,7 +12,7 @@ from ...dialects import graph, kernel
 from ...dialects.aten.call import AtenOp
 from ...dialects.index import Var
 from ..frontend.in_pytorch import run_operator
-from .bodies import Scope
+from .bodies import Scope, Watcher
 from .kernels import evaluate_kernel, holds
 
 
@@ -42,20 +43,46 @@ class Evaluator:
             results = self._block(function.block, inputs)
         return [*(self._tensors[write.value] for write in function.writes), *results]
 
+    def estimate(
+        self,
+        function: graph.FuncOp,
+        inputs: Sequence[np.ndarray],
+        wanted: Sequence[SSAValue],
+        watcher: Watcher | None = None,
+    ) -> list[np.ndarray]:
+        """Some tensors, at less cost: products stay in float32, and the rest is freed early."""
+        self._scope = replace(self._scope, is_exact=False, watcher=watcher)
+        self._tensors.update(zip(function.block.args, inputs, strict=True))
+        reads = {
+            op: {x for inner in op.walk() for x in inner.operands} for op in function.block.ops
+        }
+        last = {value: op for op, values in reads.items() for value in values}
+        with np.errstate(all="ignore"):
+            for op, values in reads.items():
+                self._step(op)
+                self.computed.clear()
+                for value in {x for x in values if last[x] is op}.difference(wanted):
+                    self._tensors.pop(value, None)
+        return [self._tensors[value] for value in wanted]
+
     def _block(self, block: Block, arguments: Sequence[np.ndarray] = ()) -> list[np.ndarray]:
         self._tensors.update(zip(block.args, arguments, strict=True))
         results: Sequence[np.ndarray] = ()
         for op in block.ops:
-            try:
-                results = self._evaluate(op)
-            except Stopped:
-                raise
-            except Exception as error:  # from NumPy or PyTorch, given what a faulty pass made
-                raise Stopped(op, str(error).partition("\n")[0] or repr(error)) from error
-            for value, array in zip(op.results, results, strict=False):
-                self._tensors[value] = array
-                self.computed.setdefault(value, array)
+            results = self._step(op)
         return list(results)
+
+    def _step(self, op: Operation) -> Sequence[np.ndarray]:
+        try:
+            results = self._evaluate(op)
+        except Stopped:
+            raise
+        except Exception as error:  # from NumPy or PyTorch, given what a faulty pass made
+            raise Stopped(op, str(error).partition("\n")[0] or repr(error)) from error
+        for value, array in zip(op.results, results, strict=False):
+            self._tensors[value] = array
+            self.computed.setdefault(value, array)
+        return results
 
     def _evaluate(self, op: Operation) -> Sequence[np.ndarray]:
         match op:

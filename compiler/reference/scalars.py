@@ -15,6 +15,7 @@ from xdsl.ir import Attribute, Operation
 from ...dialects import native
 from ...dialects.tensor import DType
 from ..analysis.rounding import rounded, widened
+from ..frontend.in_pytorch import erf
 
 _DTYPES = {dtype.stored: dtype for dtype in DType if not dtype.is_unsigned} | {i1: DType.bool}
 
@@ -43,19 +44,15 @@ def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands: function(*map(widened, operands))
 
 
-def _one_by_one(function: Callable[..., float]) -> Callable[..., Any]:
-    return np.vectorize(function, otypes=[np.float64])
-
-
 @cache
 def _libm(name: str, dtype: DType) -> Callable[..., Any]:
     """NumPy has no Bessel functions, for one."""
     suffix, type = ("f", ctypes.c_float) if dtype is DType.f32 else ("", ctypes.c_double)
     signature = ctypes.CFUNCTYPE(type, *[type] * native.LIBM[name])
-    return _one_by_one(signature((name + suffix, ctypes.CDLL(ctypes.util.find_library("m")))))
+    function = signature((name + suffix, ctypes.CDLL(ctypes.util.find_library("m"))))
+    return np.vectorize(function, otypes=[np.float64])
 
 
-_erf = _one_by_one(math.erf)
 _RELATIONS = {
     "eq": np.equal,
     "ne": np.not_equal,
@@ -94,13 +91,13 @@ _MATH: dict[str, Callable[..., Any]] = {
     "absf": np.abs,
     "roundeven": np.rint,
     "powf": np.power,
-    "erf": _erf,
+    "erf": erf,
     "fma": lambda x, y, z: x * y + z,
 }
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"arith.{name}": function for name, function in _ARITH.items()},
     **{f"math.{name}": _in_float64(function) for name, function in _MATH.items()},
-    native.NormalCdfOp.name: _in_float64(lambda x: (1 + _erf(x / math.sqrt(2))) / 2),
+    native.NormalCdfOp.name: _in_float64(lambda x: (1 + erf(x / math.sqrt(2))) / 2),
 }
 
 

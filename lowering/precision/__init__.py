@@ -1,1 +1,1 @@
-"""The passes behind `precision=`, which store weights in fewer bits."""
+"""The rewrites behind `precision=`, which store weights in fewer bits."""

@@ -16,7 +16,7 @@ from ..compilation import weight_name
 from ..kernel_builder import KernelBuilder, Tensor
 from ..scalar import Scalar
 from ..weight_matrices import WeightMatrices
-from .rewrites import Narrowing, NarrowingPass, NarrowProduct, NarrowTable, as_float32
+from .rewrites import Narrowing, NarrowProduct, NarrowTable, as_float32
 from .runs import Runs, padded_rows
 
 _QUIET_NAN = 0x7FC0
@@ -32,9 +32,7 @@ def _rounded(array: np.ndarray) -> np.ndarray:
 
 
 def _stored(rewrite: Narrowing, b: KernelBuilder, load: LoadOp, array: np.ndarray) -> Tensor:
-    name = weight_name(load.source)
-    rewrite.report(load, f"{name} is stored as bf16")
-    return rewrite.stored(b, f"{name}.bf16", _rounded(array))
+    return rewrite.stored(b, f"{weight_name(load.source)}.bf16", _rounded(array))
 
 
 class RoundProduct(NarrowProduct):
@@ -69,8 +67,3 @@ class RoundTable(NarrowTable):
             rows = padded_rows(rows, longest_group=None)
         table = _stored(self, b, load, rows)
         return table[load.index(b.inside(load))]
-
-
-class RoundToBf16(NarrowingPass):
-    name = "round-to-bf16"
-    REWRITES = (RoundProduct, RoundTable)

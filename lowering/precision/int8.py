@@ -7,7 +7,8 @@
     dot (g, k) { bytes[i, g, k], w.int8[j, g * 128 + k], scales[i, g] } * w.scales[j]
 
 The other factor is quantised in each call, in groups, so that an outlier spoils only its own.
-Before that, both are turned as rotation.py describes.
+Before that, channels of unlike size are equalised, as quantised.py describes, and both factors are
+turned, as rotation.py does.
 """
 
 from functools import partial
@@ -24,7 +25,7 @@ from ..kernel_builder import Formula, KernelBuilder, Tensor
 from ..scalar import Scalar
 from ..weight_matrices import WeightMatrices
 from .quantised import BIAS, LARGEST, LEAST_SCALE, Quantised, biased
-from .rewrites import SHORTEST_ROW, Narrowing, NarrowingPass, NarrowProduct, NarrowTable
+from .rewrites import SHORTEST_ROW, Narrowing, NarrowProduct, NarrowTable
 from .rotation import rotated, rotated_rows
 from .runs import Runs, padded_rows
 
@@ -39,7 +40,6 @@ class _Stored:
 
     def __init__(self, rewrite: Narrowing, b: KernelBuilder, load: LoadOp, q: Quantised) -> None:
         name = weight_name(load.source)
-        rewrite.report(load, f"{name} is stored as int8")
 
         def store(part: str, array: np.ndarray) -> Tensor:
             return rewrite.stored(b, f"{name}.{part}", array)
@@ -68,7 +68,7 @@ class QuantiseProduct(NarrowProduct):
             return rotated_rows(runs.padded(rows)) if is_rotated else runs.padded(rows)
 
         may_standardise = batches == 1 and depth == runs.length
-        if (q := Quantised.of(matrices.rows(), may_standardise, arrange)) is None:
+        if (q := Quantised.of(matrices.rows(), runs.length, may_standardise, arrange)) is None:
             return self.decline(kernel, _NOT_FINITE)
         w = _Stored(self, b, contract.rhs, q)
 
@@ -127,18 +127,16 @@ class QuantiseTable(NarrowTable):
     def narrowed(self, b: KernelBuilder, load: LoadOp) -> Scalar | None:
         # Padded as a product pads it, so that a tied weight is stored once.
         arrange = partial(padded_rows, longest_group=LONGEST_GROUP)
-        q = Quantised.of(self.weights[weight_name(load.source)], True, arrange)
+        table = self.weights[weight_name(load.source)]
+        q = Quantised.of(table, table.shape[1], True, arrange)
         if q is None:
             return self.decline(load, _NOT_FINITE)
         w = _Stored(self, b, load, q)
         row, k = load.index(b.inside(load))
         value = w.values[row, k].to(DType.f32)
         value = (value - BIAS if w.is_biased else value) * w.scales[row]
-        if w.spreads is not None and w.means is not None:
-            value = value * w.spreads[k] + w.means[k]
+        if w.spreads is not None:
+            value *= w.spreads[k]
+        if w.means is not None:
+            value += w.means[k]
         return value.to(load.source_type.dtype)
-
-
-class QuantiseToInt8(NarrowingPass):
-    name = "quantise-to-int8"
-    REWRITES = (QuantiseProduct, QuantiseTable)

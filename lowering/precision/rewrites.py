@@ -1,21 +1,20 @@
 """Which weights are made small: the large ones that products multiply, and tables of rows."""
 
 import numpy as np
-from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.rewriter import InsertPoint
 
-from ...dialects.graph import FuncOp, WeightOp
 from ...dialects.kernel import ContractOp, KernelOp, LoadOp, MapOp, PositionOp, kernel_of
 from ...dialects.source import inherit
 from ...dialects.tensor import BFLOAT16, DType
 from ..axes import Axes, ProductAxes, is_depthwise
+from ..compilation import Compilation, weight_name
 from ..kernel_builder import KernelBuilder, Tensor
-from ..rewriting import Rewrite, RewritePass
+from ..rewriting import Rewrite
 from ..scalar import Scalar
 from ..weight_matrices import WeightMatrices
+from .proposals import Proposal
 
 # Smaller weights save next to nothing, and often hold what a model is most sensitive to.
 FEWEST_ELEMENTS = 2048
@@ -28,17 +27,20 @@ def as_float32(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array, np.float32)
 
 
-def _replace(op: Operation, narrow: Scalar, rewriter: PatternRewriter) -> None:
-    assert op.parent is not None
-    for neighbour in op.parent.ops:  # the rewriter has not seen the new ones
-        inherit(neighbour, op.location)
-    rewriter.replace(op, [], [narrow.value])
-
-
 class Narrowing(Rewrite):
-    """Its new tensors are made before the kernel."""
+    """It only makes proposals. Their new tensors are made before the kernel."""
 
     TAKES: tuple[DType, ...]
+
+    def __init__(self, compilation: Compilation, stage: str) -> None:
+        super().__init__(compilation, stage)
+        self.proposals: list[Proposal] = []
+
+    def propose(self, weight: LoadOp, op: Operation, narrow: Scalar) -> None:
+        assert op.parent is not None
+        for neighbour in op.parent.ops:  # the rewriter has not seen the new ones
+            inherit(neighbour, op.location)
+        self.proposals.append(Proposal(weight_name(weight.source), op, narrow.value))
 
     def is_large_weight(self, load: LoadOp) -> bool:
         weight = self.weights.of(load.source)
@@ -69,7 +71,7 @@ class NarrowProduct(Narrowing):
         rewriter.name_hint = contract.lhs.source.name_hint
         b = KernelBuilder(rewriter, kernel)
         if (narrow := self.narrowed(b, kernel, contract, matrices)) is not None:
-            _replace(contract, narrow, rewriter)
+            self.propose(contract.rhs, contract, narrow)
 
     def narrowed(
         self, b: KernelBuilder, kernel: KernelOp, contract: ContractOp, matrices: WeightMatrices
@@ -91,18 +93,8 @@ class NarrowTable(Narrowing):
             return
         rewriter.insertion_point = InsertPoint.before(kernel)
         if (narrow := self.narrowed(KernelBuilder(rewriter, kernel), load)) is not None:
-            _replace(load, narrow, rewriter)
+            self.propose(load, load, narrow)
 
     def narrowed(self, b: KernelBuilder, load: LoadOp) -> Scalar | None:
         """What stands for `load`, or None after declining."""
         raise NotImplementedError
-
-
-class NarrowingPass(RewritePass):
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        """One op for each weight, so that pack-operands sees all readers of one that is tied."""
-        super().apply(ctx, op)
-        first: dict[str, WeightOp] = {}
-        for weight in [x for x in FuncOp.of(op).block.ops if isinstance(x, WeightOp)]:
-            if (earlier := first.setdefault(weight.key.data, weight)) is not weight:
-                Rewriter.replace_op(weight, [], [earlier.result])

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from support import Model
+from support import Model, remarks_of
 
 import stepwell
 
@@ -57,6 +57,7 @@ def test_minilm_keeps_its_embeddings(precision, least):
     cosines = [float(F.cosine_similarity(compiled(x).double(), model(x).double())) for x in inputs]
     print(f"{precision}: the least cosine of {len(cosines)} sentences is {min(cosines):.6f}")
     assert min(cosines) >= least
+    assert not [remark for remark in compiled.remarks if "stays in float" in remark.message]
 
 
 @torch.no_grad()
@@ -71,3 +72,10 @@ def test_gpt2_keeps_its_perplexity():
     )
     print(f"the perplexity of {windows.numel()} tokens goes from {before:.3f} to {after:.3f}")
     assert after <= 1.02 * before
+
+
+@pytest.mark.parametrize("name", [GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_language_model_gets_all_its_weights_in_int8(name):
+    step = stepwell.LanguageModel(name, precision="int8").function
+    assert len(remarks_of(step, "quantise-to-int8", True)) >= 50
+    assert not remarks_of(step, "quantise-to-int8", False)

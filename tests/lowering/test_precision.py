@@ -168,7 +168,7 @@ def test_outliers_and_what_is_not_finite_stay_in_their_row_and_group():
 
 def test_a_rotation_keeps_the_product_and_softens_outliers(monkeypatch):
     layer, x = nn.Linear(200, 40).eval(), torch.randn(30, 200)
-    x[:, 5::64], layer.weight[:, 5::64] = 50, layer.weight[:, 5::64] / 50
+    x[:, 5::64] = 50
     turned = stepwell.compile(layer, x, precision="int8")
     monkeypatch.setattr(rotation, "MATRIX", np.eye(16, dtype=np.float32))
     straight = stepwell.compile(layer, x, precision="int8")

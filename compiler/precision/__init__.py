@@ -1,0 +1,1 @@
+"""The passes behind `precision=`. They measure what lowering/precision proposes, and choose."""

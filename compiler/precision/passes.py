@@ -1,0 +1,79 @@
+"""round-to-bf16 and quantise-to-int8: each large weight is made small, unless that spoils a result.
+
+The reference evaluator runs the model with and without small weights. No scale comes from those
+runs, only the choice of weights.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from ...lowering.compilation import Compilation
+from ...lowering.precision.bf16 import RoundProduct, RoundTable
+from ...lowering.precision.int8 import QuantiseProduct, QuantiseTable
+from ...lowering.precision.proposals import Proposal, accept
+from ...lowering.precision.rewrites import Narrowing
+from ...lowering.rewriting import forget_unused_weights, walk
+from .measurement import Measurement
+from .search import spoiling
+
+# The limit on a layer's typical error. In int8 that is usually 0.01, and up to 0.04 in BERT-base.
+LAYER_LIMIT = 0.1
+
+
+class NarrowingPass(ModulePass):
+    REWRITES: ClassVar[Sequence[type[Narrowing]]]
+    PRECISION: ClassVar[str]
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        compilation, proposals = Compilation.of(ctx), list[Proposal]()
+        for kind in self.REWRITES:
+            walk(rewrite := kind(compilation, self.name), op)
+            proposals += rewrite.proposals
+        reasons = self._refusals(op, proposals, compilation) if proposals else {}
+        for proposal in proposals:
+            why = reasons.get(proposal.weight)
+            outcome = f"stays in float: {why}" if why else f"is stored as {self.PRECISION}"
+            compilation.remark(self.name, proposal.op, not why, f"{proposal.weight} {outcome}")
+        accept(op, [proposal for proposal in proposals if proposal.weight not in reasons])
+        forget_unused_weights(op, compilation.weights)
+
+    def _refusals(
+        self, module: ModuleOp, proposals: Sequence[Proposal], compilation: Compilation
+    ) -> dict[str, str]:
+        """Why each weight that stays in float does."""
+        weights = list(dict.fromkeys(proposal.weight for proposal in proposals))
+        measurement = Measurement(module, proposals, compilation)
+        reasons: dict[str, str] = {}
+        for weight in weights:
+            if (error := measurement.layer_errors.get(weight)) is None:
+                reasons[weight] = "no example puts it to use, so its error is unknown"
+            elif error > LAYER_LIMIT:
+                reasons[weight] = f"in {self.PRECISION}, its own layer is off {_amount(error)}"
+        for group in spoiling([x for x in weights if x not in reasons], measurement.error):
+            others = len(group.weights) - 1
+            who = f"it and {others} more move" if others else "it moves"
+            error = max(group.error.largest, group.error.typical)
+            why = f"in {self.PRECISION}, {who} the model's results {_amount(error)}"
+            reasons |= dict.fromkeys(group.weights, why)
+        return reasons
+
+
+def _amount(error: float) -> str:
+    return f"by {error:.1%}" if math.isfinite(error) else "without bound"
+
+
+class RoundToBf16(NarrowingPass):
+    name = "round-to-bf16"
+    REWRITES = (RoundProduct, RoundTable)
+    PRECISION = "bf16"
+
+
+class QuantiseToInt8(NarrowingPass):
+    name = "quantise-to-int8"
+    REWRITES = (QuantiseProduct, QuantiseTable)
+    PRECISION = "int8"
