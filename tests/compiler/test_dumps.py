@@ -1,12 +1,15 @@
 """A dumped stage, edited or not, compiles on to a function."""
 
 import json
+import platform
 import shutil
 from collections import namedtuple
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from small_models import BATCH, FC, NORM, hostile_net, net
 from support import Model, assert_equal_to_rounding, assert_matches, check, stage_file
 
@@ -130,6 +133,21 @@ def test_a_damaged_dump_is_refused(name, folder):
     (folder / name).write_bytes((folder / name).read_bytes()[:100])
     with pytest.raises(stepwell.CompileError, match="Dump the model again"):
         stepwell.compile(stage(folder, "import"))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the dump is for x86-64")
+@pytest.mark.parametrize("name", ["import", "use-winograd", "plan-memory", "expand-math"])
+def test_a_dump_of_version_1_still_compiles(name, tmp_path):
+    """The archive holds a folder that the first release wrote. It is never written again."""
+    shutil.unpack_archive(Path(__file__).with_name("dump-version-1.tar.xz"), tmp_path)
+    w = {key: torch.tensor(x) for key, x in np.load(tmp_path / WEIGHTS).items()}
+    compiled, total = stepwell.compile(stage_file(tmp_path, name)), w["total"]
+    for batch in (1, 3):
+        x = torch.randn(batch, 16, 24, 24)
+        hidden = F.conv2d(x, w["conv.weight"], w["conv.bias"], padding=1).relu().mean((2, 3))
+        y = F.linear(hidden, w["head.weight"], w["head.bias"]).softmax(-1)
+        total = total + y.sum(0)
+        assert_equal_to_rounding(compiled(x), (y, total * 2))
 
 
 def test_a_newer_dump_is_refused(folder):
