@@ -6,6 +6,7 @@
 It rounds differently. filters.py and guard.py keep it to where nothing else changes.
 """
 
+from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
@@ -105,7 +106,7 @@ def _over_patches(
     contract: ContractOp,
     taps: list[SSAValue],
     tiling: Tiling,
-    weights: list[SSAValue],
+    weights: Sequence[SSAValue],
     roles: ProductAxes,
 ) -> ContractOp:
     extents = *[Expr.of(tiling.patch)] * len(taps), contract.extents[-1]

@@ -138,7 +138,7 @@ class Copier:
         kind: Any = type(tensor)
         if is_lazy(tensor):
             return copy.deepcopy(tensor)
-        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl:
             return tensor  # it has no memory of its own
         with torch._C.DisableTorchFunctionSubclass():
             data, requires_grad = tensor.detach(), tensor.requires_grad

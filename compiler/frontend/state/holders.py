@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -43,7 +44,7 @@ def is_holder(value: object) -> bool:
 
 def empty_instance(kind: type) -> object:
     """An instance without attributes. Pickling would run the class's own code, which may refuse."""
-    native = next(base for base in kind.__mro__ if not isinstance(base.__new__, FunctionType))
+    native: Any = next(x for x in kind.__mro__ if not isinstance(x.__new__, FunctionType))
     return native.__new__(kind)
 
 
