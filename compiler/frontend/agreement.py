@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from ...errors import CompileError
 from ...lowering.compilation import Remark
 from ...runtime.arrays import as_plain_tensor
+from ...runtime.quotas import usable_bytes
 from .calls import name_of
 from .capture import Captured
 from .decompositions import autocast_restored
@@ -25,25 +26,31 @@ from .eager import running_eagerly
 from .examples import own_copy, resized
 from .locations import user_line_of
 from .shapes.history import require_no_history
-from .storage import owner_of, written_state
+from .storage import memory_of, owner_of, written_state
 
 # Of an output's largest value. The coarsest float type in the graph decides.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _TOLERANCE = 1e-4
 # A larger difference is still rounding if one this many times smaller comes from rounding alone.
 _MARGIN, _ROUNDINGS_TRIED = 30, 3
+# The model and the graph each hold several tensors at once, and eager PyTorch fuses none away.
+_TENSORS_AT_ONCE = 8
 _DTYPE_WORDS = "dtype", "scalar type", "input type", "same type"
 
 
 def require_agreement(
     captured: Captured, program: ExportedProgram, smallest: Mapping[int, list[int]] | None = None
 ) -> list[Remark]:
-    """There is a remark if the model itself fails on the example, so that nothing is compared.
+    """There is a remark if PyTorch cannot run the model on the example, and nothing is compared.
 
     The last call has the `smallest` shapes, where a model may hide a path from export.
     """
     if captured.original is None or captured.examples is None:
         return []
+    inputs = (x.nbytes for x in captured.examples if isinstance(x, torch.Tensor))
+    largest = max([*inputs, *map(_bytes_of, program.graph.nodes)])
+    if _TENSORS_AT_ONCE * largest > usable_bytes():
+        return [_remark(f"since PyTorch has no room for tensors of {largest:,} bytes", None)]
     stirred = list(map(_stirred, captured.examples))
     is_same = all(map(operator.is_, stirred, captured.examples))
     calls = [captured.examples, *[stirred] * (1 if is_same else 2)]
@@ -58,7 +65,9 @@ def require_agreement(
             for leaves in calls:
                 args, kwargs = _arguments(program, inputs := list(map(own_copy, leaves)))
                 with autocast_restored():
-                    expected.append(_snapshot(pytree.tree_leaves(model(*args, **kwargs)), inputs))
+                    results = pytree.tree_leaves(model(*args, **kwargs))
+                expected.append(_snapshot(results) + _as_left(inputs, leaves))
+                del args, kwargs, inputs, results  # or two copies of the inputs would be alive
     except Exception as error:
         if not expected:
             return [_not_compared(error, captured.examples)]
@@ -106,8 +115,21 @@ def _not_compared(error: Exception, examples: Sequence[Any]) -> Remark:
             f"{cause}\nThe example has {', '.join(dtypes)}. Give it the dtype that the model "
             "takes, as with .float() or .astype(np.float32)."
         ) from error
-    message = f"the graph was not compared with the model, which fails on the example. {cause}"
+    return _remark(f"which fails on the example. {cause}", where)
+
+
+def _remark(why: str, where: str | None) -> Remark:
+    message = f"the graph was not compared with the model, {why}"
     return Remark("import", False, message, where or "<unknown>:0")
+
+
+def _bytes_of(node: Node) -> int:
+    """What the node allocates, on the example."""
+    is_new = node.op == "call_function" and not getattr(node.target, "is_view", False)
+    if not is_new or memory_of(node) is None:
+        return 0
+    size: Any = node.meta["val"].untyped_storage().nbytes()
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
 def _stirred(example: Any) -> Any:
@@ -125,10 +147,15 @@ def _arguments(program: ExportedProgram, leaves: list[Any]) -> Any:
     return pytree.tree_unflatten(leaves, program.call_spec.in_spec)
 
 
-def _snapshot(results: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+def _snapshot(results: Sequence[Any]) -> list[Any]:
     """A result may be state, which the next call changes."""
-    tensors = (x for x in inputs if isinstance(x, torch.Tensor))
-    return [x.clone() if isinstance(x, torch.Tensor) else x for x in (*results, *tensors)]
+    return [x.clone() if isinstance(x, torch.Tensor) else x for x in results]
+
+
+def _as_left(inputs: Sequence[Any], examples: Sequence[Any]) -> list[torch.Tensor]:
+    """The tensors after a call. The example stands for one that is unchanged, to spare memory."""
+    pairs = (x for x in zip(inputs, examples, strict=True) if isinstance(x[0], torch.Tensor))
+    return [old if _error(new, old) == 0 else new.clone() for new, old in pairs]
 
 
 def _outcomes(
@@ -141,7 +168,8 @@ def _outcomes(
         as_plain_tensor, {**program.state_dict, **program.constants}
     )
     state |= {name: state[name].clone() for name in written_state(program)}
-    for leaves in calls:
+
+    def call(leaves: Sequence[Any]) -> list[Any]:
         given = iter(inputs := [as_plain_tensor(own_copy(leaf)) for leaf in leaves])
         operands = [state[x.target] if x.target else next(given) for x in specs.input_specs]
         named = {node.name: operand for node, operand in zip(nodes, operands, strict=True)}
@@ -150,13 +178,16 @@ def _outcomes(
             nullcontext() if program.dialect == "TRAINING" else torch.autocast("cpu", enabled=False)
         ):
             values = _Run(program.graph_module, noise).run(*operands, enable_io_processing=False)
-        pairs = list(zip(outputs, _snapshot(values, []), strict=True))
+        pairs = list(zip(outputs, _snapshot(values), strict=True))
         for spec, value in pairs:
             if spec.kind is OutputKind.USER_INPUT_MUTATION:
                 named[spec.target].copy_(value)
             elif spec.kind is not OutputKind.USER_OUTPUT:
                 state[spec.target] = value
-        yield _snapshot([x for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT], inputs)
+        results = [x for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT]
+        return _snapshot(results) + _as_left(inputs, leaves)
+
+    return map(call, calls)
 
 
 class _Run(Interpreter):
@@ -165,6 +196,11 @@ class _Run(Interpreter):
     def __init__(self, module: torch.fx.GraphModule, noise: torch.Generator | None) -> None:
         super().__init__(module)
         self.extra_traceback, self._noise = False, noise
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """A real tensor can have other strides than export gave it, which a view may not fit."""
+        is_view = target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+        return super().call_function(torch.reshape if is_view else target, args, kwargs)
 
     def run_node(self, n: Node) -> Any:
         result = super().run_node(n)
@@ -205,6 +241,8 @@ def _error(ours: Any, theirs: Any) -> float:
     with torch._C.DisableTorchFunctionSubclass():
         if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
             return math.inf
+        if torch.equal(ours, theirs):
+            return 0
         differs = (ours != theirs) & ~(ours.isnan() & theirs.isnan())
         if not theirs.is_floating_point() or not differs.any():
             return math.inf if differs.any() else 0

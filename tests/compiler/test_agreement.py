@@ -113,6 +113,11 @@ def test_rounding_is_no_disagreement():
     assert stepwell.compile(function, x := r(64))(x).shape == (64,)
 
 
+def test_a_model_that_fits_in_memory_only_when_it_is_fused_still_compiles():
+    compiled = stepwell.compile(lambda x: (x[:, None] - x).abs().sum(1), r(1 << 20))
+    assert "no room for tensors of 4,398,046,511,104 bytes" in str(compiled.remarks[0])
+
+
 def test_an_example_on_which_the_model_fails_still_compiles():
     compiled = stepwell.compile(torch.linalg.cholesky, torch.zeros(2, 2))
     assert "was not compared" in str(compiled.remarks[0])
