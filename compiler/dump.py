@@ -128,9 +128,7 @@ class DumpWriter:
         with uninterrupted(), _writing(folder):
             _clear(folder)
         self._weights.saved = self._saved = WeightFile(folder / WEIGHTS)
-        if (example := compilation.example) is not None:
-            with uninterrupted():
-                WeightFile(folder / EXAMPLES).add({str(n): x for n, x in enumerate(example.inputs)})
+        self._examples = compilation.example.inputs if compilation.example else ()
 
     def write(self, stage: Stage) -> None:
         name = f"{len(self._files):02}-{stage.name}.{_SUFFIXES.get(stage.name, 'mlir')}"
@@ -143,6 +141,8 @@ class DumpWriter:
                 append_sources(self._folder / SOURCES, listing)
             self._last = listing
             self._saved.add(self._weights)
+            examples = {str(n): x for n, x in enumerate(self._examples)}
+            WeightFile(self._folder / EXAMPLES).add(examples)
 
 
 def _clear(folder: Path) -> None:
