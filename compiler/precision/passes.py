@@ -18,7 +18,6 @@ from ...lowering.precision.int8 import QuantiseProduct, QuantiseTable
 from ...lowering.precision.proposals import Proposal, accept
 from ...lowering.precision.rewrites import Narrowing
 from ...lowering.rewriting import forget_unused_weights, walk
-from .measurement import Measurement
 from .search import spoiling
 
 # The limit on a layer's typical error. In int8 that is usually 0.01, and up to 0.04 in BERT-base.
@@ -46,6 +45,8 @@ class NarrowingPass(ModulePass):
         self, module: ModuleOp, proposals: Sequence[Proposal], compilation: Compilation
     ) -> dict[str, str]:
         """Why each weight that stays in float does."""
+        from .measurement import Measurement  # it imports PyTorch, which stepwell-opt does without
+
         weights = list(dict.fromkeys(proposal.weight for proposal in proposals))
         measurement = Measurement(module, proposals, compilation)
         reasons: dict[str, str] = {}
