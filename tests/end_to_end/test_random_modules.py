@@ -31,7 +31,7 @@ FAULTS = {
     "a branch is lost": (
         patch.object(branches, "_are_same", lambda *_: True),
         Part("x = x * 2 if x.shape[0] > 1 else x"),
-        "call 1 is off",
+        "it has to be served: The graph that torch.export captured is not the model",
     ),
 }
 

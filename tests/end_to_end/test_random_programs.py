@@ -80,7 +80,10 @@ def rule(name, lowering):
 
 
 FAULTS = {
-    "a tail reads too far": (rule("vector.maskedload", load_without_mask), case_of("x0.tanh()")),
+    "a tail reads too far": (
+        rule("vector.maskedload", load_without_mask),
+        case_of("x0.tanh()", shape=(5, 23)),  # LLVM makes a scalar load of a tail of one
+    ),
     "a tail writes too far": (
         rule("vector.maskedstore", store_without_mask),
         case_of("x0.tanh()", "v1.flatten().sort()[0][:64]"),

@@ -145,13 +145,15 @@ def test_what_the_model_does_not_read_cannot_reach_a_result():
 
 def test_it_declines_with_a_reason():
     model = Model(
-        lambda m, x, y: [m.wide(x), m.broken(y)],
+        lambda m, x, y: [m.wide(x), m.broken(y), m.exact(y.double())],
         wide=nn.Conv2d(256, 256, 3),
         broken=nn.Conv2d(32, 32, 3),
+        exact=nn.Conv2d(32, 32, 3).double(),
     )
     model.broken.weight.data[0, 0, 0, 0] = NAN
     compiled = stepwell.compile(model, (r(1, 256, 4, 4), r(1, 32, 24, 24)))
+    assert not remarks_of(compiled, "use-winograd", True)
     assert remarks_of(compiled, "use-winograd", False) == [
         "wide: transforms and larger weights would cost what it saves",
-        "broken: its weights are not constant, finite and in float32",
+        "exact: its weights are not constant, finite and in float32",
     ]
