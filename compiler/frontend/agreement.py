@@ -207,7 +207,8 @@ class _Run(Interpreter):
         if self._noise is None or not isinstance(result, torch.Tensor) or n.op != "call_function":
             return result
         if "empty" in name_of(n):
-            return result.copy_(torch.randint(99, result.shape, generator=self._noise))
+            fillers = 0, math.nan if result.is_floating_point() else 1  # one differs without end
+            return result.fill_(fillers[self._noise.initial_seed() % 2])
         if result.is_floating_point() and owner_of(n) is n and 0 not in result.stride():
             change = torch.randn(result.shape, generator=self._noise) * (result != result.round())
             # The operands that a sum cancels are larger than its result.
@@ -220,10 +221,10 @@ def _rounding_errors(
     program: ExportedProgram, calls: Sequence[Sequence[Any]], exact: Sequence[Any]
 ) -> list[float]:
     """How far rounding alone moves each result. A near tie of an `argmax` moves it without end."""
-    noise, errors = torch.Generator().manual_seed(0), [0.0] * len(exact)
-    for _ in range(_ROUNDINGS_TRIED):
+    errors = [0.0] * len(exact)
+    for seed in range(_ROUNDINGS_TRIED):
         with suppress(Exception):
-            *_, rounded = _outcomes(program, calls, noise)
+            *_, rounded = _outcomes(program, calls, torch.Generator().manual_seed(seed))
             errors = list(map(max, errors, map(_error, rounded, exact)))
     return errors
 

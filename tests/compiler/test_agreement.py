@@ -113,6 +113,16 @@ def test_rounding_is_no_disagreement():
     assert stepwell.compile(function, x := r(64))(x).shape == (64,)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
+def test_what_an_empty_tensor_holds_is_no_disagreement(dtype):
+    def function(x):
+        leftover = x.new_empty(4, dtype=dtype)
+        return leftover if torch.compiler.is_exporting() else leftover.fill_(7), x + 1
+
+    leftover, result = stepwell.compile(function, x := r(4))(x)
+    assert leftover.dtype == dtype and torch.equal(result, x + 1)
+
+
 def test_a_model_that_fits_in_memory_only_when_it_is_fused_still_compiles():
     compiled = stepwell.compile(lambda x: (x[:, None] - x).abs().sum(1), r(1 << 20))
     assert "no room for tensors of 4,398,046,511,104 bytes" in str(compiled.remarks[0])
