@@ -43,6 +43,14 @@ def test_a_branch_at_small_sizes_is_compiled_too(function):
         assert_matches(compiled, function, r(batch, 3))
 
 
+def test_one_size_is_not_blamed_for_what_another_cannot_be():
+    def function(x):
+        return (x * 2)[:, -5:].neg_()
+
+    compiled = stepwell.compile(function, r(2, 9, 3, 5), None, [{1: "long", 2: "short"}])
+    assert_matches(compiled, function, r(2, 5, 1, 5))
+
+
 def test_ids_that_are_all_alike_hide_no_branch():
     table = nn.Embedding(50, 8)
 

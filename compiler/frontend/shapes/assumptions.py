@@ -51,11 +51,13 @@ def assumptions_of(
     given = [x.condition for x in needed]
     witnesses = {x: space.counterexamples(x.condition, given) for x in doubted}
     # The narrowest first. Once it is kept, it cannot be blamed on one that fails more widely.
-    for assumption in sorted(doubted, key=lambda x: (len(witnesses[x]), str(x.condition))):
+    doubted.sort(key=lambda x: (len(witnesses[x]), str(x.condition)))
+    # An inequality may be harmless just beyond its bound, and not further on. Far points come last,
+    # since other sizes are small there too, and may be the ones at fault.
+    far = [(x, -1) for x in doubted if not isinstance(x.condition, sympy.Ne)]
+    for assumption, end in [*((x, 0) for x in doubted), *far]:
         points = [x for x in witnesses[assumption] if space.all_hold(given, x)]
-        # An inequality may be harmless just beyond its bound, and not further on.
-        ends = points[:1] + points[-1:] * (not isinstance(assumption.condition, sympy.Ne))
-        if (found := next(filter(None, map(objection, ends)), None)) is not None:
+        if points and (found := objection(points[end])) is not None:
             needed.append(Assumption(assumption.condition, found.source, found.why))
             given.append(assumption.condition)
     return Assumptions(needed, branches)
