@@ -22,6 +22,7 @@ from .cache.lookup import Lookup
 from .compiled import CompiledFunction
 from .dump import Dump, DumpWriter
 from .frontend.entry import compare_with_the_model, exported, import_best
+from .frontend.examples import positional
 from .frontend.recipes import Recipe
 from .inspection.origin import Origin, name_of
 from .inspection.record import Record
@@ -74,7 +75,7 @@ def compile(
         job = _Job(_in_order(target), steps, dump, progress)
         if is_stage(model):
             _check_resuming(Path(model), dynamic_shapes, dump)
-            examples = tuple(args) if isinstance(args, tuple | list) else (args,), kwargs or {}
+            examples = positional(args), kwargs or {}
             program, record = _from_stage(Path(model), examples, job, keeps_target=target is None)
         else:
             # A dump shows the passes at work, and the code of a user's pass is in no key.

@@ -128,7 +128,9 @@ class DumpWriter:
         with uninterrupted(), _writing(folder):
             _clear(folder)
         self._weights.saved = self._saved = WeightFile(folder / WEIGHTS)
-        self._examples = compilation.example.inputs if compilation.example else ()
+        inputs = compilation.example.inputs if compilation.example else ()
+        self._examples = {str(n): x for n, x in enumerate(inputs)}
+        self._saved_examples = WeightFile(folder / EXAMPLES)
 
     def write(self, stage: Stage) -> None:
         name = f"{len(self._files):02}-{stage.name}.{_SUFFIXES.get(stage.name, 'mlir')}"
@@ -141,8 +143,7 @@ class DumpWriter:
                 append_sources(self._folder / SOURCES, listing)
             self._last = listing
             self._saved.add(self._weights)
-            examples = {str(n): x for n, x in enumerate(self._examples)}
-            WeightFile(self._folder / EXAMPLES).add(examples)
+            self._saved_examples.add(self._examples)
 
 
 def _clear(folder: Path) -> None:

@@ -100,12 +100,17 @@ def _root(leaf: torch.Tensor, axis: int, request: Any) -> object:
     return request if isinstance(request, str) else (id(leaf), axis)
 
 
+def positional(args: Any) -> tuple[Any, ...]:
+    """One example may be given by itself."""
+    return tuple(args) if isinstance(args, tuple | list) else (args,)
+
+
 def prepare_examples(
     module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> Examples:
     if isinstance(args, Mapping) or not isinstance(kwargs, Mapping | None):
         raise CompileError("Give positional examples as a tuple in args, and named ones in kwargs.")
-    given = tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
+    given = positional(args), dict(kwargs or {})
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *given)
     args, kwargs = examples = pytree.tree_map(own_copy, given)

@@ -56,8 +56,13 @@ class Quantised:
             rows = arrange(rows)
         if not np.isfinite(rows).all():
             return None
-        scales = np.maximum(np.maximum(rows.max(1), -rows.min(1)) / LARGEST, LEAST_SCALE)
+        scales = np.maximum(_largest(rows) / LARGEST, LEAST_SCALE)
         return Quantised(np.rint(rows / scales[:, None]).astype(np.int8), scales, spreads, means)
+
+
+def _largest(rows: np.ndarray) -> np.ndarray:
+    """Each row's largest size, without the copy that `abs` would make."""
+    return np.maximum(rows.max(1), -rows.min(1))
 
 
 def _unlike_sizes(rows: np.ndarray, channels: int) -> np.ndarray | None:
@@ -67,8 +72,7 @@ def _unlike_sizes(rows: np.ndarray, channels: int) -> np.ndarray | None:
     round to 0, and their inputs would round all others to 0. With these sizes moved from the
     weights into the input, each channel is as large as its share of the results, whatever the data.
     """
-    largest = np.maximum(rows.max(1), -rows.min(1))
-    even = (rows / np.maximum(largest, LEAST_SCALE)[:, None]).reshape(-1, channels)
+    even = (rows / np.maximum(_largest(rows), LEAST_SCALE)[:, None]).reshape(-1, channels)
     sizes = np.abs(even, out=even).mean(0)
     live = sizes[sizes > 0]
     if not live.size or UNLIKE * live.min() >= np.sqrt(np.square(live).mean()):
