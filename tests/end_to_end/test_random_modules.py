@@ -30,8 +30,9 @@ FAULTS = {
     ),
     "a branch is lost": (
         patch.object(branches, "_are_same", lambda *_: True),
-        Part("x = x * 2 if x.shape[0] > 1 else x"),
-        "it has to be served: The graph that torch.export captured is not the model",
+        # At the smallest sizes, the compiler's own comparison would find it first.
+        Part("x = x if x.shape[0] == 2 else x * 2"),
+        "call 2 is off",
     ),
 }
 
