@@ -6,7 +6,7 @@ import typing
 import warnings
 import zipfile
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -58,7 +58,9 @@ class Captured:
     @cached_property
     def program(self) -> ExportedProgram:
         """Decomposed, which takes longer than the export."""
-        with self.recorded.recorded(is_in_the_model=False):
+        # It traces the bodies of custom operators, and global hooks see PyTorch's own modules.
+        borrowing = self.original.borrower.borrowing() if self.original else nullcontext()
+        with borrowing, self.recorded.recorded(is_in_the_model=False):
             return _decompose(self.given_program)
 
     @property

@@ -17,5 +17,5 @@ def running_eagerly(captured: Captured) -> Iterator[torch.nn.Module]:
     with tracing(), autocast_restored(), torch.compiler.set_stance("force_eager"):
         warnings.simplefilter("ignore")  # the user has not asked for these calls
         original = captured.original or Original(captured.given_program.module())
-        with original.copy(shares_weights=False) as model:
+        with original.copy_to_run() as model:
             yield model

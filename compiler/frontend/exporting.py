@@ -12,7 +12,7 @@ import torch
 from torch._dynamo.exc import UserError, UserErrorType
 from torch.export import ExportedProgram
 
-from .decompositions import layers_as_loops, masks_broadcast
+from .decompositions import custom_operators, layers_as_loops, masks_broadcast
 from .examples import Examples
 from .functions import spell_out_keywords
 from .limits import TooLarge
@@ -91,17 +91,18 @@ def export(original: Original, examples: Examples, state: State) -> Trace:
 def _export_a_copy(original: Original, examples: Examples, state: State) -> Trace:
     decisions = Decisions()
     with (
-        original.copy(shares_weights=True) as module,
+        original.copy_to_trace() as copy,
         other_threads_untraced(),
         full_stack_traces(),
-        layers_as_loops(module),
+        layers_as_loops(module := copy.module),
         masks_broadcast(),
         decisions.recorded(is_in_the_model=True),
     ):
-        carried = CarriedState(module, original.outside, state)
+        carried = CarriedState(module, copy.outside, original.borrower, state)
         if examples.dynamic_shapes is not None:
             spell_out_keywords(module, examples.arguments[1])
         program = torch.export.export(
             module, *examples.arguments, dynamic_shapes=examples.dynamic_shapes
         )
+        copy.reached.extend(custom_operators(program).values())
     return Trace(program, examples, carried.state, decisions)

@@ -171,9 +171,9 @@ def test_a_model_may_hold_what_cannot_be_copied():
 
 def test_the_traced_copy_shares_the_weights():
     model = nn.Linear(200, 200)
-    with Original(model).copy(shares_weights=True) as twin:
-        assert twin.weight is not model.weight
-        assert twin.weight.data_ptr() == model.weight.data_ptr()
+    with Original(model).copy_to_trace() as copy:
+        assert copy.module.weight is not model.weight
+        assert copy.module.weight.data_ptr() == model.weight.data_ptr()
 
 
 def test_a_model_is_served_while_it_is_compiled():

@@ -21,6 +21,7 @@ from ....errors import CompileError
 from ....runtime.arrays import has_own_operators
 from ..decompositions import traced_as_in_eager
 from ..decompositions.subclasses import stand_in, subclasses_followed, without_stand_ins
+from .borrowing import Borrower
 from .changes import changed_paths, outermost, random_state, summarise
 from .later_calls import LaterCalls, refusal
 from .outside import Outside
@@ -58,8 +59,11 @@ class TraceAgain(BaseException):
 class CarriedState:
     """Takes over the calls of `model`, which is a copy."""
 
-    def __init__(self, model: torch.nn.Module, outside: Outside, state: State) -> None:
-        self._model, self._outside, self._forward = model, outside, model._call_impl
+    def __init__(
+        self, model: torch.nn.Module, outside: Outside, borrower: Borrower, state: State
+    ) -> None:
+        self._model, self._forward = model, model._call_impl
+        self._outside, self._borrower = outside, borrower
         self.state = replace(state, buffers=self._add_buffers(state))
         tables = {
             id(x) for module in model.modules() for x in (module._buffers, module._parameters)
@@ -124,7 +128,7 @@ class CarriedState:
             result = self._call(arguments)
         finally:
             foreign = changed_paths(elsewhere, _summarise(now := self._outside.slots()))
-            self._outside.note_changed(now[x] for x in foreign if x in now)
+            self._borrower.note_changed(now[x] for x in foreign if x in now)
         new_inputs = [place_of(x) for x in inputs if isinstance(x, torch.Tensor)]
         if [x[:1] for x in new_inputs] != [x[:1] for x in old_inputs]:
             raise ValueError("an assignment to the .data of an input cannot be followed; use copy_")

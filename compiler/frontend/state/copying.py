@@ -8,23 +8,17 @@ import functools
 import random
 import weakref
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
-from types import BuiltinMethodType, CellType, FunctionType, MethodType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from .holders import (
-    CONTAINERS,
-    CachedFunction,
-    empty_instance,
-    is_holder,
-    is_installed,
-    names_in,
-)
+from .bytecode import names_in
+from .holders import CONTAINERS, CachedFunction, empty_instance, is_holder, is_installed
 from .memoised import outside_the_trace
 from .slots import PRIMITIVES, attributes_of, declared_slots, is_one_value, tuple_like
 
@@ -33,6 +27,7 @@ SELF_CONTAINED = (
     *(np.ndarray, bytearray, set, Iterator),
     *(random.Random, np.random.Generator, np.random.RandomState),
 )
+WEAK_TABLES = weakref.WeakKeyDictionary, weakref.WeakValueDictionary
 # A tracer's tensors do not stop a write through NumPy, so a small tensor is never shared.
 _LARGEST_COPIED = 1 << 16
 
@@ -44,7 +39,28 @@ class Copier:
         self._shared, self._shares_weights = shared, shares_weights
         self._copies: dict[int, tuple[object, Any]] = {}
         self._memory: dict[Any, Any] = {}
-        self._globals: dict[int, dict[str, Any]] = {}
+        self._modules: dict[int, tuple[dict[str, Any], ModuleType]] = {}
+        self._named: set[tuple[int, str]] = set()
+        self._waiting: list[tuple[dict[str, Any], str]] = []
+
+    def whole(self, value: Any) -> Any:
+        """The globals come last, since a chain of functions can be deeper than Python's stack."""
+        made = self(value)
+        while self._waiting:
+            scope, name = self._waiting.pop()
+            if (old := scope.get(name, scope)) is not scope:
+                vars(self._module(scope))[name] = self(old)
+        for _, module in self._modules.values():  # for `globals()` and `getattr`
+            scope = vars(module)
+            scope.update({x: self(v) for x, v in scope.items() if id(v) in self._copies})
+        return made
+
+    def has_copied(self, value: object) -> bool:
+        return self._copies.get(id(value), (value, value))[1] is not value
+
+    def made(self) -> set[int]:
+        """The ids of the objects that belong to the copy alone."""
+        return {id(new) for old, new in self._copies.values() if new is not old}
 
     def __call__(self, value: Any) -> Any:
         if type(value) in PRIMITIVES:
@@ -52,7 +68,9 @@ class Copier:
         if id(value) in self._copies:
             return self._copies[id(value)][1]
         if type(value) is CachedFunction:
-            return self._keep(value, outside_the_trace(value, lambda: self(value.__wrapped__)))
+            return self._keep(
+                value, outside_the_trace(value, lambda: self.whole(value.__wrapped__))
+            )
         return value if id(value) in self._shared else self._keep(value, self._copy(value))
 
     def _keep(self, value: object, made: Any) -> Any:
@@ -74,10 +92,14 @@ class Copier:
             return self._with_attributes(value, made)
         if kind is weakref.ref and (target := value()) is not None:
             return weakref.ref(self(target))
+        if kind in WEAK_TABLES:
+            made = self._keep(value, kind())
+            made.update({self(key): self(item) for key, item in value.copy().items()})
+            return made
         if issubclass(kind, CONTAINERS):
             return self._container(value)
         if is_holder(value):
-            return self._with_attributes(value, empty_instance(kind))
+            return self._with_attributes(value, empty_instance(self(kind)))
         if kind is set:
             return set(map(self, value))
         is_constant = kind is np.memmap or (kind is np.ndarray and not value.flags.writeable)
@@ -118,21 +140,33 @@ class Copier:
         scope, cells = function.__globals__, function.__closure__ or ()
         if is_installed(function) and not cells:
             return function
-        names = () if is_installed(function) else names_in(function.__code__)[0]
-        if names and id(scope) not in self._globals:
-            self._globals[id(scope)] = dict(scope)
-        own = self._globals[id(scope)] if names else scope
-        closure = tuple(self._keep(cell, CellType()) for cell in cells)
-        made = self._keep(function, FunctionType(function.__code__, own, closure=closure))
+        if not is_installed(function) and id(scope) not in self._shared:
+            self._copy_globals(scope, names_in(function.__code__).globals)
+            scope = vars(self._module(scope))
+        closure = tuple(x if id(x) in self._shared else self._keep(x, CellType()) for x in cells)
+        made = self._keep(function, FunctionType(function.__code__, scope, closure=closure))
         for name in functools.WRAPPER_ASSIGNMENTS:
             setattr(made, name, getattr(function, name))
         made.__defaults__ = self(function.__defaults__)
         made.__kwdefaults__ = self(function.__kwdefaults__)
-        own.update({name: self(scope[name]) for name in names if name in scope})
         for old, new in zip(cells, closure, strict=True):
             with suppress(ValueError):  # it has no value yet
-                new.cell_contents = self(old.cell_contents)
+                if new is not old:
+                    new.cell_contents = self(old.cell_contents)
         return self._with_attributes(function, made)
+
+    def _module(self, scope: dict[str, Any]) -> ModuleType:
+        """Holds the copy of `scope`. A global that no copied code names keeps its value."""
+        if id(scope) not in self._modules:
+            self._modules[id(scope)] = scope, (module := ModuleType(""))
+            vars(module).clear()
+            self._keep(scope, vars(module)).update(scope)
+        return self._modules[id(scope)][1]
+
+    def _copy_globals(self, scope: dict[str, Any], names: Iterable[str]) -> None:
+        for name in (x for x in names if (id(scope), x) not in self._named):
+            self._named.add((id(scope), name))
+            self._waiting.append((scope, name))
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         kind: Any = type(tensor)

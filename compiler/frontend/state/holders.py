@@ -1,12 +1,12 @@
 """The kinds of object that can hold a model's state, and whose code belongs to whom."""
 
-import dis
 import enum
 import functools
 import queue
 import sys
 import threading
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -29,9 +29,20 @@ def is_system(module_name: str | None) -> bool:
 
 def is_installed(function: FunctionType) -> bool:
     """Whether a function comes from a library, and not from the user's own files."""
-    return is_system(function.__globals__.get("__name__")) or (
-        "-packages" in function.__code__.co_filename
-    )
+    return is_library(function.__code__, function.__globals__)
+
+
+def is_library(code: CodeType, scope: Mapping[str, Any]) -> bool:
+    return is_system(scope.get("__name__")) or "-packages" in code.co_filename
+
+
+def is_own(value: ModuleType | type) -> bool:
+    """Whether a module or a class comes from the user's own files."""
+    if isinstance(value, type):
+        module = sys.modules.get(value.__module__)
+        return module is None or is_own(module)
+    place = vars(value).get("__file__") or vars(value).get("__path__")
+    return not is_system(vars(value).get("__name__")) and "-packages" not in str(place)
 
 
 def is_holder(value: object) -> bool:
@@ -39,7 +50,7 @@ def is_holder(value: object) -> bool:
     kind = type(value)
     if issubclass(kind, torch.nn.Module):
         return not issubclass(kind, torch.jit.ScriptModule)
-    return issubclass(kind, (*CONTAINERS, *_CALLABLES)) or _is_plain_class(kind)
+    return issubclass(kind, (*CONTAINERS, *_CALLABLES)) or is_plain_class(kind)
 
 
 def empty_instance(kind: type) -> object:
@@ -48,7 +59,8 @@ def empty_instance(kind: type) -> object:
     return native.__new__(kind)
 
 
-def _is_plain_class(kind: type) -> bool:
+def is_plain_class(kind: type) -> bool:
+    """Whether an instance is no more than its attributes."""
     if kind in (object, ModuleType) or issubclass(kind, type | enum.Enum | torch.Tensor):
         return False
     if hasattr(kind, "__del__"):  # the copy would close what the original still uses
@@ -60,14 +72,3 @@ def _is_plain_class(kind: type) -> bool:
         with suppress(TypeError):  # it is written in C, or abstract
             return object.__new__(kind) is not None
     return False
-
-
-@functools.lru_cache(4096)
-def names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals that some code uses, and all its names, which include those of attributes."""
-    used = [x.argval for x in dis.get_instructions(code) if x.opname.endswith("_GLOBAL")]
-    names = list(code.co_names)
-    for inner in (x for x in code.co_consts if isinstance(x, CodeType)):
-        used += names_in(inner)[0]
-        names += names_in(inner)[1]
-    return tuple(dict.fromkeys(used)), tuple(dict.fromkeys(names))

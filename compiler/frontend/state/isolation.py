@@ -2,35 +2,94 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property, wraps
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch.fx._symbolic_trace import _Patcher
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from .borrowing import Borrower
+from .carrying import State, TraceAgain
 from .copying import Copier
 from .outside import Outside
+from .own_code import CodeCopier
+from .watching import watching
+
+
+@dataclass(frozen=True)
+class Copy:
+    module: torch.nn.Module
+    outside: Outside
+    reached: list[Any]
+    """Add to this the functions that will run for the copy after it has been given back."""
 
 
 class Original:
-    """The user's model. It is only ever read."""
+    """The user's model. It is only ever read.
+
+    A copy shares what the code that stays as it is, such as a library's, knows of the original. So
+    copies are made until no object is both copied and known to such code.
+    """
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self.module = module
-
-    @cached_property
-    def outside(self) -> Outside:
-        return Outside(self.module)
+        self.module, self.borrower = module, Borrower()
+        self._copier = Copier
+        self._shared: dict[int, object] = {}
+        self._reached = [*_global_forward_pre_hooks.values(), *_global_forward_hooks.values()]
 
     @contextmanager
-    def copy(self, shares_weights: bool) -> Iterator[torch.nn.Module]:
-        """A copy that runs on real tensors needs weights of its own, since it may write them."""
-        copier = Copier(self.outside.shared, shares_weights)
-        made = copier(self.module)
-        with self.outside.borrowed():
-            yield made
+    def copy_to_run(self) -> Iterator[torch.nn.Module]:
+        """It has weights of its own, since it may write them."""
+        _copier, copy = self._consistent_copy(shares_weights=False)
+        with self.borrower.borrowing():
+            yield copy.module
+
+    @contextmanager
+    def copy_to_trace(self) -> Iterator[Copy]:
+        """The trace is void if it has run code that knows the original of something copied."""
+        copier, copy = self._consistent_copy(shares_weights=True)
+        watched = watching(copier, copy.outside.own_code_borrowed(), copy.reached)
+        try:
+            with (
+                self.borrower.borrowing(),
+                watched if self._copier is CodeCopier else nullcontext(),
+            ):
+                yield copy
+        except (Exception, TraceAgain):
+            self._require_consistent(copier, copy)
+            raise
+        self._require_consistent(copier, copy)
+
+    def _consistent_copy(self, shares_weights: bool) -> tuple[Copier, Copy]:
+        while True:
+            copier = self._copier(self._shared, shares_weights)
+            module = copier.whole(self.module)
+            outside = self._outside_of(module, copier)
+            if self._copier is Copier and outside.may_be_written_by_own_code():
+                self._copier = CodeCopier
+            elif not self._shares_more(copier, outside):
+                return copier, Copy(module, outside, [])
+
+    def _require_consistent(self, copier: Copier, copy: Copy) -> None:
+        known = set(map(id, self._reached))
+        if new := [x for x in copy.reached if id(x) not in known]:
+            self._reached += new
+            if self._shares_more(copier, self._outside_of(copy.module, copier)):
+                raise TraceAgain(State())
+
+    def _outside_of(self, module: torch.nn.Module, copier: Copier) -> Outside:
+        outside = Outside(module, copier.made(), self._reached)
+        self.borrower.add(outside.borrowed)
+        return outside
+
+    def _shares_more(self, copier: Copier, outside: Outside) -> bool:
+        count = len(self._shared)
+        self._shared |= {id(x): x for x in outside.known_to_the_original() if copier.has_copied(x)}
+        return len(self._shared) > count
 
 
 def other_threads_untraced() -> AbstractContextManager[object]:

@@ -1,98 +1,103 @@
-"""The globals and class attributes that a model's methods name. A copy shares those."""
+"""The globals and class attributes that the methods of a model's copy name."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
-from types import FunctionType, ModuleType
+import sys
+from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
-from ..calls import SYMBOLIC
-from .holders import CachedFunction, is_installed, is_system, names_in
-from .memoised import outside_the_trace
+from .bytecode import ANY_NAME, names_in
+from .copying import SELF_CONTAINED, WEAK_TABLES
+from .holders import CachedFunction, is_holder, is_installed, is_own, is_system
 from .slots import PRIMITIVES, Slot, globals_of, slots_from, slots_of, variables_of
-from .unknown import Unknown
 
-_OF_A_TRACE = FakeTensor | SYMBOLIC | Unknown
+_WEIGHTS = torch.nn.Module, torch.Tensor
+
+
+@dataclass(frozen=True)
+class Variable:
+    path: str
+    slot: Slot
+    is_own: bool
+    """Whether it is in the user's own files, and not in a library."""
 
 
 class Outside:
-    """It follows names through the code, and so finds more than a call would use."""
+    """It follows names through the code, and so finds more than a call would use.
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._variables: dict[tuple[int, object], tuple[str, Slot]] = {}
-        self._names = {"forward", "__call__"}
+    `copied` has the ids of the objects that belong to the copy alone. `reached` are functions and
+    classes that a call has been seen to reach, though no name leads there.
+    """
+
+    def __init__(self, model: torch.nn.Module, copied: Container[int], reached: list[Any]) -> None:
+        self._copied = copied
+        self._variables: dict[tuple[int, object], Variable] = {}
+        self._names, self._assigned = {"forward", "__call__"}, set[str]()
         self._namespaces: dict[Any, set[str]] = {}
         self._functions: set[FunctionType] = set()
-        self._waiting: list[Any] = [type(model)]
+        self._own_functions: set[FunctionType] = set()
+        self._reached = list(reached)
+        self._waiting: list[Any] = [type(model), *reached]
         for value in (slot.value for slot in slots_of(model).values()):
-            if type(value) is FunctionType:  # it is copied, but a library's globals are not
-                self._visit_copied(value)
+            if type(value) is FunctionType:
+                self._visit_held(value)
             elif type(value) not in PRIMITIVES:
                 self._waiting.append(value)
         self._follow_names()
-        self._data = [x for x in self._variables.values() if _is_data(x[1].value)]
-        self._soiled: set[tuple[int, object]] = set()
-        values = (slot.value for _, slot in self._variables.values())
-        self.shared = {id(x) for x in values if not isinstance(x, torch.nn.Module | torch.Tensor)}
-        """The objects that the methods may compare with what the model holds."""
+        self.borrowed = [x for x in self._variables.values() if id(x.slot.holder) not in copied]
+        """The variables that the copy shares with the original."""
+        slots = [x.slot for x in self._variables.values()]
+        self.shared = {id(x.value) for x in slots if not isinstance(x.value, _WEIGHTS)}
+        """What is no part of the model, though the model may hold it."""
+        self.shared |= {id(x.slot.holder) for x in self.borrowed}
 
     def slots(self) -> dict[str, Slot]:
         """What the variables hold now."""
-        roots: list[tuple[str, Slot]] = []
-        for name, slot in self._data:
-            with suppress(AttributeError, LookupError, ValueError):  # it has been deleted
-                roots.append((name, replace(slot, value=slot.get())))
-        return slots_from(roots, enters_functions=False)
+        return contents_of(self._variables.values())
 
-    def note_changed(self, slots: Iterable[Slot]) -> None:
-        """A traced call has changed these, so those that hold numbers have to be put back."""
-        self._soiled.update(_place_of(x) for x in slots if isinstance(x.value, int | float))
+    def may_be_written_by_own_code(self) -> bool:
+        values = (x.slot.value for x in self.borrowed if x.is_own)
+        return bool(self._assigned) or any(_is_data(x) and _is_mutable(x) for x in values)
 
-    @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Afterwards, each place in which a trace has stored something is as it was before.
+    def own_code_borrowed(self) -> Iterator[CodeType]:
+        """That of the user's functions which still have the original's globals."""
+        return (x.__code__ for x in self._own_functions if id(x.__globals__) not in self._copied)
 
-        Other threads may change the rest meanwhile, so that is left alone.
+    def known_to_the_original(self) -> Iterator[object]:
+        """What the code that was not copied may compare, change or assign to.
+
+        A copy of any of these would split one thing in two.
         """
-        before = self.slots()
-        try:
-            with self._caches_guarded():
-                yield
-        finally:
-            after = self.slots()
-            traced = (x for x in after.values() if isinstance(x.value, _OF_A_TRACE))
-            held = {id(x.value) for x in before.values() if not isinstance(x.value, tuple)}
-            for slot in traced:
-                while slot.parent is not None and id(slot.parent.value) not in held:
-                    slot = slot.parent
-                self._soiled.add(_place_of(slot))
-            _put_back(self._soiled, before, after)
-
-    @contextmanager
-    def _caches_guarded(self) -> Iterator[None]:
-        with ExitStack() as undo:
-            for _, slot in self._variables.values():
-                if type(cached := _unwrapped(slot.value)) is CachedFunction:
-                    guarded = outside_the_trace(cached, lambda cached=cached: cached.__wrapped__)
-                    slot.put(guarded if cached is slot.value else type(slot.value)(guarded))
-                    undo.callback(slot.put, slot.value)
-            yield
+        yield from self._reached
+        for variable in self.borrowed:
+            if not isinstance(variable.slot.value, _WEIGHTS):
+                yield variable.slot.value
+            if {ANY_NAME, variable.path.rpartition(".")[2]} & self._assigned:
+                yield variable.slot.holder
+        for slot in contents_of(self.borrowed).values():
+            yield from (x if isinstance(x, type) else type(x) for x in (slot.key, slot.value))
 
     def _follow_names(self) -> None:
         while self._waiting:
             while self._waiting:
-                self._visit(_unwrapped(self._waiting.pop()))
+                self._visit(unwrapped(self._waiting.pop()))
             for namespace, done in list(self._namespaces.items()):
-                table = vars(namespace)
-                for name in sorted((self._names & table.keys()) - done):
+                table, is_class, own = (
+                    vars(namespace),
+                    isinstance(namespace, type),
+                    is_own(namespace),
+                )
+                # A call may make a variable that is not there yet.
+                names = (self._names & table.keys()) | (self._assigned if own else set())
+                for name in sorted(names - done):
                     done.add(name)
-                    is_class = isinstance(namespace, type)
-                    slot = Slot(namespace if is_class else table, name, table[name], not is_class)
-                    self._add(f"{namespace.__name__}.{name}", slot)
+                    slot = Slot(
+                        namespace if is_class else table, name, table.get(name), not is_class
+                    )
+                    self._add(f"{namespace.__name__}.{name}", slot, own)
 
     def _visit(self, value: Any) -> None:
         kind = type(value)
@@ -110,52 +115,70 @@ class Outside:
                 if not is_system(base.__module__):
                     self._namespaces.setdefault(base, set())
 
-    def _visit_copied(self, function: FunctionType) -> None:
+    def _visit_held(self, function: FunctionType) -> None:
+        """The variables that were copied with it count as the model's own."""
         if not is_system(function.__globals__.get("__name__")):
-            self._names.update(names_in(function.__code__)[1])
-            for name, slot in globals_of(function) if is_installed(function) else ():
-                self._add(name, slot)
+            for name, slot in self._variables_of(function):
+                if id(slot.holder) not in self._copied:
+                    self._add(name, slot, not is_installed(function))
 
     def _visit_function(self, function: FunctionType) -> None:
         if is_system(function.__globals__.get("__name__")):  # it may be a decorator's wrapper
             self._waiting += filter(None, [getattr(function, "__wrapped__", None)])
+            inner = (slot.value for _, slot in variables_of(function))
+            self._waiting += [x for x in inner if type(x) is FunctionType]
             return
-        self._names.update(names_in(function.__code__)[1])
-        for name, slot in (*variables_of(function), *globals_of(function)):
-            self._add(name, slot)
+        for name, slot in self._variables_of(function):
+            self._add(name, slot, not is_installed(function))
 
-    def _add(self, name: str, slot: Slot) -> None:
+    def _variables_of(self, function: FunctionType) -> list[tuple[str, Slot]]:
+        names, scope = names_in(function.__code__), function.__globals__
+        self._names.update(names.all)
+        variables = [*variables_of(function), *globals_of(function)]
+        if not is_installed(function):
+            self._own_functions.add(function)
+            self._assigned.update(names.assigned)
+            modules = _own_modules(names.imported)
+            self._reached += [*modules, *map(vars, modules)]
+            self._waiting += modules
+            new = (x for x in names.globals if x not in scope and x not in function.__builtins__)
+            variables += [(f".{name}", Slot(scope, name, None)) for name in new]
+        return variables
+
+    def _add(self, path: str, slot: Slot, is_own: bool) -> None:
         if (key := (id(slot.holder), slot.key)) not in self._variables:
-            self._variables[key] = name, slot
+            self._variables[key] = Variable(path, slot, is_own)
             self._waiting.append(slot.value)
 
 
-def _unwrapped(value: Any) -> Any:
+def contents_of(variables: Iterable[Variable]) -> dict[str, Slot]:
+    roots: list[tuple[str, Slot]] = []
+    for path, slot in ((x.path, x.slot) for x in variables if _is_data(x.slot.value)):
+        with suppress(AttributeError, LookupError, ValueError):  # it has no value now
+            value = vars(slot.holder)[slot.key] if isinstance(slot.holder, type) else slot.get()
+            roots.append((path, replace(slot, value=value)))
+    return slots_from(roots, enters_functions=False)
+
+
+def unwrapped(value: Any) -> Any:
     if type(value) in (staticmethod, classmethod):
         return value.__func__
     return value.fget if type(value) is property else value
 
 
+def _own_modules(names: Container[str]) -> list[ModuleType]:
+    """Those that an import of one of these names may give."""
+    modules = list(sys.modules.items()) if names else []
+    named = (x for name, x in modules if ANY_NAME in names or name.rpartition(".")[2] in names)
+    return [x for x in named if type(x) is ModuleType and is_own(x)]
+
+
 def _is_data(value: Any) -> bool:
     code = FunctionType, CachedFunction, ModuleType, type
-    return not issubclass(type(_unwrapped(value)), code) and not hasattr(type(value), "__get__")
+    return not issubclass(type(unwrapped(value)), code) and not hasattr(type(value), "__get__")
 
 
-def _place_of(slot: Slot) -> tuple[int, object]:
-    """A sequence counts as a whole, since its items shift."""
-    return id(slot.holder), None if isinstance(slot.holder, list | deque) else slot.key
-
-
-def _put_back(
-    places: set[tuple[int, object]], before: dict[str, Slot], after: dict[str, Slot]
-) -> None:
-    for slot in (x for x in after.values() if _place_of(x) in places):
-        if isinstance(slot.holder, list | deque):
-            slot.holder.clear()
-        elif slot.is_item and not any(_place_of(x) == _place_of(slot) for x in before.values()):
-            slot.holder.pop(slot.key, None)
-    for slot in (x for x in before.values() if _place_of(x) in places):
-        if isinstance(slot.holder, list | deque):
-            slot.holder.append(slot.value)
-        else:
-            slot.put(slot.value)
+def _is_mutable(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_is_mutable, value))
+    return is_holder(value) or isinstance(value, (*SELF_CONTAINED, *WEAK_TABLES))

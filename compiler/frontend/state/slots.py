@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from .holders import CONTAINERS, is_holder, is_installed, names_in
+from .bytecode import names_in
+from .holders import CONTAINERS, is_holder, is_installed
 
 PRIMITIVES = {NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device}
 _TABLES = "_parameters", "_buffers", "_modules"
@@ -86,8 +87,9 @@ def slots_from(
             if not isinstance(value, tuple):  # each place that holds one can get another
                 entered.add(id(value))
             for label, inner in _slots_in(value):
-                inner.parent = slot
-                waiting.append((path + label, inner))
+                if id(inner.holder) not in shared:
+                    inner.parent = slot
+                    waiting.append((path + label, inner))
     return found
 
 
@@ -143,6 +145,6 @@ def variables_of(function: FunctionType) -> Iterator[tuple[str, Slot]]:
 
 
 def globals_of(function: FunctionType) -> Iterator[tuple[str, Slot]]:
-    for name in names_in(function.__code__)[0]:
+    for name in names_in(function.__code__).globals:
         if name in function.__globals__:
             yield f".{name}", Slot(function.__globals__, name, function.__globals__[name])

@@ -1,0 +1,68 @@
+"""Copies the user's own classes and modules with a model, so that it shares no global with it.
+
+A method that fills a table in a global would otherwise hand the tracer's tensors to the threads
+that serve the model meanwhile.
+"""
+
+from abc import ABCMeta
+from collections.abc import Container
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from .bytecode import names_in
+from .copying import Copier
+from .holders import is_installed, is_own, is_plain_class
+
+_MADE_WITH_THE_CLASS = "__dict__", "__weakref__", "_abc_impl"
+
+
+class CodeCopier(Copier):
+    def __init__(self, shared: Container[int], shares_weights: bool) -> None:
+        super().__init__(shared, shares_weights)
+        self._attributes: set[str] = set()
+        self._imported: list[dict[str, Any]] = []
+
+    def _copy(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in (staticmethod, classmethod):
+            return kind(self(value.__func__))
+        if kind is property:
+            return property(self(value.fget), self(value.fset), self(value.fdel), value.__doc__)
+        if kind is ModuleType and is_own(value) and id(vars(value)) not in self._shared:
+            self._imported.append(vars(value))
+            self._copy_globals(vars(value), self._attributes)
+            return self._module(vars(value))
+        if issubclass(kind, type) and any(is_own(x) and self._can_copy(x) for x in value.__mro__):
+            return self._class(value)
+        return super()._copy(value)
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        if not is_installed(function):
+            self._attributes.update(names := names_in(function.__code__).all)
+            for scope in self._imported:
+                self._copy_globals(scope, names)
+        return super()._function(function)
+
+    def _can_copy(self, kind: type) -> bool:
+        """Not if others know the class by its identity, nor without all of its subclasses."""
+        if id(kind) in self._shared or kind in pytree.SUPPORTED_NODES:
+            return False
+        if type(kind) not in (type, ABCMeta) or "__slots__" in vars(kind):
+            return False
+        if any("__init_subclass__" in vars(base) for base in kind.__mro__[:-1]):
+            return False
+        is_ordinary = issubclass(kind, torch.nn.Module) or is_plain_class(kind)
+        return is_ordinary and all(map(self._can_copy, type.__subclasses__(kind)))
+
+    def _class(self, kind: Any) -> type:
+        bases, names = tuple(map(self, kind.__bases__)), {"__qualname__": kind.__qualname__}
+        if self.has_copied(kind):  # a base names it
+            return self(kind)
+        made = self._keep(kind, type(kind)(kind.__name__, bases, names))
+        for name, value in list(vars(kind).items()):
+            if name not in _MADE_WITH_THE_CLASS:
+                setattr(made, name, self(value))
+        return made

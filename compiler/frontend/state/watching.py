@@ -1,0 +1,47 @@
+"""Sees which of the user's functions a copy runs in their original form.
+
+No name leads to a global hook, to a registered function, or to a method such as `__getitem__`.
+"""
+
+import gc
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from .copying import Copier
+from .holders import is_library
+
+
+@contextmanager
+def watching(copier: Copier, known: Iterable[CodeType], reached: list[Any]) -> Iterator[None]:
+    """Adds those that are not `known` to `reached`, with the classes of their arguments."""
+    copied, seen = copier.made(), {id(code): code for code in _with_inner(known)}
+    found: list[CodeType] = []
+
+    def note(frame: FrameType, *_: object) -> None:
+        code, scope = frame.f_code, frame.f_globals
+        if id(code) in seen or id(scope) in copied:
+            return
+        seen[id(code)] = code
+        is_generated = "__file__" not in scope and not copier.has_copied(scope)
+        if not (is_generated or is_library(code, scope)):
+            found.append(code)
+            reached.extend({type(x) for x in frame.f_locals.values()})
+
+    tracer = sys.gettrace()
+    sys.settrace(note)
+    try:
+        yield
+    finally:
+        sys.settrace(tracer)
+        if found:  # a frame does not tell its function, which has the closure
+            functions = (x for x in gc.get_referrers(*found) if type(x) is FunctionType)
+            reached += [x for x in functions if id(x.__globals__) not in copied]
+
+
+def _with_inner(codes: Iterable[Any]) -> Iterator[CodeType]:
+    for code in (x for x in codes if isinstance(x, CodeType)):
+        yield code
+        yield from _with_inner(code.co_consts)
