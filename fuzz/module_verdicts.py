@@ -55,6 +55,7 @@ def _contents(value: Any) -> Any:
         return [(key, _contents(item)) for key, item in value.items() if key != "__builtins__"]
     if isinstance(value, list | tuple | deque):
         return list(map(_contents, value))
-    if isinstance(value, torch.nn.Module | SimpleNamespace):
-        return _contents(vars(value))
+    is_drawn_class = isinstance(value, type) and value.__module__ == "random_module"
+    if is_drawn_class or isinstance(value, torch.nn.Module | SimpleNamespace):
+        return _contents(dict(vars(value)))
     return repr(value)

@@ -166,6 +166,25 @@ def _outside_the_model(d: random.Random) -> Part:
     )
 
 
+def _rebound_variable(d: random.Random) -> Part:
+    """`V` is a global or an attribute of a class, and only a helper assigns to it."""
+    name, declared, first = d.choice(
+        [("V@", "    global V@\n", "V@ = {}\n"), ("C@.v", "", "class C@:\n    v = {}\n")]
+    )
+    start, update, forward, may_be_refused = d.choice(
+        [
+            ("None", "V = torch.arange(3.0) if V is None else V", "update@()\nx = x + V", False),
+            ("0", "V += 1", "update@()", False),
+            ("0", "V += 1", "update@()\nx = x * V", True),
+            ("1", "V = 3", "x = x * V\nupdate@()", True),
+            ("1", "V = 3", "x = self.s@(x) * V", False),
+        ]
+    )
+    helper = f"def update@(*_):\n{declared}    {update.replace('V', name)}"
+    hooked = "self.s@ = torch.nn.Tanh()\nself.s@.register_forward_hook(update@)"
+    return Part(forward.replace("V", name), hooked, first.format(start) + helper, may_be_refused)
+
+
 def _branch_on_a_size(d: random.Random) -> Part:
     size, n = f"x.shape[{d.randrange(2)}]", d.choice([1, 1, 1, 2, 4])
     conditions = f"{size} > {n}", f"{size} == {n}", f"{size} % 3", "x.shape[0] * x.shape[1] > 2"
@@ -185,7 +204,7 @@ def _operator_that_minds_small_sizes(d: random.Random) -> Part:
 _KINDS: list[Callable[[random.Random], Part]] = [
     *[_carried_tensor, _branch_on_a_size] * 2,
     *(_carried_container, _steering_state, _harmless_state),
-    *(_outside_the_model, _operator_that_minds_small_sizes),
+    *(_outside_the_model, _rebound_variable, _operator_that_minds_small_sizes),
 ]
 
 
