@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import singledispatch
 from itertools import repeat
-from textwrap import dedent
+from textwrap import dedent, indent
 from typing import ClassVar
 
 import pytest
@@ -87,6 +87,24 @@ def served_meanwhile(monkeypatch):
     return compile_and_serve
 
 
+@pytest.fixture
+def importing(tmp_path, monkeypatch):
+    """Writes some modules into a folder, and imports the last."""
+    names = []
+
+    def write_and_import(folder, **sources):
+        (tmp_path / folder).mkdir()
+        for name, source in sources.items():
+            (tmp_path / folder / f"{name}.py").write_text(dedent(source))
+        names.extend(sources)
+        monkeypatch.syspath_prepend(tmp_path / folder)
+        return __import__(names[-1])
+
+    yield write_and_import
+    for name in names:
+        del sys.modules[name]
+
+
 class FromADict(nn.Module):
     def forward(self, x):
         return from_a_dict(len(x)) @ x
@@ -120,6 +138,30 @@ def test_a_table_in_a_global_serves_dynamic_sizes(served_meanwhile):
     compiled, _ = served_meanwhile(model := FromAVariable().eval(), r(4), dynamic_shapes=sizes)
     for length in (1, 3, 7):
         assert_matches(compiled, model, r(length))
+
+
+@pytest.mark.parametrize(
+    "memo",
+    [
+        "if 4 not in MASKS: MASKS[4] = triangle()\nmask = MASKS[4]",
+        "mask = self.masks.setdefault(4, triangle())",
+        "global MASK\nmask = MASK = triangle() if MASK is None else MASK",
+    ],
+)
+def test_an_installed_library_keeps_no_table_from_a_trace(memo, served_meanwhile, importing):
+    source = f"""\
+import torch
+MASKS, MASK, triangle = {{}}, None, lambda: torch.ones(4, 4).tril()
+class Layer(torch.nn.Module):
+    masks = {{}}
+    def forward(self, x):
+{indent(memo, " " * 8)}
+        return mask @ x
+"""
+    layer = importing("site-packages", layers=source).Layer()
+    compiled, results = served_meanwhile(nn.Sequential(layer).eval(), x := r(4))
+    for result in (*results, compiled(x)):
+        torch.testing.assert_close(result, x.cumsum(0))
 
 
 def test_the_calls_of_another_thread_stay_counted(served_meanwhile):
@@ -276,7 +318,7 @@ def test_a_custom_operator_keeps_no_table_from_a_trace():
         "sys.modules['gains'].GAIN = 3",
     ],
 )
-def test_a_module_is_one_however_it_is_reached(access, tmp_path, monkeypatch):
+def test_a_module_is_one_however_it_is_reached(access, importing):
     source = f"""
         import sys, torch, gains as settings
         from gains import amplified
@@ -286,14 +328,9 @@ def test_a_module_is_one_however_it_is_reached(access, tmp_path, monkeypatch):
                 {access}
                 return amplified(x)
     """
-    (tmp_path / "gains.py").write_text("GAIN = 1\ndef amplified(x): return x * GAIN")
-    (tmp_path / "net.py").write_text(dedent(source))
-    monkeypatch.syspath_prepend(tmp_path)
-    try:
-        compiled = stepwell.compile(__import__("net").Net().eval(), x := r(3))
-        assert sys.modules["gains"].GAIN == 1
-    finally:
-        del sys.modules["net"], sys.modules["gains"]
+    net = importing("project", gains="GAIN = 1\ndef amplified(x): return x * GAIN", net=source)
+    compiled = stepwell.compile(net.Net().eval(), x := r(3))
+    assert net.settings.GAIN == 1
     torch.testing.assert_close(compiled(x), x * 3)
 
 

@@ -18,7 +18,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from .bytecode import names_in
-from .holders import CONTAINERS, CachedFunction, empty_instance, is_holder, is_installed
+from .holders import CONTAINERS, CachedFunction, OwnCode, empty_instance, is_holder
 from .memoised import outside_the_trace
 from .slots import PRIMITIVES, attributes_of, declared_slots, is_one_value, tuple_like
 
@@ -35,8 +35,8 @@ _LARGEST_COPIED = 1 << 16
 class Copier:
     """Makes one copy. It has to outlive that, since it holds what weak references point to."""
 
-    def __init__(self, shared: Container[int], shares_weights: bool) -> None:
-        self._shared, self._shares_weights = shared, shares_weights
+    def __init__(self, shared: Container[int], shares_weights: bool, own: OwnCode) -> None:
+        self._shared, self._shares_weights, self.own = shared, shares_weights, own
         self._copies: dict[int, tuple[object, Any]] = {}
         self._memory: dict[Any, Any] = {}
         self._modules: dict[int, tuple[dict[str, Any], ModuleType]] = {}
@@ -138,9 +138,9 @@ class Copier:
 
     def _function(self, function: FunctionType) -> FunctionType:
         scope, cells = function.__globals__, function.__closure__ or ()
-        if is_installed(function) and not cells:
+        if not self.own.has(function) and not cells:
             return function
-        if not is_installed(function) and id(scope) not in self._shared:
+        if self.own.has(function) and id(scope) not in self._shared:
             self._copy_globals(scope, names_in(function.__code__).globals)
             scope = vars(self._module(scope))
         closure = tuple(x if id(x) in self._shared else self._keep(x, CellType()) for x in cells)

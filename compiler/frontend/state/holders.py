@@ -8,7 +8,8 @@ import threading
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from dataclasses import dataclass
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -27,22 +28,34 @@ def is_system(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] in _SYSTEM
 
 
+@dataclass(frozen=True)
+class OwnCode:
+    """The user's own files, and the installed `libraries` that are treated like them."""
+
+    libraries: frozenset[str] = frozenset()
+
+    def has(self, value: FunctionType | ModuleType | type) -> bool:
+        if isinstance(value, FunctionType):
+            return self.has_file(value.__code__.co_filename, value.__globals__)
+        if isinstance(value, type):
+            module = sys.modules.get(value.__module__)
+            return module is None or self.has(module)
+        scope = vars(value)
+        return self.has_file(str(scope.get("__file__") or scope.get("__path__")), scope)
+
+    def has_file(self, file: str, scope: Mapping[str, Any]) -> bool:
+        if is_system(scope.get("__name__")):
+            return False
+        return "-packages" not in file or package_of(scope) in self.libraries
+
+
+def package_of(scope: Mapping[str, Any]) -> str:
+    return str(scope.get("__name__")).partition(".")[0]
+
+
 def is_installed(function: FunctionType) -> bool:
     """Whether a function comes from a library, and not from the user's own files."""
-    return is_library(function.__code__, function.__globals__)
-
-
-def is_library(code: CodeType, scope: Mapping[str, Any]) -> bool:
-    return is_system(scope.get("__name__")) or "-packages" in code.co_filename
-
-
-def is_own(value: ModuleType | type) -> bool:
-    """Whether a module or a class comes from the user's own files."""
-    if isinstance(value, type):
-        module = sys.modules.get(value.__module__)
-        return module is None or is_own(module)
-    place = vars(value).get("__file__") or vars(value).get("__path__")
-    return not is_system(vars(value).get("__name__")) and "-packages" not in str(place)
+    return not OwnCode().has(function)
 
 
 def is_holder(value: object) -> bool:

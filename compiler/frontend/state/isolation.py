@@ -15,9 +15,11 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from .borrowing import Borrower
 from .carrying import State, TraceAgain
 from .copying import Copier
+from .holders import OwnCode
 from .outside import Outside
 from .own_code import CodeCopier
 from .watching import watching
+from .writers import code_that_writes
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Original:
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.module, self.borrower = module, Borrower()
-        self._copier = Copier
+        self._writers: OwnCode | None = None
         self._shared: dict[int, object] = {}
         self._reached = [*_global_forward_pre_hooks.values(), *_global_forward_hooks.values()]
 
@@ -56,7 +58,7 @@ class Original:
         try:
             with (
                 self.borrower.borrowing(),
-                watched if self._copier is CodeCopier else nullcontext(),
+                watched if self._writers else nullcontext(),
             ):
                 yield copy
         except (Exception, TraceAgain):
@@ -66,11 +68,12 @@ class Original:
 
     def _consistent_copy(self, shares_weights: bool) -> tuple[Copier, Copy]:
         while True:
-            copier = self._copier(self._shared, shares_weights)
+            kind = CodeCopier if self._writers else Copier
+            copier = kind(self._shared, shares_weights, self._writers or OwnCode())
             module = copier.whole(self.module)
             outside = self._outside_of(module, copier)
-            if self._copier is Copier and outside.may_be_written_by_own_code():
-                self._copier = CodeCopier
+            if not self._writers and (writers := code_that_writes(outside)):
+                self._writers = writers
             elif not self._shares_more(copier, outside):
                 return copier, Copy(module, outside, [])
 
@@ -82,7 +85,7 @@ class Original:
                 raise TraceAgain(State())
 
     def _outside_of(self, module: torch.nn.Module, copier: Copier) -> Outside:
-        outside = Outside(module, copier.made(), self._reached)
+        outside = Outside(module, copier, self._reached)
         self.borrower.add(outside.borrowed)
         return outside
 

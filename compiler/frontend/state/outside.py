@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from .bytecode import ANY_NAME, names_in
-from .copying import SELF_CONTAINED, WEAK_TABLES
-from .holders import CachedFunction, is_holder, is_installed, is_own, is_system
+from .copying import Copier
+from .holders import CachedFunction, OwnCode, is_installed, is_system
 from .slots import PRIMITIVES, Slot, globals_of, slots_from, slots_of, variables_of
 
 _WEIGHTS = torch.nn.Module, torch.Tensor
@@ -22,23 +22,25 @@ class Variable:
     path: str
     slot: Slot
     is_own: bool
-    """Whether it is in the user's own files, and not in a library."""
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
 
 
 class Outside:
     """It follows names through the code, and so finds more than a call would use.
 
-    `copied` has the ids of the objects that belong to the copy alone. `reached` are functions and
-    classes that a call has been seen to reach, though no name leads there.
+    `reached` are functions and classes that a call reaches, though no name leads there.
     """
 
-    def __init__(self, model: torch.nn.Module, copied: Container[int], reached: list[Any]) -> None:
-        self._copied = copied
+    def __init__(self, model: torch.nn.Module, copier: Copier, reached: list[Any]) -> None:
+        self._copied, self._own = (copied := copier.made()), copier.own
         self._variables: dict[tuple[int, object], Variable] = {}
-        self._names, self._assigned = {"forward", "__call__"}, set[str]()
+        self._names, self.assigned = {"forward", "__call__"}, set[str]()
         self._namespaces: dict[Any, set[str]] = {}
-        self._functions: set[FunctionType] = set()
-        self._own_functions: set[FunctionType] = set()
+        self._visited: set[FunctionType] = set()
+        self.functions: set[FunctionType] = set()
         self._reached = list(reached)
         self._waiting: list[Any] = [type(model), *reached]
         for value in (slot.value for slot in slots_of(model).values()):
@@ -58,13 +60,10 @@ class Outside:
         """What the variables hold now."""
         return contents_of(self._variables.values())
 
-    def may_be_written_by_own_code(self) -> bool:
-        values = (x.slot.value for x in self.borrowed if x.is_own)
-        return bool(self._assigned) or any(_is_data(x) and _is_mutable(x) for x in values)
-
     def own_code_borrowed(self) -> Iterator[CodeType]:
         """That of the user's functions which still have the original's globals."""
-        return (x.__code__ for x in self._own_functions if id(x.__globals__) not in self._copied)
+        own = filter(self._own.has, self.functions)
+        return (x.__code__ for x in own if id(x.__globals__) not in self._copied)
 
     def known_to_the_original(self) -> Iterator[object]:
         """What the code that was not copied may compare, change or assign to.
@@ -75,7 +74,7 @@ class Outside:
         for variable in self.borrowed:
             if not isinstance(variable.slot.value, _WEIGHTS):
                 yield variable.slot.value
-            if {ANY_NAME, variable.path.rpartition(".")[2]} & self._assigned:
+            if {ANY_NAME, variable.name} & self.assigned:
                 yield variable.slot.holder
         for slot in contents_of(self.borrowed).values():
             yield from (x if isinstance(x, type) else type(x) for x in (slot.key, slot.value))
@@ -85,27 +84,25 @@ class Outside:
             while self._waiting:
                 self._visit(unwrapped(self._waiting.pop()))
             for namespace, done in list(self._namespaces.items()):
-                table, is_class, own = (
-                    vars(namespace),
-                    isinstance(namespace, type),
-                    is_own(namespace),
-                )
-                # A call may make a variable that is not there yet.
-                names = (self._names & table.keys()) | (self._assigned if own else set())
-                for name in sorted(names - done):
-                    done.add(name)
-                    slot = Slot(
-                        namespace if is_class else table, name, table.get(name), not is_class
-                    )
-                    self._add(f"{namespace.__name__}.{name}", slot, own)
+                self._add_from(namespace, done)
+
+    def _add_from(self, namespace: type | ModuleType, done: set[str]) -> None:
+        table, is_class = vars(namespace), isinstance(namespace, type)
+        is_own = self._own.has(namespace)
+        # A call may make a variable that is not there yet.
+        names = (self._names & table.keys()) | (self.assigned if is_own else set())
+        for name in sorted(names - done):
+            done.add(name)
+            slot = Slot(namespace if is_class else table, name, table.get(name), not is_class)
+            self._add(f"{namespace.__name__}.{name}", slot, is_own)
 
     def _visit(self, value: Any) -> None:
         kind = type(value)
         if kind is CachedFunction:
             self._waiting.append(value.__wrapped__)
         elif kind is FunctionType:
-            if value not in self._functions:
-                self._functions.add(value)
+            if value not in self._visited:
+                self._visited.add(value)
                 self._visit_function(value)
         elif issubclass(kind, ModuleType):
             if not is_system(vars(value).get("__name__")):
@@ -116,11 +113,12 @@ class Outside:
                     self._namespaces.setdefault(base, set())
 
     def _visit_held(self, function: FunctionType) -> None:
-        """The variables that were copied with it count as the model's own."""
-        if not is_system(function.__globals__.get("__name__")):
+        """What was copied with it counts as the model's own, but for a library's globals."""
+        if not is_system((scope := function.__globals__).get("__name__")):
             for name, slot in self._variables_of(function):
-                if id(slot.holder) not in self._copied:
-                    self._add(name, slot, not is_installed(function))
+                is_of_library = slot.holder is scope and is_installed(function)
+                if is_of_library or id(slot.holder) not in self._copied:
+                    self._add(name, slot, self._own.has(function))
 
     def _visit_function(self, function: FunctionType) -> None:
         if is_system(function.__globals__.get("__name__")):  # it may be a decorator's wrapper
@@ -129,16 +127,16 @@ class Outside:
             self._waiting += [x for x in inner if type(x) is FunctionType]
             return
         for name, slot in self._variables_of(function):
-            self._add(name, slot, not is_installed(function))
+            self._add(name, slot, self._own.has(function))
 
     def _variables_of(self, function: FunctionType) -> list[tuple[str, Slot]]:
         names, scope = names_in(function.__code__), function.__globals__
         self._names.update(names.all)
         variables = [*variables_of(function), *globals_of(function)]
-        if not is_installed(function):
-            self._own_functions.add(function)
-            self._assigned.update(names.assigned)
-            modules = _own_modules(names.imported)
+        self.functions.add(function)
+        if self._own.has(function):
+            self.assigned.update(names.assigned)
+            modules = _modules_named(names.imported, self._own)
             self._reached += [*modules, *map(vars, modules)]
             self._waiting += modules
             new = (x for x in names.globals if x not in scope and x not in function.__builtins__)
@@ -153,7 +151,7 @@ class Outside:
 
 def contents_of(variables: Iterable[Variable]) -> dict[str, Slot]:
     roots: list[tuple[str, Slot]] = []
-    for path, slot in ((x.path, x.slot) for x in variables if _is_data(x.slot.value)):
+    for path, slot in ((x.path, x.slot) for x in variables if is_data(x.slot.value)):
         with suppress(AttributeError, LookupError, ValueError):  # it has no value now
             value = vars(slot.holder)[slot.key] if isinstance(slot.holder, type) else slot.get()
             roots.append((path, replace(slot, value=value)))
@@ -166,19 +164,13 @@ def unwrapped(value: Any) -> Any:
     return value.fget if type(value) is property else value
 
 
-def _own_modules(names: Container[str]) -> list[ModuleType]:
-    """Those that an import of one of these names may give."""
+def _modules_named(names: Container[str], own: OwnCode) -> list[ModuleType]:
+    """The modules of `own` that an import of one of these names may give."""
     modules = list(sys.modules.items()) if names else []
     named = (x for name, x in modules if ANY_NAME in names or name.rpartition(".")[2] in names)
-    return [x for x in named if type(x) is ModuleType and is_own(x)]
+    return [x for x in named if type(x) is ModuleType and own.has(x)]
 
 
-def _is_data(value: Any) -> bool:
+def is_data(value: Any) -> bool:
     code = FunctionType, CachedFunction, ModuleType, type
     return not issubclass(type(unwrapped(value)), code) and not hasattr(type(value), "__get__")
-
-
-def _is_mutable(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_is_mutable, value))
-    return is_holder(value) or isinstance(value, (*SELF_CONTAINED, *WEAK_TABLES))

@@ -14,14 +14,14 @@ from torch.utils import _pytree as pytree
 
 from .bytecode import names_in
 from .copying import Copier
-from .holders import is_installed, is_own, is_plain_class
+from .holders import OwnCode, is_plain_class
 
 _MADE_WITH_THE_CLASS = "__dict__", "__weakref__", "_abc_impl"
 
 
 class CodeCopier(Copier):
-    def __init__(self, shared: Container[int], shares_weights: bool) -> None:
-        super().__init__(shared, shares_weights)
+    def __init__(self, shared: Container[int], shares_weights: bool, own: OwnCode) -> None:
+        super().__init__(shared, shares_weights, own)
         self._attributes: set[str] = set()
         self._imported: list[dict[str, Any]] = []
 
@@ -31,16 +31,17 @@ class CodeCopier(Copier):
             return kind(self(value.__func__))
         if kind is property:
             return property(self(value.fget), self(value.fset), self(value.fdel), value.__doc__)
-        if kind is ModuleType and is_own(value) and id(vars(value)) not in self._shared:
+        if kind is ModuleType and self.own.has(value) and id(vars(value)) not in self._shared:
             self._imported.append(vars(value))
             self._copy_globals(vars(value), self._attributes)
             return self._module(vars(value))
-        if issubclass(kind, type) and any(is_own(x) and self._can_copy(x) for x in value.__mro__):
+        bases = filter(self.own.has, value.__mro__ if issubclass(kind, type) else ())
+        if any(map(self._can_copy, bases)):
             return self._class(value)
         return super()._copy(value)
 
     def _function(self, function: FunctionType) -> FunctionType:
-        if not is_installed(function):
+        if self.own.has(function):
             self._attributes.update(names := names_in(function.__code__).all)
             for scope in self._imported:
                 self._copy_globals(scope, names)

@@ -11,7 +11,6 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from .copying import Copier
-from .holders import is_library
 
 
 @contextmanager
@@ -26,7 +25,7 @@ def watching(copier: Copier, known: Iterable[CodeType], reached: list[Any]) -> I
             return
         seen[id(code)] = code
         is_generated = "__file__" not in scope and not copier.has_copied(scope)
-        if not (is_generated or is_library(code, scope)):
+        if not is_generated and copier.own.has_file(code.co_filename, scope):
             found.append(code)
             reached.extend({type(x) for x in frame.f_locals.values()})
 
