@@ -2,6 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import singledispatch
@@ -16,6 +17,7 @@ from support import Model, assert_matches, check
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils.parametrizations import weight_norm
+from torch.utils import _pytree as pytree
 
 import stepwell
 from stepwell import CompileError
@@ -256,6 +258,18 @@ def test_a_global_hook_reads_the_global_that_a_method_sets():
     torch.testing.assert_close(compiled(x), (x + 1) * 3)
 
 
+class Gains(dict):
+    def __missing__(self, key):
+        return GAIN
+
+
+def test_a_method_that_no_name_leads_to_reads_the_global_that_another_sets():
+    model = Model(lambda m, x: m.first(x) * m.gains["any"], first=Setting())
+    model.gains = Gains()
+    compiled = stepwell.compile(model, x := r(3))
+    torch.testing.assert_close(compiled(x), (x + 1) * 3)
+
+
 def test_the_store_of_a_global_hook_is_left_alone():
     seen = []
     with register_module_forward_hook(lambda _, inputs, y: seen.append(y)):
@@ -406,6 +420,27 @@ def test_a_library_still_finds_the_classes_that_it_was_told_of():
     model, x = Recorded().eval(), r(4)
     compiled = stepwell.compile(model, x, {"output_hidden_states": True})
     assert len(compiled(x, output_hidden_states=True).hidden_states) == 2
+
+
+REGISTRIES = {
+    "virtual subclass": (Sequence.register, lambda x: isinstance(x, Sequence)),
+    "pytree": (
+        lambda kind: pytree.register_pytree_node(kind, lambda _: ([], None), lambda *_: None),
+        lambda x: not pytree.tree_leaves(x),
+    ),
+}
+
+
+@pytest.mark.parametrize("registry", REGISTRIES)
+def test_a_registered_class_stays_registered(registry):
+    class Settings:
+        pass
+
+    register, is_registered = REGISTRIES[registry]
+    register(Settings)
+    model = Model(lambda m, x: m.table(x) * (1 if is_registered(m.settings) else -1))
+    model.table, model.settings = FromADict().eval(), Settings()
+    check(model, r(3))
 
 
 def test_a_long_chain_of_functions_is_copied():

@@ -18,6 +18,7 @@ from .copying import Copier
 from .holders import OwnCode
 from .outside import Outside
 from .own_code import CodeCopier
+from .registries import registered_classes
 from .watching import watching
 from .writers import code_that_writes
 
@@ -56,10 +57,7 @@ class Original:
         copier, copy = self._consistent_copy(shares_weights=True)
         watched = watching(copier, copy.outside.own_code_borrowed(), copy.reached)
         try:
-            with (
-                self.borrower.borrowing(),
-                watched if self._writers else nullcontext(),
-            ):
+            with self.borrower.borrowing(), watched if self._writers else nullcontext():
                 yield copy
         except (Exception, TraceAgain):
             self._require_consistent(copier, copy)
@@ -74,6 +72,8 @@ class Original:
             outside = self._outside_of(module, copier)
             if not self._writers and (writers := code_that_writes(outside)):
                 self._writers = writers
+                (probe := CodeCopier(self._shared, True, writers)).whole(self.module)
+                self._shared |= {id(x): x for x in registered_classes(probe)}
             elif not self._shares_more(copier, outside):
                 return copier, Copy(module, outside, [])
 

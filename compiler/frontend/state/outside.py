@@ -38,7 +38,8 @@ class Outside:
         self._copied, self._own = (copied := copier.made()), copier.own
         self._variables: dict[tuple[int, object], Variable] = {}
         self._names, self.assigned = {"forward", "__call__"}, set[str]()
-        self._namespaces: dict[Any, set[str]] = {}
+        # With classes as its keys, it would count as a registry of them.
+        self._namespaces: dict[int, tuple[Any, set[str]]] = {}
         self._visited: set[FunctionType] = set()
         self.functions: set[FunctionType] = set()
         self._reached = list(reached)
@@ -83,7 +84,7 @@ class Outside:
         while self._waiting:
             while self._waiting:
                 self._visit(unwrapped(self._waiting.pop()))
-            for namespace, done in list(self._namespaces.items()):
+            for namespace, done in list(self._namespaces.values()):
                 self._add_from(namespace, done)
 
     def _add_from(self, namespace: type | ModuleType, done: set[str]) -> None:
@@ -106,11 +107,11 @@ class Outside:
                 self._visit_function(value)
         elif issubclass(kind, ModuleType):
             if not is_system(vars(value).get("__name__")):
-                self._namespaces.setdefault(value, set())
+                self._namespaces.setdefault(id(value), (value, set()))
         else:
             for base in (value if issubclass(kind, type) else kind).__mro__:
                 if not is_system(base.__module__):
-                    self._namespaces.setdefault(base, set())
+                    self._namespaces.setdefault(id(base), (base, set()))
 
     def _visit_held(self, function: FunctionType) -> None:
         """What was copied with it counts as the model's own, but for a library's globals."""

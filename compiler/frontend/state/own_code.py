@@ -10,7 +10,6 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from .bytecode import names_in
 from .copying import Copier
@@ -22,6 +21,8 @@ _MADE_WITH_THE_CLASS = "__dict__", "__weakref__", "_abc_impl"
 class CodeCopier(Copier):
     def __init__(self, shared: Container[int], shares_weights: bool, own: OwnCode) -> None:
         super().__init__(shared, shares_weights, own)
+        self.classes: list[type] = []
+        """The originals of those that were copied."""
         self._attributes: set[str] = set()
         self._imported: list[dict[str, Any]] = []
 
@@ -49,7 +50,7 @@ class CodeCopier(Copier):
 
     def _can_copy(self, kind: type) -> bool:
         """Not if others know the class by its identity, nor without all of its subclasses."""
-        if id(kind) in self._shared or kind in pytree.SUPPORTED_NODES:
+        if id(kind) in self._shared:
             return False
         if type(kind) not in (type, ABCMeta) or "__slots__" in vars(kind):
             return False
@@ -63,6 +64,7 @@ class CodeCopier(Copier):
         if self.has_copied(kind):  # a base names it
             return self(kind)
         made = self._keep(kind, type(kind)(kind.__name__, bases, names))
+        self.classes.append(kind)
         for name, value in list(vars(kind).items()):
             if name not in _MADE_WITH_THE_CLASS:
                 setattr(made, name, self(value))

@@ -17,7 +17,7 @@ from .copying import Copier
 def watching(copier: Copier, known: Iterable[CodeType], reached: list[Any]) -> Iterator[None]:
     """Adds those that are not `known` to `reached`, with the classes of their arguments."""
     copied, seen = copier.made(), {id(code): code for code in _with_inner(known)}
-    found: list[CodeType] = []
+    found: list[FrameType] = []
 
     def note(frame: FrameType, *_: object) -> None:
         code, scope = frame.f_code, frame.f_globals
@@ -26,7 +26,7 @@ def watching(copier: Copier, known: Iterable[CodeType], reached: list[Any]) -> I
         seen[id(code)] = code
         is_generated = "__file__" not in scope and not copier.has_copied(scope)
         if not is_generated and copier.own.has_file(code.co_filename, scope):
-            found.append(code)
+            found.append(frame)
             reached.extend({type(x) for x in frame.f_locals.values()})
 
     tracer = sys.gettrace()
@@ -35,9 +35,9 @@ def watching(copier: Copier, known: Iterable[CodeType], reached: list[Any]) -> I
         yield
     finally:
         sys.settrace(tracer)
-        if found:  # a frame does not tell its function, which has the closure
-            functions = (x for x in gc.get_referrers(*found) if type(x) is FunctionType)
-            reached += [x for x in functions if id(x.__globals__) not in copied]
+        for frame in found:  # only the collector is told its function, which has the closure
+            functions = (x for x in gc.get_referents(frame) if type(x) is FunctionType)
+            reached += [x for x in functions if x.__code__ is frame.f_code]
 
 
 def _with_inner(codes: Iterable[Any]) -> Iterator[CodeType]:
