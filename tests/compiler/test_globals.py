@@ -443,6 +443,16 @@ def test_a_registered_class_stays_registered(registry):
     check(model, r(3))
 
 
+def test_a_lazy_registry_is_not_read():
+    class Lazy(dict):
+        def items(self):
+            raise AssertionError("it would import every model")
+
+    model = Model(lambda m, x: x * len(m.registry))
+    model.registry = Lazy(first="a name")
+    check(model, r(3))
+
+
 def test_a_long_chain_of_functions_is_copied():
     scope = {"__name__": "chain", "MASKS": {}}
     for n in range(600):

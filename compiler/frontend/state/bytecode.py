@@ -2,6 +2,7 @@
 
 import dis
 import functools
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from itertools import pairwise
 from types import CodeType
@@ -14,41 +15,53 @@ _FILLING = {"append", "extend", "setdefault", "update"}
 @dataclass(frozen=True)
 class Names:
     globals: tuple[str, ...]
-    all: tuple[str, ...]
+    all: Set[str]
     """With those of attributes."""
-    assigned: tuple[str, ...]
+    assigned: Set[str]
     """What it assigns to, but for locals and attributes of `self`. It may hold `ANY_NAME`."""
-    filled: tuple[str, ...]
-    """All the names of the code that stores an item somewhere."""
-    imported: tuple[str, ...]
-    """Each part of the names in its import statements, or `ANY_NAME`."""
+    rebound: Set[str]
+    """Those of `assigned` that are plainly globals, or attributes of a class or a module."""
+    imported: Set[str]
+    """Each part of the names that it imports. With `ANY_NAME`, it may compute one."""
+    fills: bool
+    """Whether it stores an item in some container."""
 
 
 @functools.lru_cache(4096)
 def names_in(code: CodeType) -> Names:
-    used, assigned, imported = list[str](), list[str](), list[str]()
-    names, fills = list(code.co_names), not _FILLING.isdisjoint(code.co_names)
-    for last, instruction in pairwise(dis.get_instructions(code)):
-        action, _, place = instruction.opname.partition("_")
-        if place == "ATTR" and last.opname == "LOAD_FAST" and last.argval == "self":
-            continue
-        fills |= instruction.opname == "STORE_SUBSCR"
+    codes = list(with_inner(code))
+    names = {x for inner in codes for x in inner.co_names}
+    used, assigned, rebound, imported = list[str](), set[str](), set[str](), set[str]()
+    fills = bool(names & _FILLING)
+    for last, this in (x for inner in codes for x in pairwise(dis.get_instructions(inner))):
+        action, _, place = this.opname.partition("_")
+        fills |= this.opname == "STORE_SUBSCR"
         if place == "GLOBAL":
-            used.append(instruction.argval)
-        if action in ("STORE", "DELETE") and place in ("GLOBAL", "ATTR", "DEREF"):
-            assigned.append(instruction.argval)
+            used.append(this.argval)
         if action == "IMPORT" and place in ("NAME", "FROM"):
-            imported += instruction.argval.split(".")
-    for inner in (names_in(x) for x in code.co_consts if isinstance(x, CodeType)):
-        used += inner.globals
-        names += inner.all
-        assigned += inner.assigned
-        imported += inner.imported
-        fills |= bool(inner.filled)
-    assigned = [x for x in assigned if x not in code.co_cellvars or x in names]
+            imported.update(this.argval.split("."))
+        if action not in ("STORE", "DELETE"):
+            continue
+        if place == "GLOBAL" or (place == "ATTR" and _may_be_a_namespace(last)):
+            rebound.add(this.argval)
+        if place == "ATTR" and (last.opname, last.argval) != ("LOAD_FAST", "self"):
+            assigned.add(this.argval)
+        if place == "DEREF" and this.argval in code.co_freevars:
+            assigned.add(this.argval)
     if _ASSIGNING_BY_STRING.intersection(used):
-        assigned.append(ANY_NAME)
-    if "import_module" in names or "__import__" in used or {"sys", "modules"} <= {*names}:
-        imported.append(ANY_NAME)
-    lists = used, names, assigned, names if fills else [], imported
-    return Names(*(tuple(dict.fromkeys(x)) for x in lists))
+        assigned.add(ANY_NAME)
+    if {"import_module", "__import__"} & names or {"sys", "modules"} <= names:
+        texts = (x for inner in codes for x in inner.co_consts if isinstance(x, str))
+        imported.update([ANY_NAME], *(x.split(".") for x in texts))
+    return Names(tuple(dict.fromkeys(used)), names, assigned | rebound, rebound, imported, fills)
+
+
+def with_inner(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in (x for x in code.co_consts if isinstance(x, CodeType)):
+        yield from with_inner(inner)
+
+
+def _may_be_a_namespace(load: dis.Instruction) -> bool:
+    """As in `Layer.table`, `type(self).table`, `cls.table` and `self.__class__.table`."""
+    return load.opname in ("LOAD_GLOBAL", "CALL") or load.argval in ("cls", "__class__")

@@ -1,7 +1,7 @@
 """The globals and class attributes that the methods of a model's copy name."""
 
 import sys
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import CodeType, FunctionType, ModuleType
@@ -11,7 +11,7 @@ import torch
 
 from .bytecode import ANY_NAME, names_in
 from .copying import Copier
-from .holders import CachedFunction, OwnCode, is_installed, is_system
+from .holders import CachedFunction, is_installed, is_system, package_of
 from .slots import PRIMITIVES, Slot, globals_of, slots_from, slots_of, variables_of
 
 _WEIGHTS = torch.nn.Module, torch.Tensor
@@ -137,12 +137,20 @@ class Outside:
         self.functions.add(function)
         if self._own.has(function):
             self.assigned.update(names.assigned)
-            modules = _modules_named(names.imported, self._own)
-            self._reached += [*modules, *map(vars, modules)]
-            self._waiting += modules
+            self._follow_imports(names.imported, package_of(scope))
             new = (x for x in names.globals if x not in scope and x not in function.__builtins__)
             variables += [(f".{name}", Slot(scope, name, None)) for name in new]
         return variables
+
+    def _follow_imports(self, names: Set[str], package: str) -> None:
+        """An import gives the original. A computed one may give any module of the `package`."""
+        for name, module in list(sys.modules.items()) if names else ():
+            is_named = name.rpartition(".")[2] in names
+            is_candidate = ANY_NAME in names and name.partition(".")[0] == package
+            if (is_named or is_candidate) and type(module) is ModuleType and self._own.has(module):
+                classes = [x for x in list(vars(module).values()) if issubclass(type(x), type)]
+                self._reached += module, vars(module), *classes
+                self._waiting += [module] * is_named
 
     def _add(self, path: str, slot: Slot, is_own: bool) -> None:
         if (key := (id(slot.holder), slot.key)) not in self._variables:
@@ -163,13 +171,6 @@ def unwrapped(value: Any) -> Any:
     if type(value) in (staticmethod, classmethod):
         return value.__func__
     return value.fget if type(value) is property else value
-
-
-def _modules_named(names: Container[str], own: OwnCode) -> list[ModuleType]:
-    """The modules of `own` that an import of one of these names may give."""
-    modules = list(sys.modules.items()) if names else []
-    named = (x for name, x in modules if ANY_NAME in names or name.rpartition(".")[2] in names)
-    return [x for x in named if type(x) is ModuleType and own.has(x)]
 
 
 def is_data(value: Any) -> bool:

@@ -95,7 +95,9 @@ def slots_from(
 
 def _slots_in(holder: Any) -> Iterator[tuple[str, Slot]]:
     if isinstance(holder, CONTAINERS):
-        for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+        # A subclass's own `items` may make its values, as a lazy registry does.
+        items = dict.items(holder) if isinstance(holder, dict) else enumerate(holder)
+        for key, value in list(items):
             label = repr(key) if type(key) in (*PRIMITIVES, tuple) else type(key).__name__
             yield f"[{label}]", Slot(holder, key, value)
     if isinstance(holder, FunctionType):

@@ -10,13 +10,14 @@ from contextlib import contextmanager
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from .bytecode import with_inner
 from .copying import Copier
 
 
 @contextmanager
 def watching(copier: Copier, known: Iterable[CodeType], reached: list[Any]) -> Iterator[None]:
     """Adds those that are not `known` to `reached`, with the classes of their arguments."""
-    copied, seen = copier.made(), {id(code): code for code in _with_inner(known)}
+    copied, seen = copier.made(), {id(x): x for code in known for x in with_inner(code)}
     found: list[FrameType] = []
 
     def note(frame: FrameType, *_: object) -> None:
@@ -38,9 +39,3 @@ def watching(copier: Copier, known: Iterable[CodeType], reached: list[Any]) -> I
         for frame in found:  # only the collector is told its function, which has the closure
             functions = (x for x in gc.get_referents(frame) if type(x) is FunctionType)
             reached += [x for x in functions if x.__code__ is frame.f_code]
-
-
-def _with_inner(codes: Iterable[Any]) -> Iterator[CodeType]:
-    for code in (x for x in codes if isinstance(x, CodeType)):
-        yield code
-        yield from _with_inner(code.co_consts)

@@ -36,7 +36,7 @@ def _libraries_that_keep_tensors(outside: Outside) -> Iterator[str]:
     tables = {x.name for x in variables if _is_table_of_tensors(x)}
     for function in outside.functions:
         names = names_in(function.__code__)
-        if single.intersection(names.assigned) or tables.intersection(names.filled):
+        if single & names.rebound or (names.fills and tables & names.all):
             yield package_of(function.__globals__)
 
 
