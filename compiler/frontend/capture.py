@@ -58,7 +58,7 @@ class Captured:
     @cached_property
     def program(self) -> ExportedProgram:
         """Decomposed, which takes longer than the export."""
-        # It traces the bodies of custom operators, and global hooks see PyTorch's own modules.
+        # It traces the bodies of custom operators, which may keep a table in a global.
         borrowing = self.original.borrower.borrowing() if self.original else nullcontext()
         with borrowing, self.recorded.recorded(is_in_the_model=False):
             return _decompose(self.given_program)

@@ -39,7 +39,7 @@ class Copier:
         self._shared, self._shares_weights, self.own = shared, shares_weights, own
         self._copies: dict[int, tuple[object, Any]] = {}
         self._memory: dict[Any, Any] = {}
-        self._modules: dict[int, tuple[dict[str, Any], ModuleType]] = {}
+        self._modules: dict[int, ModuleType] = {}
         self._named: set[tuple[int, str]] = set()
         self._waiting: list[tuple[dict[str, Any], str]] = []
 
@@ -50,8 +50,7 @@ class Copier:
             scope, name = self._waiting.pop()
             if (old := scope.get(name, scope)) is not scope:
                 vars(self._module(scope))[name] = self(old)
-        for _, module in self._modules.values():  # for `globals()` and `getattr`
-            scope = vars(module)
+        for scope in map(vars, self._modules.values()):  # for `globals()` and `getattr`
             scope.update({x: self(v) for x, v in scope.items() if id(v) in self._copies})
         return made
 
@@ -158,10 +157,10 @@ class Copier:
     def _module(self, scope: dict[str, Any]) -> ModuleType:
         """Holds the copy of `scope`. A global that no copied code names keeps its value."""
         if id(scope) not in self._modules:
-            self._modules[id(scope)] = scope, (module := ModuleType(""))
+            module = self._modules[id(scope)] = ModuleType("")
             vars(module).clear()
             self._keep(scope, vars(module)).update(scope)
-        return self._modules[id(scope)][1]
+        return self._modules[id(scope)]
 
     def _copy_globals(self, scope: dict[str, Any], names: Iterable[str]) -> None:
         for name in (x for x in names if (id(scope), x) not in self._named):

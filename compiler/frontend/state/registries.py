@@ -11,6 +11,8 @@ from .own_code import CodeCopier
 
 def registered_classes(copier: CodeCopier) -> list[type]:
     """Of those that were copied, as for pytrees, `singledispatch` or `Mapping.register`."""
+    if not copier.classes:  # the search reads the whole heap
+        return []
     holders = (x for x in gc.get_referrers(*copier.classes) if not copier.has_copied(x))
     tables = [x for x in holders if type(x) in (dict, set, frozenset)]
     tables.append(pytree.SUPPORTED_NODES)  # after `gc.freeze`, the collector does not list it
