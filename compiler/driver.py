@@ -21,9 +21,9 @@ from .cache.folder import Folder
 from .cache.lookup import Lookup
 from .compiled import CompiledFunction
 from .dump import Dump, DumpWriter
+from .frontend.capture.examples import positional
 from .frontend.entry import compare_with_the_model, exported, import_best
-from .frontend.examples import positional
-from .frontend.recipes import Recipe
+from .frontend.huggingface.recipes import Recipe
 from .inspection.origin import Origin, name_of
 from .inspection.record import Record
 from .pipeline import PIPELINE, Step

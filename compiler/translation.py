@@ -13,7 +13,7 @@ from ..lowering.compilation import Compilation, Weights
 from ..lowering.target import Target
 from ..runtime.program import Build
 from .assembly import assemble
-from .frontend.in_pytorch import check_shapes
+from .frontend.comparison.in_pytorch import check_shapes
 from .listing import Listing
 from .pipeline import Step
 from .progress import Progress

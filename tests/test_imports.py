@@ -10,7 +10,6 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 SHARED = "stepwell.errors", "stepwell.host", "stepwell.interrupts"
-WITH_TRANSFORMERS = "pretrained", "causal", "generation_config"
 MAY_IMPORT = {
     "dialects": {"xdsl", "numpy"},
     "lowering": {"xdsl", "numpy", "llvmlite", "stepwell.dialects", *SHARED},
@@ -43,7 +42,7 @@ def test_imports_point_one_way(folder):
     for file in files:
         allowed = MAY_IMPORT[folder] | {f"stepwell.{folder}"} | sys.stdlib_module_names
         if file.is_relative_to(ROOT / "compiler" / "frontend"):
-            allowed |= {"torch", "sympy", *["transformers"] * (file.stem in WITH_TRANSFORMERS)}
+            allowed |= {"torch", "sympy", *["transformers"] * (file.parent.name == "huggingface")}
         parts = (name.split(".") for name in imports_of(file))
         found = {".".join(part[:2]) if part[0] == "stepwell" else part[0] for part in parts}
         assert found <= allowed, file

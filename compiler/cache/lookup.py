@@ -22,11 +22,11 @@ from ...lowering.target import Target
 from ...runtime import artifact
 from ...runtime.memory import copy_of
 from ...runtime.program import Program
-from ..frontend.agreement import require_agreement
-from ..frontend.capture import Captured
+from ..frontend.capture.captured import Captured
+from ..frontend.capture.fingerprint import digests_of_examples, fingerprint
+from ..frontend.comparison.agreement import require_agreement
 from ..frontend.entry import Exports, Imported
-from ..frontend.fingerprint import digests_of_examples, fingerprint
-from ..frontend.interface import Interface
+from ..frontend.importer.interface import Interface
 from ..pipeline import Step
 from ..stages import Stage
 from . import transcript

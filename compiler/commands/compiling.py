@@ -14,8 +14,8 @@ from ..array_files import read_arrays
 from ..c_export.export import check_c_name, check_one_target
 from ..compiled import CompiledFunction
 from ..driver import compile
-from ..frontend.pretrained import from_pretrained
-from ..frontend.recipes import Recipe, from_python
+from ..frontend.huggingface.pretrained import from_pretrained
+from ..frontend.huggingface.recipes import Recipe, from_python
 
 _OTHER_FORMATS = ".bin", ".ckpt", ".gguf", ".onnx", ".pt", ".pth", ".safetensors", ".stepwell"
 

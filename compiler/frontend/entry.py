@@ -12,12 +12,12 @@ from ...dialects.index import Var
 from ...errors import InputError
 from ...lowering.compilation import Compilation, Remark, Weights
 from ...runtime.signature import Signature
-from .agreement import require_agreement
-from .capture import Captured, captures, tracing
-from .importer import import_graph
-from .interface import Interface
+from .capture.captured import Captured, captures, tracing
+from .comparison.agreement import require_agreement
+from .importer.function import import_graph
+from .importer.interface import Interface
 from .shapes.served import Served, served_sizes
-from .sizes import Sizes
+from .shapes.sizes import Sizes
 
 
 class Exports:

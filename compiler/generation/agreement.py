@@ -9,7 +9,7 @@ import numpy as np
 from .decoder import CacheRules, Decoder
 
 if TYPE_CHECKING:
-    from ..frontend.causal import Step
+    from ..frontend.huggingface.causal import Step
 
 _NEW_TOKENS = 2
 # Of the largest logit.

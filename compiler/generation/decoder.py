@@ -35,7 +35,7 @@ class CacheRules:
 
 class Decoder:
     def __init__(self, step: Callable[..., np.ndarray], rules: CacheRules) -> None:
-        """`step` is as frontend/causal.py describes it."""
+        """`step` is as frontend/huggingface/causal.py describes it."""
         self.tokens: list[int] = []
         self._step, self._rules, self._room = step, rules, 0
         self._caches = [np.empty((1, heads, 0, n), np.float32) for heads, n in rules.shapes]

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from ...errors import CompileError, InputError
+from ..compiled import CompiledFunction
 from ..driver import check_options, compile_known
-from ..frontend.pretrained import causal_model, context_length, tokenizer_of
-from ..frontend.whole_slices import whole_slices_allowed
+from ..frontend.huggingface.pretrained import causal_model, context_length, tokenizer_of
+from ..frontend.huggingface.whole_slices import whole_slices_allowed
 from .agreement import checked_rules
-from .decoder import Decoder
+from .decoder import CacheRules, Decoder
 from .sampling import Sampling
 from .text import Message, Prompt, messages_of, pieces_of, tokens_of
 
@@ -40,6 +41,18 @@ def generate(
     return Conversation(loaded.compiled(cache), raw)._answer(prompt, sampling)
 
 
+def compiled_step(
+    model: Any, precision: str, threads: int | None, cache: bool
+) -> tuple[CompiledFunction, CacheRules]:
+    """One step of a causal model, and how a decoder has to call it."""
+    from ..frontend.huggingface.causal import Step  # it needs transformers
+
+    rules = checked_rules(step := Step(model))
+    identity = step.identity() if cache else None
+    with whole_slices_allowed():
+        return compile_known(step.recipe(), identity, threads, precision), rules
+
+
 class _Loaded:
     """What generation needs of a model. Its weights are let go once it is compiled."""
 
@@ -52,18 +65,15 @@ class _Loaded:
         self._model = causal_model(os.fsdecode(name))
         self.tokenizer, self._has_chat_format = tokenizer_of(os.fsdecode(name))
         self.context_length = context_length(self._model.config)
-        from ..frontend.generation_config import Settings  # it needs transformers, as loading did
+        from ..frontend.huggingface.generation_config import (
+            Settings,  # it needs transformers, as loading did
+        )
 
         self.settings = Settings(self._model, self.tokenizer)
 
     def compiled(self, cache: bool) -> "_Loaded":
-        from ..frontend.causal import Step
-
-        step, self._model = Step(self._model), None
-        self._rules = checked_rules(step)
-        identity = step.identity() if cache else None
-        with whole_slices_allowed():
-            self.function = compile_known(step.recipe(), identity, self._threads, self._precision)
+        model, self._model = self._model, None
+        self.function, self._rules = compiled_step(model, self._precision, self._threads, cache)
         return self
 
     def decoder(self) -> Decoder:

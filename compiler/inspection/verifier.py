@@ -27,8 +27,8 @@ from ...lowering.to_loops import is_run
 from ...runtime.memory import address_of
 from ...runtime.program import Program
 from ..assembly import lay_out
+from ..frontend.comparison.expected import expected_of
 from ..frontend.entry import exported, import_best
-from ..frontend.expected import expected_of
 from ..listing import first_line_of, print_module
 from ..pipeline import Step
 from ..precision.passes import QuantiseToInt8, RoundToBf16

@@ -11,7 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from ...dialects import graph, kernel
 from ...dialects.aten.call import AtenOp
 from ...dialects.index import Var
-from ..frontend.in_pytorch import run_operator
+from ..frontend.comparison.in_pytorch import run_operator
 from .bodies import Scope, Watcher
 from .kernels import evaluate_kernel, holds
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...dialects import kernel
-from ..frontend.in_pytorch import sorted_positions
+from ..frontend.comparison.in_pytorch import sorted_positions
 from .bodies import COMBINERS, Scope, widest
 from .scalars import converted, dtype_of
 

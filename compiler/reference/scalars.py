@@ -15,7 +15,7 @@ from xdsl.ir import Attribute, Operation
 from ...dialects import native
 from ...dialects.tensor import DType
 from ..analysis.rounding import rounded, widened
-from ..frontend.in_pytorch import erf
+from ..frontend.comparison.in_pytorch import erf
 
 _DTYPES = {dtype.stored: dtype for dtype in DType if not dtype.is_unsigned} | {i1: DType.bool}
 

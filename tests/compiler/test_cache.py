@@ -18,7 +18,7 @@ from torch.export import Dim
 import stepwell
 from stepwell.compiler.cache import lookup
 from stepwell.compiler.cache.folder import Folder
-from stepwell.compiler.frontend import capture
+from stepwell.compiler.frontend.capture import captured as capture
 
 Pair = namedtuple("Pair", "first second")
 KEYS = [str(n) * 64 for n in range(4)]

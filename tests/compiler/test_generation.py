@@ -18,8 +18,8 @@ from transformers.integrations import sdpa_attention
 import stepwell
 from stepwell import CompileError, InputError
 from stepwell.compiler.commands.main import main
-from stepwell.compiler.frontend.causal import Step
-from stepwell.compiler.frontend.generation_config import Settings
+from stepwell.compiler.frontend.huggingface.causal import Step
+from stepwell.compiler.frontend.huggingface.generation_config import Settings
 from stepwell.compiler.generation import decoder, language_model
 from stepwell.compiler.generation.sampling import Sampling
 

@@ -10,7 +10,7 @@ from support import assert_equal_to_rounding, assert_stages_parse_back, check, o
 import stepwell
 from stepwell import ArtifactError, CompileError
 from stepwell.compiler import reading
-from stepwell.compiler.frontend import limits
+from stepwell.compiler.frontend.capture import limits
 from stepwell.lowering import plan_memory
 from stepwell.runtime import container
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._library.custom_ops import OPDEFS
 from torch.export import ExportedProgram
 
-from ..calls import graph_modules
+from ..fx.calls import graph_modules
 from .table import LIBRARY, aten, decomposes
 
 # ATen's can be traced only in bfloat16, and with aligned rows.

@@ -15,9 +15,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
 from ....errors import CompileError
-from ..calls import graph_modules, name_of
-from ..locations import source_of
-from ..storage import written_by
+from ..fx.calls import graph_modules, name_of
+from ..fx.locations import source_of
+from ..fx.storage import written_by
 from .table import aten, decomposes
 
 _EXPANDING = {

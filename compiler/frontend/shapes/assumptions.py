@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 
 from ....dialects.source import Source
-from ..capture import Captured
+from ..capture.captured import Captured
 from .decisions import Decision
 from .operators import Objection, Operators
 from .space import Condition, Point, Space, Values, evaluate

@@ -17,11 +17,11 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ....errors import CompileError
-from ..calls import outputs_of
-from ..capture import Captured
-from ..inputs import TensorInput
-from ..numbering import Numbering
+from ..capture.captured import Captured
+from ..fx.calls import outputs_of
+from ..fx.numbering import Numbering
 from .assumptions import Assumption, assumptions_of, renamed, sort_decisions
+from .inputs import TensorInput
 from .space import Condition, Point, Space, evaluate
 
 MOST_TRACES = 8

@@ -19,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from ....dialects.source import Source
-from ..locations import is_users
+from ..fx.locations import is_users
 
 # PyTorch asks through these where both answers lead to the same values.
 _EITHER_WAY = "guard_or_", "statically_known_"

@@ -16,12 +16,12 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ....errors import CompileError
-from ..capture import Captured
-from ..eager import running_eagerly
-from ..examples import Examples, own_copy
-from ..locations import list_places
+from ..capture.captured import Captured
+from ..capture.examples import Examples, own_copy
+from ..comparison.eager import running_eagerly
+from ..fx.locations import list_places
+from ..fx.storage import written_state
 from ..state.slots import slots_of
-from ..storage import written_state
 
 # The first of these that the model takes is used.
 _STEPS = 8, 1, -1, -8

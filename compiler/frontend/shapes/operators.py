@@ -16,9 +16,9 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ....dialects.source import Source
-from ..calls import SYMBOLIC, graph_modules
-from ..locations import source_of
-from ..storage import memory_of, telling_reshapes
+from ..fx.calls import SYMBOLIC, graph_modules
+from ..fx.locations import source_of
+from ..fx.storage import memory_of, telling_reshapes
 from .space import Values, evaluate
 
 

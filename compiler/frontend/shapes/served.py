@@ -7,11 +7,11 @@ from typing import Any
 import sympy
 
 from ....lowering.compilation import Remark
-from ..capture import Captured
-from ..inputs import TensorInput
-from ..sizes import Sizes
+from ..capture.captured import Captured
 from .assumptions import Assumption, assumptions_of
 from .branches import Branches, Region
+from .inputs import TensorInput
+from .sizes import Sizes
 from .space import Condition, Space
 
 

@@ -18,9 +18,9 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from ....dialects.index import Var
-from ..expressions import as_python
-from ..inputs import TensorInput
-from ..sizes import Sizes, as_affine
+from .expressions import as_python
+from .inputs import TensorInput
+from .sizes import Sizes, as_affine
 
 Condition: TypeAlias = Any
 # In the order of `Space.names`.

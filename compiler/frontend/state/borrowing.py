@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from torch._subclasses.fake_tensor import FakeTensor
 
-from ..calls import SYMBOLIC
+from ..fx.calls import SYMBOLIC
 from .holders import CachedFunction
 from .memoised import outside_the_trace
 from .outside import Variable, contents_of, unwrapped

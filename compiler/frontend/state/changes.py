@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..calls import SYMBOLIC
+from ..fx.calls import SYMBOLIC
 from .copying import SELF_CONTAINED
 from .holders import is_holder
 from .slots import PRIMITIVES, Slot, is_one_value

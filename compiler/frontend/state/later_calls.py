@@ -15,9 +15,9 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ....errors import CompileError
-from ..calls import SYMBOLIC
-from ..locations import list_places
-from ..numbering import Numbering
+from ..fx.calls import SYMBOLIC
+from ..fx.locations import list_places
+from ..fx.numbering import Numbering
 from .changes import changed_paths, outermost, summarise
 from .recording import Recording
 from .slots import Slot

@@ -11,8 +11,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ....runtime.arrays import from_torch
-from ..calls import name_of
-from ..storage import owner_of, written_by
+from ..fx.calls import name_of
+from ..fx.storage import owner_of, written_by
 
 
 class Recording:

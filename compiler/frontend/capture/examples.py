@@ -1,0 +1,193 @@
+"""Puts the example inputs and `dynamic_shapes` into the form that torch.export needs."""
+
+import inspect
+import math
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch.export import Dim
+from torch.export.dynamic_shapes import _DerivedDim, _tree_map_with_path
+from torch.utils import _pytree as pytree
+
+from ....errors import CompileError
+from ....runtime.arrays import is_laid_out_plainly
+
+# For one tensor: axis -> a string, a Dim or one of Dim's hints.
+AxisRequests: TypeAlias = dict[int, Any]
+_HOW = 'Give one entry for each input, with None for a static one, as in [{0: "batch"}, None].'
+
+
+@dataclass(frozen=True)
+class Examples:
+    leaves: list[Any]
+    structure: pytree.TreeSpec
+    requests: list[AxisRequests]
+    """What `dynamic_shapes` said about each leaf."""
+    dynamic_shapes: Any
+    views: set[int]
+    """The leaves that came with strides or an offset of their own."""
+
+    @property
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return pytree.tree_unflatten(self.leaves, self.structure)
+
+    @property
+    def may_be_static(self) -> bool:
+        return any(getattr(dim, "type", None) is Dim.AUTO.type for _, _, dim in self._axes())
+
+    def without_size_one(self) -> "Examples":
+        """Export takes an axis of size 1 for a constant, so a dynamic one is lengthened."""
+        ones = {_root(leaf, axis, dim) for leaf, axis, dim in self._axes() if leaf.shape[axis] == 1}
+        return self._grown(ones, 1) if ones else self
+
+    def longer(self, steps: int, positions: Container[int] | None = None) -> "Examples":
+        """With every dynamic size lengthened, or those that some input has at such an axis."""
+        axes = (x for x in self._axes() if positions is None or x[1] in positions)
+        roots = {_root(leaf, axis, dim) for leaf, axis, dim in axes}
+        return self._grown(roots, steps)
+
+    def resized_to(self, shapes: Mapping[int, Sequence[int]]) -> "Examples":
+        """With these shapes for some leaves. Export may fix a dynamic size, and does fix a 1."""
+        leaves = [resized(x, shapes[n]) if n in shapes else x for n, x in enumerate(self.leaves)]
+        loose = pytree.tree_map(lambda x: Dim.AUTO if _is_dynamic(x) else x, self.dynamic_shapes)
+        return replace(self, leaves=leaves, dynamic_shapes=loose)
+
+    def with_ranges_left_open(self) -> "Examples":
+        """Export refuses a declared range unless it can prove its own assumptions all over it."""
+        shapes = pytree.tree_map_only(Dim, lambda _: Dim.DYNAMIC, self.dynamic_shapes)
+        return replace(self, dynamic_shapes=shapes)
+
+    def _axes(self) -> Iterator[tuple[torch.Tensor, int, Any]]:
+        for leaf, axes in zip(self.leaves, self.requests, strict=True):
+            yield from ((leaf, axis, dim) for axis, dim in axes.items() if _is_dynamic(dim))
+
+    def _grown(self, roots: set[object], steps: int) -> "Examples":
+        shapes = {id(leaf): list(leaf.shape) for leaf, _, _ in self._axes()}
+        for leaf, axis, dim in (x for x in self._axes() if _root(*x) in roots):
+            scale = dim.fn(1) - dim.fn(0) if isinstance(dim, _DerivedDim) else 1
+            (least, most), old = asked_range(dim), leaf.shape[axis]
+            new = np.clip(old + steps * scale, min(least, old), max(most, old))
+            shapes[id(leaf)][axis] = int(new)
+        leaves = [resized(x, shapes[id(x)]) if id(x) in shapes else x for x in self.leaves]
+        return replace(self, leaves=leaves)
+
+
+def asked_range(request: Any) -> tuple[int, float]:
+    least, most = getattr(request, "min", None), getattr(request, "max", None)
+    return int(least or 1), int(most) if most is not None and most < 2**62 else math.inf
+
+
+def resized(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Cut short, or lengthened by starting over."""
+    for axis, (old, new) in enumerate(zip(example.shape, shape, strict=True)):
+        if old and new != old:
+            example = example.index_select(axis, torch.arange(new) % old)
+    return example
+
+
+def _is_dynamic(request: Any) -> bool:
+    kind = getattr(request, "type", None)
+    return isinstance(request, str | Dim) or kind in (Dim.DYNAMIC.type, Dim.AUTO.type)
+
+
+def _root(leaf: torch.Tensor, axis: int, request: Any) -> object:
+    """Equal for axes whose sizes are tied by `dynamic_shapes`."""
+    if isinstance(request, Dim):
+        return getattr(request, "root", request).__name__
+    return request if isinstance(request, str) else (id(leaf), axis)
+
+
+def positional(args: Any) -> tuple[Any, ...]:
+    """One example may be given by itself."""
+    return tuple(args) if isinstance(args, tuple | list) else (args,)
+
+
+def prepare_examples(
+    module: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+) -> Examples:
+    if isinstance(args, Mapping) or not isinstance(kwargs, Mapping | None):
+        raise CompileError("Give positional examples as a tuple in args, and named ones in kwargs.")
+    given = positional(args), dict(kwargs or {})
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *given)
+    args, kwargs = examples = pytree.tree_map(own_copy, given)
+    try:
+        bound = inspect.signature(module.forward).bind(*args, **examples[1])
+    except TypeError as error:
+        raise CompileError(
+            f"The example inputs do not fit the model: {error}. "
+            "Pass them as in compile(model, (x,)) or compile(model, kwargs=inputs)."
+        ) from None
+
+    requests: dict[int, AxisRequests] = {}
+    if isinstance(dynamic_shapes, dict | tuple | list):
+        dynamic_shapes = _read_requests(*_by_name(bound, dynamic_shapes), requests)
+    elif not isinstance(dynamic_shapes, torch.export.AdditionalInputs | None):
+        raise CompileError(f"dynamic_shapes cannot be a {type(dynamic_shapes).__name__}. {_HOW}")
+    leaves, structure = pytree.tree_flatten(examples)
+    arrays = ((n, x) for n, x in enumerate(pytree.tree_leaves(given)) if torch.is_tensor(leaves[n]))
+    views = {n for n, array in arrays if not is_laid_out_plainly(array)}
+    return Examples(
+        leaves, structure, [requests.get(id(x), {}) for x in leaves], dynamic_shapes, views
+    )
+
+
+def own_copy(leaf: Any) -> Any:
+    """Export would take one tensor passed twice for a single input, and would record strides."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        try:
+            return torch.from_numpy(np.array(leaf, order="C"))
+        except (TypeError, ValueError):
+            raise CompileError(
+                f"An example input has the dtype {leaf.dtype}, which PyTorch lacks."
+            ) from None
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    if not leaf.is_cpu or leaf.layout is not torch.strided:
+        raise CompileError(
+            "Example inputs must be dense tensors on the CPU. Use .cpu() or .to_dense()."
+        )
+    return leaf.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _by_name(bound: inspect.BoundArguments, shapes: Any) -> tuple[dict[str, Any], Any]:
+    """The arguments and their entries, with those of `**kwargs` among the others."""
+    named, parameters = dict(bound.arguments), bound.signature.parameters.values()
+    rest = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD and p.name in named), None)
+    named |= named.pop(rest) if rest else {}
+    if not isinstance(shapes, dict):
+        return named, shapes
+    shapes = dict(shapes)
+    shapes |= shapes.pop(rest) if rest in shapes and rest not in named else {}
+    return named, pytree.tree_map(lambda _: None, named) | shapes  # what is left out is static
+
+
+def _read_requests(
+    named: dict[str, Any], dynamic_shapes: Any, requests: dict[int, AxisRequests]
+) -> Any:
+    """Fills `requests`, and replaces each string by a dimension whose range export works out."""
+
+    def convert(path: Any, leaf: Any, axes: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor) or not isinstance(axes, dict | tuple | list):
+            return axes
+        if not isinstance(axes, dict) and len(axes) != leaf.ndim:
+            raise ValueError(f"{pytree.keystr(path)} has {leaf.ndim} axes, not {len(axes)}")
+        asked = dict(axes if isinstance(axes, dict) else enumerate(axes))
+        if stray := [axis for axis in asked if axis not in range(-leaf.ndim, leaf.ndim)]:
+            raise ValueError(f"{pytree.keystr(path)} has no axis {stray[0]!r}")
+        asked = requests[id(leaf)] = {axis % leaf.ndim: dim for axis, dim in asked.items()}
+        return {axis: Dim.DYNAMIC if isinstance(dim, str) else dim for axis, dim in asked.items()}
+
+    inputs = (
+        dict(named) if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
+    )
+    try:
+        return _tree_map_with_path(convert, inputs, dynamic_shapes, tree_name="inputs")
+    except Exception as error:
+        reason = str(error).splitlines()[0]
+        raise CompileError(
+            f"dynamic_shapes does not fit the example inputs: {reason}\n{_HOW}"
+        ) from error

@@ -1,0 +1,49 @@
+"""Eval mode. A model left in training mode would be random or would learn, and is refused."""
+
+import torch
+from torch.export import ExportedProgram
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+
+from ....errors import CompileError
+from ..fx.calls import graph_modules, named_arguments
+from ..fx.locations import list_places, source_of
+
+_MOST_LISTED = 5
+
+
+def refuse_training_modules(model: torch.nn.Module) -> None:
+    _refuse(
+        [
+            f"{type(module).__name__} {path}".strip()
+            for path, module in model.named_modules()
+            if module.training
+            and (
+                isinstance(module, _BatchNorm) or (isinstance(module, _DropoutNd) and module.p > 0)
+            )
+        ]
+    )
+
+
+def refuse_training_ops(program: ExportedProgram) -> None:
+    """Functional calls, and programs that come already exported, show it only in the graph."""
+    found: list[str] = []
+    for node in (node for module in graph_modules(program) for node in module.graph.nodes):
+        if not isinstance(node.target, torch._ops.OpOverload):
+            continue
+        name, arguments = str(node.target.overloadpacket), named_arguments(node)
+        drops = "dropout" in name and arguments.get("train") is not False and arguments.get("p")
+        learns = (
+            "batch_norm" in name and arguments.get("training") and arguments.get("running_mean")
+        )
+        if drops or learns or arguments.get("dropout_p"):
+            found.append(f"{name} at {source_of(node)}")
+    _refuse(found)
+
+
+def _refuse(parts: list[str]) -> None:
+    if parts:
+        raise CompileError(
+            f"The model is in training mode: {list_places(parts, _MOST_LISTED)}.\n"
+            "Stepwell compiles inference. Call model.eval() first, or pass training=False."
+        )

@@ -1,0 +1,252 @@
+"""Compares a captured graph with the model on the example, so that a fault of export is an error.
+
+Both run in PyTorch, several times in a row, since a call shows what the last has left behind.
+"""
+
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import Interpreter, Node
+from torch.utils import _pytree as pytree
+
+from ....errors import CompileError
+from ....lowering.compilation import Remark
+from ....runtime.arrays import as_plain_tensor
+from ....runtime.quotas import usable_bytes
+from ..capture.captured import Captured
+from ..capture.examples import own_copy, resized
+from ..decompositions import autocast_restored
+from ..fx.calls import name_of
+from ..fx.locations import user_line_of
+from ..fx.storage import memory_of, owner_of, written_state
+from ..shapes.history import require_no_history
+from .eager import running_eagerly
+
+# Of an output's largest value. The coarsest float type in the graph decides.
+_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_TOLERANCE = 1e-4
+# A larger difference is still rounding if one this many times smaller comes from rounding alone.
+_MARGIN, _ROUNDINGS_TRIED = 30, 3
+# The model and the graph each hold several tensors at once, and eager PyTorch fuses none away.
+_TENSORS_AT_ONCE = 8
+_DTYPE_WORDS = "dtype", "scalar type", "input type", "same type"
+
+
+def require_agreement(
+    captured: Captured, program: ExportedProgram, smallest: Mapping[int, list[int]] | None = None
+) -> list[Remark]:
+    """There is a remark if PyTorch cannot run the model on the example, and nothing is compared.
+
+    The last call has the `smallest` shapes, where a model may hide a path from export.
+    """
+    if captured.original is None or captured.examples is None:
+        return []
+    inputs = (x.nbytes for x in captured.examples if isinstance(x, torch.Tensor))
+    largest = max([*inputs, *map(_bytes_of, program.graph.nodes)])
+    if _TENSORS_AT_ONCE * largest > usable_bytes():
+        return [_remark(f"since PyTorch has no room for tensors of {largest:,} bytes", None)]
+    stirred = list(map(_stirred, captured.examples))
+    is_same = all(map(operator.is_, stirred, captured.examples))
+    calls = [captured.examples, *[stirred] * (1 if is_same else 2)]
+    needed = len(calls)
+    if smallest:
+        calls.append(
+            [resized(x, smallest[n]) if n in smallest else x for n, x in enumerate(stirred)]
+        )
+    expected: list[list[Any]] = []
+    try:
+        with running_eagerly(captured) as model:
+            for leaves in calls:
+                args, kwargs = _arguments(program, inputs := list(map(own_copy, leaves)))
+                with autocast_restored():
+                    results = pytree.tree_leaves(model(*args, **kwargs))
+                expected.append(_snapshot(results) + _as_left(inputs, leaves))
+                del args, kwargs, inputs, results  # or two copies of the inputs would be alive
+    except Exception as error:
+        if not expected:
+            return [_not_compared(error, captured.examples)]
+    calls = calls[: len(expected)]
+    require_no_history(captured)
+
+    ours: list[list[Any]] = []
+    try:
+        for outcome in _outcomes(program, calls, None):
+            ours.append(outcome)
+    except Exception as error:
+        if len(ours) < needed:  # at small sizes, its assertions may refuse the data
+            raise _disagreement(f"on the example it fails, unlike the model ({error})") from error
+    tolerance = max(map(_tolerance_of, program.graph.nodes))
+    for n, (found, wanted) in enumerate(zip(ours, expected, strict=False)):
+        where = f"in call {n + 1} on the example" if n < needed else "at the smallest sizes"
+        if len(found) != len(wanted):
+            raise _disagreement(f"{where} it returns another number of results")
+        errors = list(map(_error, found, wanted))
+        if max(errors, default=0) > tolerance:
+            limits = _rounding_errors(program, calls[: n + 1], found)
+            pairs = zip(errors, limits, strict=True)
+            if wrong := [x for x, limit in pairs if x > max(tolerance, _MARGIN * limit)]:
+                amount = f" by {max(wrong):.2g} of its largest value" * (max(wrong) < math.inf)
+                raise _disagreement(f"{where} a result differs{amount}")
+    return []
+
+
+def _disagreement(how: str) -> CompileError:
+    return CompileError(
+        f"The graph that torch.export captured is not the model: {how}.\n"
+        "Export cannot follow NumPy, random numbers, the time, an iterator, an input's own "
+        "__torch_function__ or a branch on torch.compiler.is_exporting(). Compute such a value "
+        "outside the model and pass it in, and use plain tensors."
+    )
+
+
+def _not_compared(error: Exception, examples: Sequence[Any]) -> Remark:
+    cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+    where = user_line_of(error)
+    if any(word in cause.lower() for word in _DTYPE_WORDS):
+        dtypes = dict.fromkeys(str(x.dtype) for x in examples if isinstance(x, torch.Tensor))
+        raise CompileError(
+            f"The model fails on the example in PyTorch{f', at {where}' if where else ''}. "
+            f"{cause}\nThe example has {', '.join(dtypes)}. Give it the dtype that the model "
+            "takes, as with .float() or .astype(np.float32)."
+        ) from error
+    return _remark(f"which fails on the example. {cause}", where)
+
+
+def _remark(why: str, where: str | None) -> Remark:
+    message = f"the graph was not compared with the model, {why}"
+    return Remark("import", False, message, where or "<unknown>:0")
+
+
+def _bytes_of(node: Node) -> int:
+    """What the node allocates, on the example."""
+    is_new = node.op == "call_function" and not getattr(node.target, "is_view", False)
+    if not is_new or memory_of(node) is None:
+        return 0
+    size: Any = node.meta["val"].untyped_storage().nbytes()
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def _stirred(example: Any) -> Any:
+    """An example is often all zeros or all ones, on which different formulas agree."""
+    if not isinstance(example, torch.Tensor) or not example.is_floating_point():
+        return example
+    if example.numel() < 2 or not bool((example == example.flatten()[0]).all()):
+        return example
+    noise = torch.rand(example.shape, generator=torch.Generator().manual_seed(0))
+    return example + noise.to(example.dtype)
+
+
+def _arguments(program: ExportedProgram, leaves: list[Any]) -> Any:
+    assert program.call_spec.in_spec is not None
+    return pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+
+
+def _snapshot(results: Sequence[Any]) -> list[Any]:
+    """A result may be state, which the next call changes."""
+    return [x.clone() if isinstance(x, torch.Tensor) else x for x in results]
+
+
+def _as_left(inputs: Sequence[Any], examples: Sequence[Any]) -> list[torch.Tensor]:
+    """The tensors after a call. The example stands for one that is unchanged, to spare memory."""
+    pairs = (x for x in zip(inputs, examples, strict=True) if isinstance(x[0], torch.Tensor))
+    return [old if _error(new, old) == 0 else new.clone() for new, old in pairs]
+
+
+def _outcomes(
+    program: ExportedProgram, calls: Sequence[Sequence[Any]], noise: torch.Generator | None
+) -> Iterator[list[Any]]:
+    """The results of each call, and then its inputs as it leaves them."""
+    specs, nodes = program.graph_signature, program.graph.find_nodes(op="placeholder")
+    outputs = [x for x in specs.output_specs if x.kind is not OutputKind.TOKEN]
+    state: dict[Any, Any] = pytree.tree_map(
+        as_plain_tensor, {**program.state_dict, **program.constants}
+    )
+    state |= {name: state[name].clone() for name in written_state(program)}
+
+    def call(leaves: Sequence[Any]) -> list[Any]:
+        given = iter(inputs := [as_plain_tensor(own_copy(leaf)) for leaf in leaves])
+        operands = [state[x.target] if x.target else next(given) for x in specs.input_specs]
+        named = {node.name: operand for node, operand in zip(nodes, operands, strict=True)}
+        # A decomposed graph has the casts already.
+        with (
+            nullcontext() if program.dialect == "TRAINING" else torch.autocast("cpu", enabled=False)
+        ):
+            values = _Run(program.graph_module, noise).run(*operands, enable_io_processing=False)
+        pairs = list(zip(outputs, _snapshot(values), strict=True))
+        for spec, value in pairs:
+            if spec.kind is OutputKind.USER_INPUT_MUTATION:
+                named[spec.target].copy_(value)
+            elif spec.kind is not OutputKind.USER_OUTPUT:
+                state[spec.target] = value
+        results = [x for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT]
+        return _snapshot(results) + _as_left(inputs, leaves)
+
+    return map(call, calls)
+
+
+class _Run(Interpreter):
+    """With `noise`, each operator rounds differently, and an `empty` tensor holds other numbers."""
+
+    def __init__(self, module: torch.fx.GraphModule, noise: torch.Generator | None) -> None:
+        super().__init__(module)
+        self.extra_traceback, self._noise = False, noise
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """A real tensor can have other strides than export gave it, which a view may not fit."""
+        is_view = target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+        return super().call_function(torch.reshape if is_view else target, args, kwargs)
+
+    def run_node(self, n: Node) -> Any:
+        result = super().run_node(n)
+        if self._noise is None or not isinstance(result, torch.Tensor) or n.op != "call_function":
+            return result
+        if "empty" in name_of(n):
+            fillers = 0, math.nan if result.is_floating_point() else 1  # one differs without end
+            return result.fill_(fillers[self._noise.initial_seed() % 2])
+        if result.is_floating_point() and owner_of(n) is n and 0 not in result.stride():
+            change = torch.randn(result.shape, generator=self._noise) * (result != result.round())
+            # The operands that a sum cancels are larger than its result.
+            size = result.abs() + result.nan_to_num(0, 0, 0).abs().mean() * ("mm" in name_of(n))
+            result.add_((change * size * torch.finfo(result.dtype).eps).nan_to_num(0, 0, 0))
+        return result
+
+
+def _rounding_errors(
+    program: ExportedProgram, calls: Sequence[Sequence[Any]], exact: Sequence[Any]
+) -> list[float]:
+    """How far rounding alone moves each result. A near tie of an `argmax` moves it without end."""
+    errors = [0.0] * len(exact)
+    for seed in range(_ROUNDINGS_TRIED):
+        with suppress(Exception):
+            *_, rounded = _outcomes(program, calls, torch.Generator().manual_seed(seed))
+            errors = list(map(max, errors, map(_error, rounded, exact)))
+    return errors
+
+
+def _tolerance_of(node: Node) -> float:
+    return _TOLERANCES.get(getattr(node.meta.get("val"), "dtype", None), _TOLERANCE)  # pyright: ignore
+
+
+def _error(ours: Any, theirs: Any) -> float:
+    """The largest difference over the largest value."""
+    if not isinstance(ours, torch.Tensor) or not isinstance(theirs, torch.Tensor):
+        if isinstance(ours, float) and isinstance(theirs, float):
+            return _error(torch.tensor(ours), torch.tensor(theirs))
+        return 0 if type(ours) is type(theirs) and ours == theirs else math.inf
+    with torch._C.DisableTorchFunctionSubclass():
+        if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
+            return math.inf
+        if torch.equal(ours, theirs):
+            return 0
+        differs = (ours != theirs) & ~(ours.isnan() & theirs.isnan())
+        if not theirs.is_floating_point() or not differs.any():
+            return math.inf if differs.any() else 0
+        largest = theirs.nan_to_num(0, 0, 0).abs().max()
+        error = (ours.double() - theirs.double())[differs].abs().max() / largest
+        return float(error.nan_to_num(math.inf, math.inf))

@@ -1,0 +1,57 @@
+"""Reads what an fx node calls, and the dtypes that it works in."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+
+from ....dialects.tensor import DType
+
+DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.value): dtype for dtype in DType}
+SYMBOLIC = torch.SymInt | torch.SymBool | torch.SymFloat
+
+
+class MissingOperand(Exception):
+    """An operand could not be imported, and that is reported already."""
+
+
+class Unsupported(Exception):
+    """A node cannot be imported. The text, if any, says what about it is the trouble."""
+
+
+def name_of(node: Node) -> str:
+    """Such as `aten.add`. The operators that Stepwell adds belong to that dialect too."""
+    packet = getattr(node.target, "overloadpacket", None)
+    name = str(packet or getattr(node.target, "__name__", node.target))
+    return "aten" + name.removeprefix("stepwell") if name.startswith("stepwell.") else name
+
+
+def graph_modules(program: ExportedProgram) -> list[GraphModule]:
+    return [module for module in program.graph_module.modules() if isinstance(module, GraphModule)]
+
+
+def outputs_of(nodes: Graph) -> Sequence[Any]:
+    (values,) = nodes.output_node().args
+    assert isinstance(values, Sequence)
+    return values
+
+
+def _schema(node: Node) -> list[Any]:
+    assert isinstance(node.target, torch._ops.OpOverload)
+    return node.target._schema.arguments
+
+
+def _name(parameter: Any) -> str:
+    return "input" if parameter.name == "self" else parameter.name
+
+
+def defaults(node: Node) -> dict[str, Any]:
+    return {_name(p): p.default_value for p in _schema(node) if p.has_default_value()}
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    """Every argument under its name in the operator's schema, with `input` for `self`."""
+    positional = dict(zip(map(_name, _schema(node)), node.args, strict=False))
+    return defaults(node) | positional | dict(node.kwargs)

@@ -1,0 +1,1 @@
+"""Turns a decomposed graph into the `aten` level, and describes its arguments."""

@@ -1,0 +1,93 @@
+"""Appends ops to the graph, for the importer and the nodes that take more than one op."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch.fx import Node
+from xdsl.ir import Block, Operation, SSAValue
+
+from ....dialects import graph, index
+from ....dialects.index import Expr, Index, at_most
+from ....dialects.source import Source
+from ....dialects.syntax import found_size_name, identifier, short_name
+from ....dialects.tensor import DType, TensorType, shape_of, type_of
+from ....lowering.operators import LOWERINGS
+from ..fx.locations import module_of, source_of
+
+
+class GraphBuilder:
+    """New ops go to the end of `block`, and get the source line and the name of `node`."""
+
+    def __init__(self) -> None:
+        self.block = Block()
+        self.node: Node | None = None
+        self._found_names: set[str] = set()
+
+    @property
+    def source(self) -> Source:
+        return Source() if self.node is None else source_of(self.node)
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[None]:
+        outside, self.block = (self.block, self.node), block
+        try:
+            yield
+        finally:
+            self.block, self.node = outside
+
+    def append(self, op: Operation) -> Sequence[SSAValue]:
+        op.location = self.source.location
+        for result in op.results:
+            result.name_hint = _result_name(self.node, op)
+        self.block.add_op(op)
+        return op.results
+
+    def call(
+        self, name: str, dtype: DType, shape: Sequence[Index], /, **arguments: Any
+    ) -> SSAValue:
+        op_type = LOWERINGS[f"aten.{name}"].op_type
+        return self.append(op_type(TensorType.of(dtype, shape), **arguments))[0]
+
+    def cast(self, tensor: SSAValue, dtype: DType) -> SSAValue:
+        if type_of(tensor).dtype is dtype:
+            return tensor
+        return self.call("_to_copy", dtype, shape_of(tensor), input=tensor)
+
+    def reshape(self, tensor: SSAValue, shape: Sequence[Index]) -> SSAValue:
+        if shape_of(tensor) == tuple(shape):
+            return tensor
+        return self.call("view", type_of(tensor).dtype, shape, input=tensor, size=shape)
+
+    def permute(self, tensor: SSAValue, order: Sequence[int]) -> SSAValue:
+        shape = [shape_of(tensor)[axis] for axis in order]
+        return self.call("permute", type_of(tensor).dtype, shape, input=tensor, dims=order)
+
+    def new_size_name(self, name: str) -> str:
+        self._found_names.add(found := found_size_name(name, self._found_names))
+        return found
+
+    def find_size(self, number: SSAValue, name: str) -> Expr:
+        """The one number in a tensor, or 0 if that is negative."""
+        op = graph.SizeOp(self.new_size_name(name), self.cast(number, DType.i64))
+        self.append(op)
+        return index.size(op.found.data)
+
+    def count(self, mask: SSAValue, name: str = "count") -> Expr:
+        return self.find_size(
+            self.call("sum", DType.i64, [], input=self.cast(mask, DType.bool)), name
+        )
+
+    def require(self, slack: Index, what: str) -> None:
+        if not at_most(0, slack):
+            self.append(graph.RequireOp(Expr.of(slack), f"The model at {self.source} {what}"))
+
+
+def _result_name(node: Node | None, op: Operation) -> str:
+    """The layer's own name where it has one, so `self.query(x)` gives `%query`."""
+    path, kind = ("", "") if node is None else module_of(node)
+    name = path.rpartition(".")[2]
+    is_plumbing = op.name in ("aten.view", "aten.permute", "aten.expand")
+    if kind.startswith("torch.nn.modules.") and name and not name.isdigit() and not is_plumbing:
+        return identifier(name)
+    return identifier(short_name(op.name.partition(".")[2]))

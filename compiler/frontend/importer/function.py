@@ -1,0 +1,329 @@
+"""Turns the exported graph into the `aten` level, as a rule one op for each node."""
+
+import operator
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, OutputKind, OutputSpec
+from torch.fx import Graph, Node
+from torch.utils import _pytree as pytree
+from xdsl.dialects.builtin import NameLoc, NoneAttr, StringAttr
+from xdsl.ir import Operation, SSAValue
+
+from ....dialects import aliases, aten, graph
+from ....dialects.aten.call import map_leaves
+from ....dialects.index import Expr
+from ....dialects.source import inherit
+from ....dialects.syntax import identifier
+from ....dialects.tensor import DType, shape_of, type_of
+from ....errors import CompileError
+from ....lowering.compilation import Weights
+from ..fx.calls import SYMBOLIC, MissingOperand, Unsupported, name_of, named_arguments, outputs_of
+from ..fx.locations import lend_sources, list_places, source_of, source_of_model
+from ..shapes.branches import Region
+from ..shapes.expressions import as_python
+from ..shapes.inputs import TensorInput
+from ..shapes.served import Served
+from ..shapes.sizes import Sizes
+from .builder import GraphBuilder
+from .complex import Complex, import_complex, touches_complex
+from .control import ControlFlow
+from .counts import find_result_size
+from .interface import Interface
+from .numbers import Numbers
+from .operators import append_operator, used_arguments
+from .stored import STATE_WRITES, StoredTensors
+from .strides import import_strided
+from .variants import Outputs, Variant, choose
+
+# These compute nothing. What they assert is in the types and the ranges of the sizes.
+_ASSERTIONS = {
+    "aten._assert_tensor_metadata",
+    "aten.sym_constrain_range",
+    "aten.sym_constrain_range_for_size",
+}
+_FILLS = {"aten.full": "fill_value", "aten.full_like": "fill_value", "aten.scalar_tensor": "s"}
+_MOST_PLACES_LISTED = 4
+
+
+def import_graph(
+    program: ExportedProgram,
+    inputs: Sequence[TensorInput],
+    sizes: Sizes,
+    served: Served,
+    weights: Weights,
+) -> graph.FuncOp:
+    stored = StoredTensors([program, *(x.captured.program for x in served.variants)], weights)
+    importer = _Importer(program, sizes, stored, GraphBuilder())
+    for input in inputs:
+        importer.add_input(input)
+    importer.add_requirements(served)
+    variants = [importer.variant(region, inputs) for region in served.variants]
+    importer.finish(choose(importer.g, variants, importer.add_body))
+    function = graph.FuncOp(importer.g.block, [])
+    inherit(function, source_of_model(program.graph.nodes).location)
+    return function
+
+
+class _Importer:
+    def __init__(
+        self, program: ExportedProgram, sizes: Sizes, stored: StoredTensors, g: GraphBuilder
+    ) -> None:
+        self.program, self.sizes, self.stored, self.g = program, sizes, stored, g
+        self.numbers = Numbers(self.g, program, sizes)
+        self.control = ControlFlow(self.g, self.numbers, self._argument, self._inline)
+        self.values: dict[Node, Any] = {}
+        self.problems: dict[str, dict[str, None]] = {}
+        self._entry, self._arguments = g.block, self.values
+
+    def add_input(self, input: TensorInput) -> None:
+        block = self.g.block
+        try:
+            value = block.insert_arg(self.numbers.type(input.node.meta["val"]), len(block.args))
+            value.name_hint, self.values[input.node] = identifier(input.name), value
+            value.location = NameLoc(StringAttr(input.name), NoneAttr())
+        except Unsupported as what:
+            self._problem(str(what), f"the input {input.name}")
+
+    def add_requirements(self, served: Served) -> None:
+        for slack, message in self.sizes.relations:
+            self.g.block.add_op(graph.RequireOp(slack, message))
+        conditions = [(code, f"The exported graph needs {x}") for code, x in self.sizes.guards()]
+        conditions += [(as_python(condition), x) for condition, x in served.requirements]
+        seen: set[Expr] = set()  # each layer's cache brings the same ones
+        for code, message in conditions:
+            slack = self._slack(code, message)
+            if slack not in seen and not self.sizes.holds_in_range(slack):
+                seen.add(slack)
+                self.g.block.add_op(graph.RequireOp(slack, message))
+
+    def _slack(self, code: str, message: str) -> Expr:
+        try:
+            return self.numbers.slack(code)
+        except Unsupported:
+            raise CompileError(
+                f"{message}, which Stepwell cannot check.\nCompile those axes with static sizes."
+            ) from None
+
+    def variant(self, region: Region, inputs: Sequence[TensorInput]) -> Variant:
+        program, sizes = region.captured.program, self.sizes.with_symbols(region.symbols)
+        other = _Importer(program, sizes, self.stored, self.g)
+        other._arguments, theirs = {}, Interface(region.captured, program).inputs
+
+        def build() -> Outputs:
+            self.refuse_problems()
+            for own, its in zip(inputs, theirs, strict=True):
+                other._arguments[its.node] = value = self.values[own.node]
+                shape = other.numbers.type(its.node.meta["val"]).shape
+                other.values[its.node] = self.g.reshape(value, shape)
+            return other.add_body()
+
+        code = as_python(sympy.And(*region.conditions))
+        nodes = (*self.program.graph.nodes, *program.graph.nodes)
+        self.g.node = next((x for x in reversed(nodes) if source_of(x).line), None)
+        return Variant(self._slack(code, f"The model takes another path if {code}"), build)
+
+    def add_body(self) -> Outputs:
+        lend_sources(self.program.graph.nodes)
+        self.add_calls(self.program.graph)
+        outputs = self._outputs()
+        self.refuse_problems()
+        return outputs
+
+    def add_calls(self, nodes: Graph) -> None:
+        for node in (node for node in nodes.nodes if node.op == "call_function"):
+            self.g.node, name = node, name_of(node)
+            try:
+                if (value := self._call(node, name)) is not None:
+                    self.values[node] = value
+            except Unsupported as what:
+                if not self._follows_from_a_problem(node):
+                    self._problem(
+                        f"{name} with {what}" if str(what) else name, str(source_of(node))
+                    )
+            except MissingOperand:
+                pass
+
+    def _call(self, node: Node, name: str) -> Any:
+        example = node.meta.get("val")
+        if name == "aten._local_scalar_dense":
+            if touches_complex(node):
+                raise Unsupported("complex numbers")
+            return self.numbers.item(example, self._argument(node.args[0]))
+        if name in _ASSERTIONS or _is_number(node):  # a number is read where it is used
+            return None
+        if node.target is operator.getitem:
+            results, position = self._argument(node.args)
+            return results[position]
+        if touches_complex(node):
+            return import_complex(self.g, self.numbers, node, self._argument)
+        match name:
+            case "cond":
+                return self.control.cond(node)
+            case "while_loop":
+                return self.control.while_loop(node)
+            case "scan":
+                return self.control.scan(node)
+            case "map_impl":
+                return self.control.map_items(node)
+            case "prims.copy_strided":  # strides are no part of a value
+                value = self._argument(node.args[0])
+                return self.g.append(aten.CloneOp(type_of(value), input=value))[0]
+            case "aten.as_strided" | "aten.as_strided_scatter":
+                return import_strided(self.g, self.numbers, node, self._argument)
+            case "aten._assert_scalar":
+                return self._assert_sizes(node)
+            case "aten._assert_async" | "aten._linalg_check_errors":
+                return self._assert_data(node)
+        return self._operator(node, name)
+
+    def _operator(self, node: Node, name: str) -> Any:
+        example = node.meta.get("val")
+        arguments = {key: self._argument(value) for key, value in used_arguments(node).items()}
+        find_result_size(self.g, self.numbers, name, arguments, example)
+        several = isinstance(example, tuple | list)
+        types = list(map(self.numbers.type, example if several else [example]))
+        if isinstance(number := arguments.get(_FILLS.get(name, "")), SSAValue):
+            return self.g.call("_to_copy", types[0].dtype, types[0].shape, input=number)
+        results = append_operator(self.g, node, arguments, types) if types else []
+        return results if several else results[0]
+
+    def _assert_sizes(self, node: Node) -> None:
+        condition = node.args[0].meta["val"] if isinstance(node.args[0], Node) else node.args[0]
+        # A symbol that stands for nothing is a stride, an offset, or part of a reported problem.
+        if isinstance(condition, torch.SymBool) and not self.numbers.unknown(condition):
+            text = re.sub(r"\b[su]\d+\b", self._size_named, as_python(condition))
+            self.g.require(self.numbers.slack(as_python(condition)), f"needs {text}")
+
+    def _size_named(self, symbol: re.Match[str]) -> str:
+        size = self.numbers.slack(symbol[0])
+        return f"({size})" if len(size.terms) > 1 else str(size)
+
+    def _assert_data(self, node: Node) -> None:
+        arguments, tensor = named_arguments(node), self._argument(node.args[0])
+        if "api_name" in arguments:  # the tensor is LAPACK's status, which is 0 if all is well
+            what = f"{arguments['api_name']} got a matrix that is singular or not positive definite"
+        else:
+            what = arguments.get("assert_msg", "an assertion does not hold")
+            tensor = self.g.call("logical_not", DType.bool, shape_of(tensor), input=tensor)
+        self.g.require(-self.g.count(tensor, "failures"), f"failed: {what}".rstrip("."))
+
+    def _inline(self, attribute: Any, arguments: Sequence[Any]) -> Sequence[SSAValue]:
+        nodes, outer = (
+            attribute.graph.owning_module.get_submodule(attribute.target).graph,
+            self.g.node,
+        )
+        self.values.update(zip(nodes.find_nodes(op="placeholder"), arguments, strict=True))
+        lend_sources(nodes.nodes, outer)
+        self.add_calls(nodes)
+        self.g.node, (results,) = outer, nodes.output_node().args
+        return list(map(self._result, pytree.tree_leaves(results)))
+
+    def _outputs(self) -> Outputs:
+        results: list[SSAValue] = []
+        writes: list[graph.WriteOp] = []
+        specs = self.program.graph_signature.output_specs
+        for spec, value in zip(specs, outputs_of(self.program.graph), strict=True):
+            self.g.node = value if isinstance(value, Node) else None
+            try:
+                if spec.kind is not OutputKind.USER_OUTPUT:
+                    writes.append(self._write(spec, value))
+                elif not isinstance(spec.arg, ConstantArgument):
+                    results.append(self._result(value))
+            except Unsupported as what:
+                if not self._follows_from_a_problem(value):
+                    self._problem(str(what), str(self.g.source) if self.g.node else "the result")
+            except MissingOperand:
+                pass
+        return Outputs(results, writes)
+
+    def finish(self, outputs: Outputs) -> None:
+        last = [*outputs.writes, graph.ReturnOp(outputs.results)]
+        self._keep_old_values(last)
+        self.g.block.add_ops(last)
+
+    def _result(self, node: Any) -> SSAValue:
+        if not isinstance(node, Node) or _is_number(node):
+            return self.numbers.tensor(node.meta["val"] if isinstance(node, Node) else node)
+        self.numbers.type(node.meta["val"])  # which refuses a complex one
+        return self._value(node)
+
+    def _write(self, spec: OutputSpec, value: Node) -> graph.WriteOp:
+        """Export lists the last value of each tensor that the model writes among the results."""
+        if spec.kind is OutputKind.USER_INPUT_MUTATION:
+            inputs = self.program.graph.find_nodes(op="placeholder")
+            target = next(node for node in inputs if node.name == spec.target)
+        elif spec.kind in STATE_WRITES and spec.target:
+            target = self.stored.node(spec.target, self.program.graph)
+        else:
+            raise Unsupported("a side effect that is no write to a tensor")
+        new, old = self._result(value), self._value(target)
+        write = graph.WriteOp(new, self._arguments.get(target, old))
+        source = source_of(value)  # an input that is only stored has no line
+        write.location = (source if source.line else source_of_model(value.graph.nodes)).location
+        if new.type != old.type:
+            raise Unsupported(f"a write that changes the shape or the dtype of {spec.target}")
+        return write
+
+    def _keep_old_values(self, last: Sequence[Operation]) -> None:
+        """Export's writes and results all happen at once. Ours are in order, and need clones."""
+        for op in last:
+            for position, value in enumerate(op.operands):
+                is_target = isinstance(op, graph.WriteOp) and position == 1
+                if not is_target and (writes := aliases.overwrites(value)):
+                    clone = aten.CloneOp(type_of(value), input=value)
+                    clone.location, clone.result.name_hint = writes[0].location, "old"
+                    self.g.block.add_op(clone)
+                    op.operands[position] = clone.result
+
+    def refuse_problems(self) -> None:
+        if not self.problems:
+            return
+        lines = ["The model uses what Stepwell does not support:"]
+        for what, places in self.problems.items():
+            lines.append(f"  {what}, at {list_places(list(places), _MOST_PLACES_LISTED)}")
+        lines.append(
+            "Write those parts with the operators and dtypes in docs/operators.md, or compile the "
+            "model without them. CONTRIBUTING.md shows how to add an operator."
+        )
+        raise CompileError("\n".join(lines))
+
+    def _problem(self, what: str, place: str) -> None:
+        self.problems.setdefault(what, {})[place] = None
+
+    def _follows_from_a_problem(self, node: Any) -> bool:
+        """Whether the node uses a size that an unsupported operator would have found."""
+        examples = [n.meta.get("val") for n in getattr(node, "all_input_nodes", ())]
+        examples += [node.meta.get("val")] if _is_number(node) else []
+        numbers = (n for x in pytree.tree_leaves(examples) for n in getattr(x, "shape", [x]))
+        return bool(self.problems) and any(map(self.numbers.unknown, numbers))
+
+    def _argument(self, value: Any) -> Any:
+        return map_leaves(value, lambda leaf: self._value(leaf) if isinstance(leaf, Node) else leaf)
+
+    def _value(self, node: Node) -> Any:
+        if _is_number(node):
+            return self.numbers.operand(node.meta["val"])
+        if node not in self.values:
+            if node not in self.stored.tensors:
+                raise MissingOperand
+            self.values[node] = self._stored(node)
+        return self.values[node]
+
+    def _stored(self, node: Node) -> SSAValue | Complex:
+        tensor = self.stored.tensors[node]
+        parts = ("real", "imag") if tensor.is_complex() else ("",)
+        self.numbers.type(tensor.real if tensor.is_complex() else tensor)
+        ops = [self.stored.op(node, part) for part in parts]
+        for op in (op for op in ops if op.parent is None):
+            op.location = self.g.source.location  # that of its first user
+            self._entry.add_op(op)
+        return Complex(*(op.result for op in ops)) if tensor.is_complex() else ops[0].result
+
+
+def _is_number(node: Any) -> bool:
+    return isinstance(node, Node) and isinstance(node.meta.get("val"), SYMBOLIC | int | float)
