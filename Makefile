@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo classify test lint sweep fuzz soak conformance zoo bench bench-rewrites bench-dynamic bench-generation bench-precision bench-memory bench-scaling bench-size bench-report bench-startup bench-ways-in
+.PHONY: demo classify test lint sweep fuzz soak conformance zoo bench bench-rewrites bench-dynamic bench-generation bench-precision bench-memory bench-scaling bench-compile bench-size bench-report bench-startup bench-ways-in
 
 demo: .venv/demo
 	$(BIN)/python examples/semantic_search.py
@@ -60,6 +60,9 @@ bench-ways-in: .venv/demo
 
 bench-scaling: .venv/demo
 	$(BIN)/python benchmarks/scaling.py $(ARGS)
+
+bench-compile: .venv/bench
+	$(BIN)/python benchmarks/compile_time.py $(ARGS)
 
 bench-size: .venv/demo
 	$(BIN)/python benchmarks/graph_size.py $(ARGS)

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import eval_is_non_overlapping_and_de
 
 import stepwell
 from stepwell.compiler.assembly import needs_of
-from stepwell.compiler.frontend.expressions import parse, read_expression
+from stepwell.compiler.frontend.shapes.expressions import parse, read_expression
 from stepwell.dialects.index import Var, size
 from stepwell.lowering.target import NAMED_TARGETS
 
