@@ -78,7 +78,7 @@ class Lookup:
         if self._identity is None:
             if (captured := self._confirm(header["evidence"], exports)) is None:
                 return None
-            signature = Interface(captured, captured.given_program).with_own_classes(signature)
+            signature = Interface(captured).with_own_classes(signature)
         # Once it is copied, nothing that happens to the entry can reach the function.
         program = replace(program, signature=signature, weights=copy_of(program.weights))
         stages, remarks = transcript.unpacked(sections["transcript"], self._targets[0])
@@ -127,7 +127,7 @@ class Lookup:
             if _print_of(other) != digest:
                 return None
         # Two models can have one graph, if export has dropped a part of one of them.
-        require_agreement(chosen, chosen.given_program)
+        require_agreement(chosen)
         return chosen
 
 

@@ -67,19 +67,19 @@ def import_best(exports: Exports, compilation: Compilation) -> Imported:
 
 def compare_with_the_model(imported: Imported) -> list[Remark]:
     first, served = imported.captured, imported.served
-    remarks = require_agreement(first, first.program, served.smallest)
+    remarks = require_agreement(first, served.smallest)
     for variant in (region.captured for region in served.variants):
-        remarks += require_agreement(variant, variant.program)
+        remarks += require_agreement(variant)
     return remarks
 
 
 def _import(captured: Captured, weights: Weights) -> Imported:
-    interface = Interface(captured, captured.program)
+    interface = Interface(captured)
     sizes = Sizes(captured, interface.inputs)
     served = served_sizes(captured, interface.inputs, sizes)
-    function = import_graph(captured.program, interface.inputs, sizes, served, weights)
+    function = import_graph(captured, interface.inputs, sizes, served, weights)
     function.sizes = SizesAttr(tuple(sizes.ranges.values()))
-    variants = [region.captured.given_program for region in served.variants]
+    variants = [region.captured.program for region in served.variants]
     signature, given = interface.signature(function, sizes, variants), captured.given
     fits = given is None or _takes(
         signature, function, [given.leaves[x.leaf].shape for x in interface.inputs]

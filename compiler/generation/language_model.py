@@ -9,8 +9,8 @@ import numpy as np
 from ...errors import CompileError, InputError
 from ..compiled import CompiledFunction
 from ..driver import check_options, compile_known
+from ..frontend.capture.whole_slices import whole_slices_allowed
 from ..frontend.huggingface.pretrained import causal_model, context_length, tokenizer_of
-from ..frontend.huggingface.whole_slices import whole_slices_allowed
 from .agreement import checked_rules
 from .decoder import CacheRules, Decoder
 from .sampling import Sampling

@@ -38,7 +38,7 @@ def is_reused(model, *args, **options):
 def test_a_hit_only_exports_and_tells_the_same_story(tmp_path):
     model, x = net()
     cold = stepwell.compile(model, x, dynamic_shapes=BATCH)
-    with patch.object(capture, "_decompose", side_effect=AssertionError):
+    with patch.object(capture, "decompose", side_effect=AssertionError):
         warm = stepwell.compile(model, torch.randn_like(x), dynamic_shapes=BATCH, threads=1)
     assert "taken from the cache" in repr(warm)
     assert "taken from the cache" not in repr(cold)

@@ -341,12 +341,20 @@ def test_a_copy_into_a_buffer_broadcasts_and_converts(source):
     check_effects(model, source)
 
 
-def test_a_write_through_unfold_keeps_what_is_in_no_window():
-    """PyTorch's export zeroes those elements, so the write is refused if there may be any."""
-    check_effects(lambda x: x.unfold(1, 3, 3)[1:].neg_().sum(), torch.randn(2, 6))
-    for size, step in [(4, 4), (1, 2), (2, 3)]:
-        with pytest.raises(stepwell.CompileError, match="writes through `unfold`"):
-            stepwell.compile(lambda x: x.unfold(1, size, step).neg_(), torch.randn(2, 6))
+@pytest.mark.parametrize(("size", "step"), [(3, 3), (4, 4), (1, 2), (2, 3)])
+def test_a_write_through_unfold_keeps_what_is_in_no_window(size, step):
+    check_effects(lambda x: x.unfold(1, size, step)[1:].neg_().sum(), torch.randn(2, 6))
+
+
+@pytest.mark.parametrize(
+    ("name", "view"),
+    [("unfold", lambda x: x.unfold(1, 3, 1)), ("expand", lambda x: x[0].expand(2, 6))],
+)
+def test_a_write_to_one_element_from_two_places_is_refused(name, view):
+    with pytest.raises(stepwell.CompileError, match=f"through `{name}`.*, at test_writes"):
+        stepwell.compile(
+            lambda x: view(x).masked_fill_(view(x).cumsum(0) > 0, 1), torch.randn(2, 6)
+        )
 
 
 @pytest.mark.parametrize(
@@ -357,10 +365,9 @@ def test_a_write_through_unfold_keeps_what_is_in_no_window():
         lambda x: torch.broadcast_tensors(x, x[None] + 1)[0],
     ],
 )
-def test_a_write_through_expand_is_refused(expanded):
-    """PyTorch's export would give NaN for 1 here."""
-    with pytest.raises(stepwell.CompileError, match="writes through `expand`, at test_writes"):
-        stepwell.compile(lambda x: expanded(x)[0].fill_(1), torch.full((2, 3), torch.inf))
+def test_a_write_through_expand_is_exact(expanded):
+    """As `old + (new - old)`, it would give NaN for 1 here."""
+    check_effects(lambda x: expanded(x)[0].fill_(1) * 2, torch.full((2, 3), torch.inf))
 
 
 def test_a_write_through_an_expand_to_the_same_shape_is_exact():

@@ -12,7 +12,7 @@ from support import HALVES, INF, assert_stages_parse_back, check, parse
 from torch import nn
 
 from stepwell.compiler.frontend.comparison.in_pytorch import check_shapes
-from stepwell.compiler.frontend.decompositions import decompositions
+from stepwell.compiler.frontend.decompositions.table import decompositions
 from stepwell.compiler.wellformed import check_module
 from stepwell.dialects.graph import FuncOp
 from stepwell.lowering.operators import LOWERINGS

@@ -9,11 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch.export import Dim
-from torch.export.dynamic_shapes import _DerivedDim, _tree_map_with_path
-from torch.utils import _pytree as pytree
 
 from ....errors import CompileError
 from ....runtime.arrays import is_laid_out_plainly
+from ..torch_compat import DerivedDim, map_dynamic_shapes, pytree
 
 # For one tensor: axis -> a string, a Dim or one of Dim's hints.
 AxisRequests: TypeAlias = dict[int, Any]
@@ -60,6 +59,15 @@ class Examples:
         shapes = pytree.tree_map_only(Dim, lambda _: Dim.DYNAMIC, self.dynamic_shapes)
         return replace(self, dynamic_shapes=shapes)
 
+    def tie_named_axes(self, traced: Sequence[Any]) -> None:
+        """Gives the axes of one name one symbol, so that layers with their own inputs are equal."""
+        first: dict[tuple[str, int], Any] = {}
+        for example, leaf, axes in zip(self.leaves, traced, self.requests, strict=True):
+            for axis, name in (x for x in axes.items() if isinstance(x[1], str)):
+                size = first.setdefault((name, example.shape[axis]), own := leaf.shape[axis])
+                if size is not own:
+                    torch._check(own == size)
+
     def _axes(self) -> Iterator[tuple[torch.Tensor, int, Any]]:
         for leaf, axes in zip(self.leaves, self.requests, strict=True):
             yield from ((leaf, axis, dim) for axis, dim in axes.items() if _is_dynamic(dim))
@@ -67,7 +75,7 @@ class Examples:
     def _grown(self, roots: set[object], steps: int) -> "Examples":
         shapes = {id(leaf): list(leaf.shape) for leaf, _, _ in self._axes()}
         for leaf, axis, dim in (x for x in self._axes() if _root(*x) in roots):
-            scale = dim.fn(1) - dim.fn(0) if isinstance(dim, _DerivedDim) else 1
+            scale = dim.fn(1) - dim.fn(0) if isinstance(dim, DerivedDim) else 1
             (least, most), old = asked_range(dim), leaf.shape[axis]
             new = np.clip(old + steps * scale, min(least, old), max(most, old))
             shapes[id(leaf)][axis] = int(new)
@@ -185,7 +193,7 @@ def _read_requests(
         dict(named) if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
     )
     try:
-        return _tree_map_with_path(convert, inputs, dynamic_shapes, tree_name="inputs")
+        return map_dynamic_shapes(convert, inputs, dynamic_shapes)
     except Exception as error:
         reason = str(error).splitlines()[0]
         raise CompileError(

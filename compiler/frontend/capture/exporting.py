@@ -3,20 +3,25 @@
 Export fixes each size that is 1 in the example, those that it derives included.
 """
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+import sympy
 import torch
-from torch._dynamo.exc import UserError, UserErrorType
 from torch.export import ExportedProgram
 
-from ..decompositions import custom_operators, layers_as_loops, masks_broadcast
-from ..fx.locations import full_stack_traces
+from ..decompositions import custom_operators
+from ..decompositions.counting import masks_broadcast
+from ..decompositions.recurrent import layers_as_loops
+from ..fx.layouts import formula_of
+from ..fx.locations import blame, full_stack_traces
 from ..shapes.decisions import Decisions
+from ..shapes.expressions import as_python
 from ..state.carrying import CarriedState, State, TraceAgain
-from ..state.isolation import Original, other_threads_untraced
+from ..state.isolation import Original
+from ..torch_compat import is_constraint_violation, other_threads_untraced
+from .equal_calls import equal_calls_traced_once
 from .examples import Examples
 from .functions import spell_out_keywords
 from .limits import TooLarge
@@ -48,26 +53,34 @@ def exports(original: Original, given: Examples) -> Iterator[Trace]:
             errors.append(error)
             continue
         larger = None
-        if shrunk := _axes_that_shrink_to_one(trace.program):
+        if shrunk := _axes_that_shrink_to_one(trace):
             with suppress(Exception):
                 larger = export(original, examples.longer(_ROOM_TO_SHRINK, shrunk), trace.state)
-        if larger is not None and not _axes_that_shrink_to_one(larger.program):
+        if larger is not None and not _axes_that_shrink_to_one(larger):
             yield larger
         yield trace
     if len(errors) == len(attempts):
-        if _has_fixed_a_size(errors[0]):  # `x[1:]` does so if the example has a length of 2
+        if is_constraint_violation(errors[0]):  # `x[1:]` does so if the example has a length of 2
             with suppress(Exception):
                 yield export(original, given.longer(_ROOM_TO_SHRINK), State())
         raise errors[0]
 
 
-def _has_fixed_a_size(error: Exception) -> bool:
-    return isinstance(error, UserError) and error.error_type is UserErrorType.CONSTRAINT_VIOLATION
-
-
-def _axes_that_shrink_to_one(program: ExportedProgram) -> set[int]:
-    ones = (code for code in program._guards_code if re.search(r"^[^%]*//[^%]* == [01]$", code))
-    return {int(axis) for code in ones for axis in re.findall(r"size\(\)\[(\d+)\]", code)}
+def _axes_that_shrink_to_one(trace: Trace) -> set[int]:
+    """Their positions, if the example is so small that a division of its size gives 0 or 1."""
+    guards = (x.condition for x in trace.decisions.listed(trace.program) if x.is_guard)
+    ones = (x for x in guards if isinstance(x, sympy.Eq) and x.rhs in (0, 1))
+    symbols = {
+        s
+        for x in ones
+        if "//" in (text := as_python(x)) and "%" not in text
+        for s in x.free_symbols
+    }
+    inputs = (x.meta["val"] for x in trace.program.graph.find_nodes(op="placeholder"))
+    axes = (
+        axis for x in inputs if torch.is_tensor(x) for axis in enumerate(map(formula_of, x.shape))
+    )
+    return {position for position, extent in axes if extent in symbols}
 
 
 def export(original: Original, examples: Examples, state: State) -> Trace:
@@ -77,10 +90,10 @@ def export(original: Original, examples: Examples, state: State) -> Trace:
             return _export_a_copy(original, examples, state)
         except TraceAgain as again:
             state = again.state
-        except UserError as error:
+        except Exception as error:
             left_open = examples.with_ranges_left_open()
             is_same = repr(left_open.dynamic_shapes) == repr(examples.dynamic_shapes)
-            if not _has_fixed_a_size(error) or is_same:
+            if not is_constraint_violation(error) or is_same:
                 raise
             try:
                 return export(original, left_open, state)
@@ -96,13 +109,21 @@ def _export_a_copy(original: Original, examples: Examples, state: State) -> Trac
         full_stack_traces(),
         layers_as_loops(module := copy.module),
         masks_broadcast(),
-        decisions.recorded(is_in_the_model=True),
+        equal_calls_traced_once(),
+        decisions.recorded(),
     ):
-        carried = CarriedState(module, copy.outside, original.borrower, state)
+        carried = CarriedState(
+            module, copy.outside, original.borrower, state, examples.tie_named_axes
+        )
         if examples.dynamic_shapes is not None:
             spell_out_keywords(module, examples.arguments[1])
-        program = torch.export.export(
-            module, *examples.arguments, dynamic_shapes=examples.dynamic_shapes
-        )
+        try:
+            program = torch.export.export(
+                module, *examples.arguments, dynamic_shapes=examples.dynamic_shapes
+            )
+        except Exception as error:
+            if is_constraint_violation(error):
+                blame(error, decisions.line_that_fixed_a_size())
+            raise
         copy.reached.extend(custom_operators(program).values())
     return Trace(program, examples, carried.state, decisions)

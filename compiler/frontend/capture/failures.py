@@ -1,24 +1,15 @@
 """Says in a few lines why torch.export failed, and what usually helps."""
 
-import logging
 import re
+import textwrap
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
-
-from torch.export import _trace
+from contextlib import contextmanager
 
 from ....errors import CompileError
 from ..fx.locations import user_line_of
-from ..state.carrying import SHARES_MEMORY
+from ..torch_compat import failing_quietly
 
 _MOST_LINES, _LONGEST_LINE = 2, 200
-_LOGGERS_OF_FAILURES = (
-    "torch._export.non_strict_utils",
-    "torch._subclasses.fake_tensor",
-    "torch.fx.experimental.symbolic_shapes",
-    "torch.fx.experimental.recording",
-)
 # The first whose pattern is in the error's type or text is the one given.
 _REMEDIES = {
     r"guard on data-dependent|DataDependentOutput": (
@@ -48,15 +39,13 @@ _REMEDIES = {
 @contextmanager
 def explained(what: str, remedy: str | None = None) -> Iterator[None]:
     try:
-        with _without_dumps():
+        with failing_quietly():
             yield
     except CompileError:
         raise
     except Exception as error:
-        if "expected compiled_fn to be GraphModule" in str(error):  # all that PyTorch says of this
-            raise CompileError(SHARES_MEMORY) from error
         kind, where = type(error).__name__, user_line_of(error)
-        lines = [line.strip()[:_LONGEST_LINE] for line in str(error).splitlines() if line.strip()]
+        lines = [shortened(line) for line in str(error).splitlines() if line.strip()]
         cause = "".join(f"  {line}\n" for line in lines[:_MOST_LINES])
         usual = next(text for sign, text in _REMEDIES.items() if re.search(sign, kind + cause))
         raise CompileError(
@@ -65,19 +54,8 @@ def explained(what: str, remedy: str | None = None) -> Iterator[None]:
         ) from error
 
 
-@contextmanager
-def _without_dumps() -> Iterator[None]:
-    """When it fails, PyTorch prints the graph so far and logs tracebacks. The error holds both."""
-
-    def drop(record: logging.LogRecord) -> bool:
-        return record.levelno < logging.WARNING
-
-    with ExitStack() as undo:
-        for logger in map(logging.getLogger, _LOGGERS_OF_FAILURES):
-            logger.addFilter(drop)
-            undo.callback(logger.removeFilter, drop)
-        names: Any = vars(_trace)
-        if "print" not in names:
-            names["print"] = lambda *_, **__: None
-            undo.callback(names.pop, "print")
-        yield
+def shortened(line: str) -> str:
+    """Cut between two words, if it is long."""
+    return textwrap.shorten(
+        line, _LONGEST_LINE, placeholder=" ...", break_on_hyphens=False, break_long_words=False
+    )

@@ -8,15 +8,15 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
-from torch.utils import _pytree as pytree
 
 from ....runtime.quotas import usable_cores
 from ..fx.calls import SYMBOLIC
+from ..fx.core import number
 from ..fx.numbering import digest_of
+from ..torch_compat import HigherOrderOperator, OpOverload, pytree, saved_guards
 from .captured import Captured
 
 # What these mean is fixed by the versions of PyTorch and Stepwell.
@@ -35,21 +35,23 @@ class _Opaque(Exception):
 def fingerprint(captured: Captured) -> str | None:
     """Before it is decomposed if possible. The body of a custom operator shows only afterwards."""
     with suppress(_Opaque):
-        return _fingerprint(captured, captured.given_program)
+        return _fingerprint(captured, captured.program.graph, [])
     with suppress(_Opaque):
-        return _fingerprint(captured, captured.program)
+        constants = [x.tensor for node, x in captured.core.stored.items() if node.op == "get_attr"]
+        return _fingerprint(captured, captured.core.graph, constants)
     return None
 
 
-def _fingerprint(captured: Captured, program: ExportedProgram) -> str:
-    call = program.module_call_graph[0].signature
+def _fingerprint(captured: Captured, graph: Graph, constants: list[torch.Tensor]) -> str:
+    call = (program := captured.program).module_call_graph[0].signature
     assert call is not None
     facts = [
-        list(_nodes(program.graph_module)),
+        list(_nodes(graph)),
         _weights(program),
+        digests_of(constants),
         str(program.graph_signature),
         (call.in_spec, call.out_spec, call.forward_arg_names),
-        (program.range_constraints, program._guards_code),
+        (program.range_constraints, saved_guards(program)),
         sorted(str(x) for x in captured.decisions if x.is_branch),
         captured.state.harmless and sorted(captured.state.harmless),
         (_shapes(captured.examples), captured.given and _shapes(captured.given.leaves)),
@@ -60,23 +62,25 @@ def _fingerprint(captured: Captured, program: ExportedProgram) -> str:
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
-def _nodes(module: GraphModule) -> Iterator[object]:
-    for node in module.graph.nodes:
-        yield node.op, node.name, _target(module, node)
+def _nodes(graph: Graph) -> Iterator[object]:
+    for node in graph.nodes:
+        yield node.op, node.name, _target(node)
         yield map_aggregate((node.args, node.kwargs, node.meta.get("val")), _value)
         # Generated code is numbered as the process makes it.
         trace = re.sub(r"<eval_with_key>\.\d+", "", node.meta.get("stack_trace") or "")
         yield trace, list((node.meta.get("nn_module_stack") or {}).values())
 
 
-def _target(module: GraphModule, node: Node) -> object:
+def _target(node: Node) -> object:
     target: Any = node.target
     if node.op == "get_attr":
+        if node.graph.owning_module is None:  # it is decomposed, and its example says all
+            return target
         with suppress(AttributeError):
-            if isinstance(inner := module.get_submodule(target), GraphModule):
-                return list(_nodes(inner))
-    elif node.op in ("placeholder", "output"):
-        return target
+            if isinstance(inner := node.graph.owning_module.get_submodule(target), GraphModule):
+                return list(_nodes(inner.graph))
+    elif node.op in ("placeholder", "output") or target is number:
+        return node.name
     elif isinstance(target, HigherOrderOperator):
         return target.name()
     elif isinstance(target, OpOverload):
@@ -89,6 +93,8 @@ def _target(module: GraphModule, node: Node) -> object:
 def _value(value: Any) -> Any:
     if isinstance(value, Node):
         return ["%", value.name]
+    if isinstance(value, Graph):
+        return list(_nodes(value))
     if isinstance(value, SYMBOLIC):
         return [type(value).__name__, str(value.node.expr)]
     if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:

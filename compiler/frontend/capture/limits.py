@@ -1,16 +1,13 @@
 """The largest graphs and ranks that are compiled. docs/serving.md lists all limits."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from types import BuiltinFunctionType
-from typing import Any
-from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 from torch.fx import Graph, Node
 
 from ....errors import CompileError
+from ..torch_compat import nodes_observed
 
 MOST_NODES, MOST_AXES = 30_000, 32
 # With dynamic sizes, export traces the arithmetic behind each stride, and drops it at the end.
@@ -31,21 +28,15 @@ def check_size(graph: Graph, uncounted: int = 0) -> None:
         )
 
 
-@contextmanager
-def tracing_no_further() -> Iterator[None]:
+def tracing_no_further() -> AbstractContextManager[None]:
     """Export takes milliseconds for a node, and a model may loop for ever."""
-    create_node, tracer = Graph.create_node, threading.current_thread()
     arithmetic = WeakKeyDictionary[Graph, int]()
 
-    def counted(graph: Graph, *args: Any, **kwargs: Any) -> Node:
-        node = create_node(graph, *args, **kwargs)
-        if threading.current_thread() is tracer:
-            arithmetic[graph] = arithmetic.get(graph, 0) + _is_on_sizes(node)
-            check_size(graph, min(arithmetic[graph], _ARITHMETIC_PER_NODE * MOST_NODES))
-        return node
+    def observe(node: Node) -> None:
+        count = arithmetic[node.graph] = arithmetic.get(node.graph, 0) + _is_on_sizes(node)
+        check_size(node.graph, min(count, _ARITHMETIC_PER_NODE * MOST_NODES))
 
-    with patch.object(Graph, "create_node", counted):
-        yield
+    return nodes_observed(observe)
 
 
 def _is_on_sizes(node: Node) -> bool:

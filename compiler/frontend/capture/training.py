@@ -8,6 +8,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from ....errors import CompileError
 from ..fx.calls import graph_modules, named_arguments
 from ..fx.locations import list_places, source_of
+from ..torch_compat import OpOverload
 
 _MOST_LISTED = 5
 
@@ -29,7 +30,7 @@ def refuse_training_ops(program: ExportedProgram) -> None:
     """Functional calls, and programs that come already exported, show it only in the graph."""
     found: list[str] = []
     for node in (node for module in graph_modules(program) for node in module.graph.nodes):
-        if not isinstance(node.target, torch._ops.OpOverload):
+        if not isinstance(node.target, OpOverload):
             continue
         name, arguments = str(node.target.overloadpacket), named_arguments(node)
         drops = "dropout" in name and arguments.get("train") is not False and arguments.get("p")

@@ -6,14 +6,12 @@ Both run in PyTorch, several times in a row, since a call shows what the last ha
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
-from torch.fx import Interpreter, Node
-from torch.utils import _pytree as pytree
+from torch.fx import Node
 
 from ....errors import CompileError
 from ....lowering.compilation import Remark
@@ -21,12 +19,14 @@ from ....runtime.arrays import as_plain_tensor
 from ....runtime.quotas import usable_bytes
 from ..capture.captured import Captured
 from ..capture.examples import own_copy, resized
-from ..decompositions import autocast_restored
-from ..fx.calls import name_of
+from ..capture.faithful import autocast_restored
+from ..fx.core import CoreGraph
 from ..fx.locations import user_line_of
-from ..fx.storage import memory_of, owner_of, written_state
+from ..fx.storage import memory_of
 from ..shapes.history import require_no_history
+from ..torch_compat import pytree, without_subclass_functions
 from .eager import running_eagerly
+from .interpreter import run_graph
 
 # Of an output's largest value. The coarsest float type in the graph decides.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -39,7 +39,7 @@ _DTYPE_WORDS = "dtype", "scalar type", "input type", "same type"
 
 
 def require_agreement(
-    captured: Captured, program: ExportedProgram, smallest: Mapping[int, list[int]] | None = None
+    captured: Captured, smallest: Mapping[int, list[int]] | None = None
 ) -> list[Remark]:
     """There is a remark if PyTorch cannot run the model on the example, and nothing is compared.
 
@@ -47,8 +47,9 @@ def require_agreement(
     """
     if captured.original is None or captured.examples is None:
         return []
+    core = captured.core
     inputs = (x.nbytes for x in captured.examples if isinstance(x, torch.Tensor))
-    largest = max([*inputs, *map(_bytes_of, program.graph.nodes)])
+    largest = max([*inputs, *map(_bytes_of, core.graph.nodes)])
     if _TENSORS_AT_ONCE * largest > usable_bytes():
         return [_remark(f"since PyTorch has no room for tensors of {largest:,} bytes", None)]
     stirred = list(map(_stirred, captured.examples))
@@ -63,7 +64,7 @@ def require_agreement(
     try:
         with running_eagerly(captured) as model:
             for leaves in calls:
-                args, kwargs = _arguments(program, inputs := list(map(own_copy, leaves)))
+                args, kwargs = _arguments(captured.program, inputs := list(map(own_copy, leaves)))
                 with autocast_restored():
                     results = pytree.tree_leaves(model(*args, **kwargs))
                 expected.append(_snapshot(results) + _as_left(inputs, leaves))
@@ -76,19 +77,19 @@ def require_agreement(
 
     ours: list[list[Any]] = []
     try:
-        for outcome in _outcomes(program, calls, None):
+        for outcome in _outcomes(core, calls, None):
             ours.append(outcome)
     except Exception as error:
         if len(ours) < needed:  # at small sizes, its assertions may refuse the data
             raise _disagreement(f"on the example it fails, unlike the model ({error})") from error
-    tolerance = max(map(_tolerance_of, program.graph.nodes))
+    tolerance = max(map(_tolerance_of, core.graph.nodes))
     for n, (found, wanted) in enumerate(zip(ours, expected, strict=False)):
         where = f"in call {n + 1} on the example" if n < needed else "at the smallest sizes"
         if len(found) != len(wanted):
             raise _disagreement(f"{where} it returns another number of results")
         errors = list(map(_error, found, wanted))
         if max(errors, default=0) > tolerance:
-            limits = _rounding_errors(program, calls[: n + 1], found)
+            limits = _rounding_errors(core, calls[: n + 1], found)
             pairs = zip(errors, limits, strict=True)
             if wrong := [x for x, limit in pairs if x > max(tolerance, _MARGIN * limit)]:
                 amount = f" by {max(wrong):.2g} of its largest value" * (max(wrong) < math.inf)
@@ -159,72 +160,31 @@ def _as_left(inputs: Sequence[Any], examples: Sequence[Any]) -> list[torch.Tenso
 
 
 def _outcomes(
-    program: ExportedProgram, calls: Sequence[Sequence[Any]], noise: torch.Generator | None
+    core: CoreGraph, calls: Sequence[Sequence[Any]], noise: torch.Generator | None
 ) -> Iterator[list[Any]]:
     """The results of each call, and then its inputs as it leaves them."""
-    specs, nodes = program.graph_signature, program.graph.find_nodes(op="placeholder")
-    outputs = [x for x in specs.output_specs if x.kind is not OutputKind.TOKEN]
-    state: dict[Any, Any] = pytree.tree_map(
-        as_plain_tensor, {**program.state_dict, **program.constants}
-    )
-    state |= {name: state[name].clone() for name in written_state(program)}
+    state = {node: as_plain_tensor(x.tensor) for node, x in core.stored.items()}
+    state |= {node: state[node].clone() for node in core.writes if node in state}
 
     def call(leaves: Sequence[Any]) -> list[Any]:
-        given = iter(inputs := [as_plain_tensor(own_copy(leaf)) for leaf in leaves])
-        operands = [state[x.target] if x.target else next(given) for x in specs.input_specs]
-        named = {node.name: operand for node, operand in zip(nodes, operands, strict=True)}
-        # A decomposed graph has the casts already.
-        with (
-            nullcontext() if program.dialect == "TRAINING" else torch.autocast("cpu", enabled=False)
-        ):
-            values = _Run(program.graph_module, noise).run(*operands, enable_io_processing=False)
-        pairs = list(zip(outputs, _snapshot(values), strict=True))
-        for spec, value in pairs:
-            if spec.kind is OutputKind.USER_INPUT_MUTATION:
-                named[spec.target].copy_(value)
-            elif spec.kind is not OutputKind.USER_OUTPUT:
-                state[spec.target] = value
-        results = [x for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT]
-        return _snapshot(results) + _as_left(inputs, leaves)
+        inputs = [as_plain_tensor(own_copy(leaf)) for leaf in leaves]
+        operands = state | dict(zip(core.inputs, inputs, strict=True))
+        values = _snapshot(run_graph(core.graph, operands, noise))
+        for node, value in zip(core.writes, values, strict=False):
+            operands[node].copy_(value)
+        return values[len(core.writes) :] + _as_left(inputs, leaves)
 
     return map(call, calls)
 
 
-class _Run(Interpreter):
-    """With `noise`, each operator rounds differently, and an `empty` tensor holds other numbers."""
-
-    def __init__(self, module: torch.fx.GraphModule, noise: torch.Generator | None) -> None:
-        super().__init__(module)
-        self.extra_traceback, self._noise = False, noise
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        """A real tensor can have other strides than export gave it, which a view may not fit."""
-        is_view = target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
-        return super().call_function(torch.reshape if is_view else target, args, kwargs)
-
-    def run_node(self, n: Node) -> Any:
-        result = super().run_node(n)
-        if self._noise is None or not isinstance(result, torch.Tensor) or n.op != "call_function":
-            return result
-        if "empty" in name_of(n):
-            fillers = 0, math.nan if result.is_floating_point() else 1  # one differs without end
-            return result.fill_(fillers[self._noise.initial_seed() % 2])
-        if result.is_floating_point() and owner_of(n) is n and 0 not in result.stride():
-            change = torch.randn(result.shape, generator=self._noise) * (result != result.round())
-            # The operands that a sum cancels are larger than its result.
-            size = result.abs() + result.nan_to_num(0, 0, 0).abs().mean() * ("mm" in name_of(n))
-            result.add_((change * size * torch.finfo(result.dtype).eps).nan_to_num(0, 0, 0))
-        return result
-
-
 def _rounding_errors(
-    program: ExportedProgram, calls: Sequence[Sequence[Any]], exact: Sequence[Any]
+    core: CoreGraph, calls: Sequence[Sequence[Any]], exact: Sequence[Any]
 ) -> list[float]:
     """How far rounding alone moves each result. A near tie of an `argmax` moves it without end."""
     errors = [0.0] * len(exact)
     for seed in range(_ROUNDINGS_TRIED):
         with suppress(Exception):
-            *_, rounded = _outcomes(program, calls, torch.Generator().manual_seed(seed))
+            *_, rounded = _outcomes(core, calls, torch.Generator().manual_seed(seed))
             errors = list(map(max, errors, map(_error, rounded, exact)))
     return errors
 
@@ -239,7 +199,7 @@ def _error(ours: Any, theirs: Any) -> float:
         if isinstance(ours, float) and isinstance(theirs, float):
             return _error(torch.tensor(ours), torch.tensor(theirs))
         return 0 if type(ours) is type(theirs) and ours == theirs else math.inf
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclass_functions():
         if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
             return math.inf
         if torch.equal(ours, theirs):

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export.graph_signature import ConstantArgument, OutputKind
-from torch.utils import _pytree as pytree
 from xdsl.ir import BlockArgument
 
 from ....dialects.graph import FuncOp, StateOp
@@ -16,6 +15,7 @@ from ....runtime.signature import Signature
 from ..capture.examples import own_copy
 from ..entry import Imported
 from ..state.slots import slots_of
+from ..torch_compat import pytree
 from .eager import running_eagerly
 
 

@@ -16,6 +16,7 @@ from ....lowering.plan_memory import typical_sizes
 from ....runtime.arrays import from_torch, to_torch
 from ...wellformed import Malformed
 from .. import decompositions as decompositions  # which defines the operators in torch.ops.stepwell
+from ..torch_compat import schema_of
 
 
 def run_operator(
@@ -103,10 +104,11 @@ def _call(
     packet = getattr(torch.ops.stepwell, base, None) or getattr(torch.ops.aten, base)
     calls: list[tuple[int, Any, dict[str, Any]]] = []
     for overload in (getattr(packet, x) for x in ([chosen] if chosen else packet.overloads())):
-        returned = [str(result.type) for result in overload._schema.returns]
-        if overload._schema.is_mutable or returned not in (["Tensor"] * results, ["List[Tensor]"]):
+        schema = schema_of(overload)
+        returned = [str(result.type) for result in schema.returns]
+        if schema.is_mutable or returned not in (["Tensor"] * results, ["List[Tensor]"]):
             continue
-        if bound := _bind(overload._schema.arguments, given, usual, dtype):
+        if bound := _bind(schema.arguments, given, usual, dtype):
             calls.append((bound[0], overload, bound[1]))
     if not calls:
         raise TypeError(f"PyTorch has no aten.{name} for these arguments")

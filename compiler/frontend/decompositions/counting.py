@@ -1,13 +1,12 @@
 """Operators that count, in terms of `nonzero` and `.item()`, the two that give sizes from data."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_impls import op_implementations_dict as _fakes
 
+from ..torch_compat import fake_kernel_replaced
 from .table import aten, decomposes
 
 
@@ -17,29 +16,18 @@ def _as_size(count: Tensor) -> Any:
     return size
 
 
-@decomposes(aten.masked_select.default)
+@decomposes("masked_select.default")
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     input, mask = torch.broadcast_tensors(input, mask)
     return input.flatten()[mask.flatten()]
 
 
-@contextmanager
-def masks_broadcast() -> Iterator[None]:
+def masks_broadcast() -> AbstractContextManager[None]:
     """Export bounds the count of `masked_select` by the input's size before it is broadcast."""
-    original = _fakes[aten.masked_select.default]
-
-    def corrected(mode: Any, op: Any, input: Tensor, mask: Tensor) -> Any:
-        with mode:
-            return masked_select(input, mask)
-
-    _fakes[aten.masked_select.default] = corrected
-    try:
-        yield
-    finally:
-        _fakes[aten.masked_select.default] = original
+    return fake_kernel_replaced(aten.masked_select.default, masked_select)
 
 
-@decomposes(aten.repeat_interleave.Tensor)
+@decomposes("repeat_interleave.Tensor")
 def repeat_interleave(repeats: Tensor, output_size: Any = None) -> Tensor:
     aten._assert_async.msg((repeats >= 0).all(), "repeats can not be negative")
     if output_size is None:
@@ -51,7 +39,7 @@ def repeat_interleave(repeats: Tensor, output_size: Any = None) -> Tensor:
     )
 
 
-@decomposes(aten.bincount.default)
+@decomposes("bincount.default")
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     bins = input.long()
     length = _as_size(torch.constant_pad_nd(bins + 1, [0, 1], minlength).amax())
@@ -62,7 +50,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     return weights.new_zeros(length).scatter_add(0, bins, weights)
 
 
-@decomposes(aten.histc.default)
+@decomposes("histc.default")
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     x, low, high = input.flatten(), input.new_full((), min), input.new_full((), max)
     if min == max and input.numel():
@@ -83,7 +71,7 @@ def _runs(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return firsts, runs, runs.new_zeros(firsts.shape[0]).scatter_add(0, runs, torch.ones_like(runs))
 
 
-@decomposes(aten.unique_consecutive.default)
+@decomposes("unique_consecutive.default")
 def unique_consecutive(
     input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> tuple[Tensor, ...]:
@@ -95,7 +83,7 @@ def unique_consecutive(
     )
 
 
-@decomposes(aten.unique_dim.default)
+@decomposes("unique_dim.default")
 def unique_dim(input: Tensor, dim: int, *_: bool) -> tuple[Tensor, ...]:
     rows = input.movedim(dim, 0)
     order = torch.arange(rows.shape[0])
@@ -105,7 +93,7 @@ def unique_dim(input: Tensor, dim: int, *_: bool) -> tuple[Tensor, ...]:
     return firsts.movedim(0, dim), runs.scatter(0, order, runs), counts
 
 
-@decomposes(aten._unique2.default)
+@decomposes("_unique2.default")
 def unique(input: Tensor, *_: bool) -> tuple[Tensor, ...]:
     values, inverse, counts = unique_dim(input.flatten(), 0)
     return values, inverse.view_as(input), counts

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.custom_ops import OPDEFS
 from torch.export import ExportedProgram
 
 from ..fx.calls import graph_modules
-from .table import LIBRARY, aten, decomposes
+from ..torch_compat import body_of_custom_operator
+from .table import LIBRARY, decomposes
 
 # ATen's can be traced only in bfloat16, and with aligned rows.
 LIBRARY.define("grouped_mm(Tensor input, Tensor mat2, Tensor offs) -> Tensor")
@@ -30,7 +30,7 @@ def _in_pytorch(input: Tensor, mat2: Tensor, offs: Tensor) -> Tensor:
     return torch.cat([*map(torch.mm, groups, mat2), rest.new_zeros(len(rest), mat2.shape[2])])
 
 
-@decomposes(aten._grouped_mm.default)
+@decomposes("_grouped_mm.default")
 def _grouped_mm(
     input: Tensor,
     weight: Tensor,
@@ -48,20 +48,10 @@ def _grouped_mm(
 
 
 # These cannot be traced, but each stands in for an ATen operator.
-_STAND_INS = {"transformers::grouped_mm_fallback": _grouped_mm}
+_STAND_INS = {"transformers.grouped_mm_fallback.default": _grouped_mm}
 
 
 def custom_operators(program: ExportedProgram) -> dict[Any, Callable[..., Any]]:
     targets = {node.target for module in graph_modules(program) for node in module.graph.nodes}
-    names = {target: getattr(target, "_name", "") for target in targets}
-    return {
-        target: _STAND_INS.get(name) or _cpu_kernel(OPDEFS[name])
-        for target, name in names.items()
-        if name in OPDEFS
-    }
-
-
-def _cpu_kernel(definition: Any) -> Callable[..., Any]:
-    """The body that eager PyTorch runs. One that is registered for the CPU takes precedence."""
-    kernels = definition._backend_fns
-    return kernels.get("cpu") or kernels.get(None) or definition._init_fn
+    bodies = {x: body for x in targets if (body := body_of_custom_operator(x)) is not None}
+    return {x: _STAND_INS.get(str(x), body) for x, body in bodies.items()}

@@ -10,12 +10,23 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from .table import LIBRARY, aten, decomposes
 
 
-@decomposes(aten.addbmm.default)
+@decomposes("dropout.default")
+def dropout(input: Tensor, p: float, train: bool) -> Tensor:
+    """In eval mode eager returns its operand, so a write reaches both. PyTorch's own clones it."""
+    return aten.alias(input)
+
+
+@decomposes("lift_fresh_copy.default")
+def lift_fresh_copy(input: Tensor) -> Tensor:
+    return input.clone()
+
+
+@decomposes("addbmm.default")
 def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, **factors: Any) -> Tensor:
     return torch.addmm(input, batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1), **factors)
 
 
-@decomposes(aten._trilinear.default)
+@decomposes("_trilinear.default")
 def trilinear(*arguments: Any) -> Tensor:
     """Three tensors, the axes that each lacks, and the axes to sum over."""
     tensors, lacking, summed = arguments[:3], arguments[3:6], arguments[6]
@@ -33,19 +44,19 @@ def _lengths(vectors: Tensor, p: float) -> Tensor:
     return torch.linalg.vector_norm(vectors, 1 if is_empty else p, -1)
 
 
-@decomposes(aten._cdist_forward.default)
+@decomposes("_cdist_forward.default")
 def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
     return _lengths(x1.unsqueeze(-2) - x2.unsqueeze(-3), p)
 
 
-@decomposes(aten._pdist_forward.default)
+@decomposes("_pdist_forward.default")
 def pdist(input: Tensor, p: float = 2) -> Tensor:
     count = input.shape[0]
     pairs = torch.nonzero_static(torch.ones(count, count).triu(1), size=count * (count - 1) // 2)
     return _lengths(input[pairs[:, 0]] - input[pairs[:, 1]], p)
 
 
-@decomposes(aten.index_reduce.default)
+@decomposes("index_reduce.default")
 def index_reduce(
     input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: Any
 ) -> Tensor:
@@ -55,28 +66,28 @@ def index_reduce(
     )
 
 
-@decomposes(aten.put.default)
+@decomposes("put.default")
 def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     return input.flatten().index_put([index.flatten()], source.flatten(), accumulate).view_as(input)
 
 
-@decomposes(aten.bucketize.Tensor, aten.bucketize.Scalar)
+@decomposes("bucketize.Tensor", "bucketize.Scalar")
 def bucketize(input: Any, boundaries: Tensor, **options: Any) -> Tensor:
     return torch.searchsorted(boundaries, input, **options)
 
 
-@decomposes(aten.new_empty_strided.default)
+@decomposes("new_empty_strided.default")
 def new_empty_strided(input: Tensor, size: Any, stride: Any, dtype: Any = None, **_: Any) -> Tensor:
     return torch.empty_strided(size, stride, dtype=dtype or input.dtype)
 
 
-@decomposes(aten.resize.default)
+@decomposes("resize.default")
 def resize(input: Tensor, size: Sequence[int], memory_format: Any = None) -> Tensor:
     count = torch.Size(size).numel()
     return torch.constant_pad_nd(input.flatten(), [0, count - input.numel()]).view(size)
 
 
-@decomposes(aten.rrelu_with_noise_functional.default)
+@decomposes("rrelu_with_noise_functional.default")
 def rrelu(
     input: Tensor,
     noise: Tensor,
@@ -90,7 +101,7 @@ def rrelu(
     )
 
 
-@decomposes(aten.embedding_renorm.default)
+@decomposes("embedding_renorm.default")
 def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
     rows = weight[indices.flatten()]
     norms = torch.linalg.vector_norm(rows, norm_type, 1, keepdim=True)
@@ -103,7 +114,7 @@ LIBRARY.define("embedding_bag_records(Tensor indices) -> Tensor")
 LIBRARY.impl("embedding_bag_records", torch.empty_like, "Meta")
 
 
-@decomposes(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+@decomposes("_embedding_bag.default", "_embedding_bag_forward_only.default")
 def embedding_bag(
     weight: Tensor,
     indices: Tensor,

@@ -24,25 +24,25 @@ def _diagonal(matrices: Tensor) -> tuple[Tensor, ...]:
     return lu.diagonal(0, -2, -1), 1 - 2 * (exchanges % 2), _like(lu, matrices), pivots
 
 
-@decomposes(aten._linalg_det.default)
+@decomposes("_linalg_det.default")
 def det(A: Tensor) -> tuple[Tensor, ...]:
     diagonal, sign, *factorisation = _diagonal(A)
     return (diagonal.prod(-1) * sign).to(A.dtype), *factorisation
 
 
-@decomposes(aten._linalg_slogdet.default)
+@decomposes("_linalg_slogdet.default")
 def slogdet(A: Tensor) -> tuple[Tensor, ...]:
     diagonal, sign, *factorisation = _diagonal(A)
     parts = diagonal.sign().prod(-1) * sign, diagonal.abs().log().sum(-1)
     return *(part.to(A.dtype) for part in parts), *factorisation
 
 
-@decomposes(aten.linalg_lu.default)
+@decomposes("linalg_lu.default")
 def lu(A: Tensor, pivot: bool = True) -> tuple[Tensor, ...]:
     return tuple(torch.lu_unpack(*torch.linalg.lu_factor_ex(A, pivot=pivot)[:2]))
 
 
-@decomposes(aten.linalg_lu_solve.default)
+@decomposes("linalg_lu_solve.default")
 def lu_solve(
     LU: Tensor, pivots: Tensor, B: Tensor, left: bool = True, adjoint: bool = False
 ) -> Tensor:
@@ -57,7 +57,7 @@ def lu_solve(
     return _like(x if left else x.mT, B)
 
 
-@decomposes(aten._linalg_solve_ex.default)
+@decomposes("_linalg_solve_ex.default")
 def solve(
     A: Tensor, B: Tensor, left: bool = True, check_errors: bool = False
 ) -> tuple[Tensor, ...]:
@@ -69,13 +69,13 @@ def solve(
     return lu_solve(LU, pivots, B, left), _like(LU, A), pivots, info
 
 
-@decomposes(aten.linalg_inv_ex.default)
+@decomposes("linalg_inv_ex.default")
 def inv(A: Tensor, check_errors: bool = False) -> tuple[Tensor, Tensor]:
     inverse, _, _, info = solve(A, _identity(A), check_errors=check_errors)
     return _like(inverse, A), info
 
 
-@decomposes(aten.triangular_solve.default)
+@decomposes("triangular_solve.default")
 def triangular_solve(
     B: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -85,20 +85,20 @@ def triangular_solve(
     return x, _like(A.expand(*x.shape[:-2], *A.shape[-2:]).clone(), A)
 
 
-@decomposes(aten.cholesky.default)
+@decomposes("cholesky.default")
 def cholesky(input: Tensor, upper: bool = False) -> Tensor:
     factor, info = torch.linalg.cholesky_ex(input, upper=upper)
     aten._assert_async.msg((info == 0).all(), "the matrix is not positive definite")
     return factor
 
 
-@decomposes(aten.cholesky_solve.default)
+@decomposes("cholesky_solve.default")
 def cholesky_solve(input: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
     lower = factor.double().mT if upper else factor.double()
     half = _solve_triangular(lower, input.double(), upper=False)
     return _like(_solve_triangular(lower.mT, half, upper=True), input)
 
 
-@decomposes(aten.cholesky_inverse.default)
+@decomposes("cholesky_inverse.default")
 def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
     return _like(cholesky_solve(_identity(input), input, upper), input)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .table import LIBRARY, aten, decomposes
+from .table import LIBRARY, decomposes
 
 _CELLS = {getattr(torch, cell): cell for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 
@@ -88,7 +88,7 @@ def _layers(
 
 
 for cell in _CELLS.values():
-    decomposes(getattr(aten, cell).input)(partial(_layers, cell))
+    decomposes(f"{cell}.input")(partial(_layers, cell))
 
 
 class _LayersAsLoops(TorchFunctionMode):

@@ -1,21 +1,34 @@
-"""The table that `run_decompositions` gets."""
+"""Which operators are decomposed, and by what. One that this PyTorch lacks is left out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
-from torch._decomp import get_decompositions
 
 from ....lowering.operators import LOWERINGS
+from ..torch_compat import core_decompositions, schema_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 aten: Any = torch.ops.aten
 LIBRARY = torch.library.Library("stepwell", "DEF")
 
-# Their pieces would hide these from the fusions that take them.
-_WHOLE = aten.scaled_dot_product_attention.default, aten.silu.default
-# PyTorch's decompositions of these round differently from its own kernels.
-_ROUNDED_AS_IN_EAGER = "aten.linspace", *(name for name in LOWERINGS if "upsample" in name)
+
+def overloads(names: Iterable[str]) -> list[Any]:
+    """A name like `add.Tensor` gives one, and `add` gives all."""
+    found: list[Any] = []
+    for name, _, chosen in (x.partition(".") for x in names):
+        if (packet := getattr(aten, name, None)) is not None:
+            found += (getattr(packet, x) for x in packet.overloads() if chosen in ("", x))
+    return found
+
+
+WHOLE = {
+    # Their pieces would hide these from the fusions that take them.
+    *overloads(["scaled_dot_product_attention.default", "silu.default"]),
+    # PyTorch's decompositions of these round differently from its own kernels.
+    *overloads(["linspace", *(x.removeprefix("aten.") for x in LOWERINGS if "upsample" in x)]),
+}
 # PyTorch has decompositions for these that export does not use.
 _BORROWED = [
     "addmv",
@@ -34,20 +47,16 @@ _BORROWED = [
 _OWN: dict[Any, Callable[..., Any]] = {}
 
 
-def decomposes(*overloads: Any) -> Callable[[Function], Function]:
+def decomposes(*names: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        _OWN.update(dict.fromkeys(overloads, function))
+        _OWN.update(dict.fromkeys(overloads(names), function))
         return function
 
     return register
 
 
-def decompositions(more: Mapping[Any, Callable[..., Any]] | None = None) -> Any:
-    table = torch.export.default_decompositions()
-    packets = (getattr(aten, name.partition(".")[2]) for name in _ROUNDED_AS_IN_EAGER)
-    for whole in (*_WHOLE, *(op for packet in packets for op in packet.op_overloads())):
-        table.pop(whole, None)
-    borrowed: Any = get_decompositions([getattr(aten, name) for name in _BORROWED])
-    table.update({op: f for op, f in borrowed.items() if not op._schema.is_mutable} | _OWN)
-    table.update(dict(more or {}))
-    return table
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """An operator that writes has none. Its functional form is decomposed instead."""
+    theirs = core_decompositions(overloads(_BORROWED)).items()
+    return {op: f for op, f in theirs if op not in WHOLE and not schema_of(op).is_mutable} | _OWN

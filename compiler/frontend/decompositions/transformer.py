@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .table import aten, decomposes
+from .table import decomposes
 
 _PADDING_MASK = 1
 
@@ -29,7 +29,7 @@ def _self_attention(
     return functional.linear(mixed, *projections[2:])
 
 
-@decomposes(aten._transformer_encoder_layer_fwd.default)
+@decomposes("_transformer_encoder_layer_fwd.default")
 def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any, **named: Any) -> Tensor:
     projections, (use_gelu, norm_first, eps) = rest[:4], rest[4:7]
     first_norm, second_norm, up, down = (rest[n : n + 2] for n in range(7, 15, 2))

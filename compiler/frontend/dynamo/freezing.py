@@ -15,6 +15,7 @@ from ....runtime.digests import Span
 from ....runtime.pool import check_threads
 from ....runtime.quotas import usable_cores
 from ....runtime.watch import Watch
+from ..torch_compat import version_of
 
 
 class FrozenWeights:
@@ -36,7 +37,7 @@ class FrozenWeights:
 
 
 def _stamp(weight: torch.Tensor) -> tuple[int, int]:
-    return weight.data_ptr(), weight._version
+    return weight.data_ptr(), version_of(weight)
 
 
 def _has_memory(weight: torch.Tensor) -> bool:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ..torch_compat import memory_id
+
 # Stands in for a size that comes from data, where only the order of the strides matters.
 _TYPICAL_SIZE = 8
 
@@ -21,7 +23,7 @@ def example_of(node: Any) -> Any:
 def storage_of(node: Any) -> int | None:
     example = example_of(node)
     is_plain = isinstance(example, torch.Tensor) and example.layout is torch.strided
-    return example.untyped_storage()._cdata if is_plain else None
+    return memory_id(example) if is_plain else None
 
 
 def expression_of(size: Any) -> Any:

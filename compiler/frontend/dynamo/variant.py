@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.export import Dim
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.traceback import preserve_node_meta
@@ -15,12 +14,12 @@ from ....errors import CompileError, InputError
 from ....runtime.arrays import as_plain_tensor
 from ....runtime.function import Function
 from ...driver import compile
+from ..torch_compat import ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD
 from .arguments import Argument, Kind
 from .freezing import FrozenWeights
 from .layout import from_order, in_order
 from .results import Results
 
-SET_GRAD = torch._C._set_grad_enabled
 # Dynamo makes graphs of their own for the sizes 0 and 1, so these need no further trace.
 _DYNAMIC = Dim.AUTO(min=2)
 
@@ -96,7 +95,10 @@ class _Model(torch.nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> list[Any]:
         plan, values = self.plan, dict(self.numbers)
-        values |= {int(name.removeprefix("weight")): x for name, x in self._buffers.items()}
+        values |= {
+            int(name.removeprefix("weight")): x
+            for name, x in self.named_buffers(remove_duplicate=False)
+        }
         for n, input in zip(plan.passed, inputs, strict=True):
             kind, order = plan.arguments[n].kind, plan.arguments[n].order
             values[n] = input.size(0) if kind is Kind.INTEGER else from_order(input, order)
@@ -117,10 +119,10 @@ class _Replay(Interpreter):
     def run_node(self, n: Node) -> Any:
         if n.target is SET_GRAD:
             return None
-        if n.target is _enter_autocast:  # export records it, but traces on without it
+        if n.target is ENTER_AUTOCAST:  # export records it, but traces on without it
             (block := torch.autocast(*self.fetch_args_kwargs_from_env(n)[0])).__enter__()
             return block
-        if n.target is _exit_autocast:
+        if n.target is EXIT_AUTOCAST:
             return self.env[n.all_input_nodes[0]].__exit__(None, None, None)
         if n.target == "item" and isinstance(number := self.env[n.all_input_nodes[0]], int | float):
             return number

@@ -1,13 +1,15 @@
 """Reads what an fx node calls, and the dtypes that it works in."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ....dialects.tensor import DType
+from ..torch_compat import FakeTensor, FakeTensorMode, pytree, schema_of
 
 DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.value): dtype for dtype in DType}
 SYMBOLIC = torch.SymInt | torch.SymBool | torch.SymFloat
@@ -38,9 +40,25 @@ def outputs_of(nodes: Graph) -> Sequence[Any]:
     return values
 
 
+def fake_mode_of(program: ExportedProgram) -> FakeTensorMode:
+    """That of its examples. It knows what the trace has found out about their sizes."""
+    examples = (x for node in program.graph.nodes for x in pytree.tree_leaves(node.meta.get("val")))
+    modes = (x.fake_mode for x in examples if isinstance(x, FakeTensor))
+    return next(modes, None) or FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    if (schema := schema_of(operator)) is None or not schema.is_mutable:
+        return []
+    given = dict(zip((x.name for x in schema.arguments), args, strict=False)) | dict(kwargs)
+    written = [
+        given.get(x.name) for x in schema.arguments if x.alias_info and x.alias_info.is_write
+    ]
+    return [x for x in pytree.tree_leaves(written) if x is not None]
+
+
 def _schema(node: Node) -> list[Any]:
-    assert isinstance(node.target, torch._ops.OpOverload)
-    return node.target._schema.arguments
+    return schema_of(node.target).arguments
 
 
 def _name(parameter: Any) -> str:

@@ -1,27 +1,34 @@
 """Finds the line of the user's code, and the submodule, behind each node."""
 
 import re
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+from contextlib import AbstractContextManager
+from functools import cache, lru_cache
 from pathlib import Path
+from types import FrameType
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, uninteresting_files
-from torch.fx.proxy import TracerBase
 
 from ....dialects.source import Source
+from ..torch_compat import stack_traces_from
 
 _TORCH = f"{Path(torch.__file__).parent}/"
 _FRONTEND = f"{Path(__file__).parents[1]}/"
+# These run inside a trace. Any other frame of the frontend has led to the trace.
 _CALLED_BACK = tuple(
-    _FRONTEND + x for x in ("decompositions/", "shapes/", "state/isolation.py", "state/memoised.py")
+    _FRONTEND + x
+    for x in (
+        *("decompositions/", "shapes/", "state/memoised.py", "torch_compat.py", "fx/"),
+        *("capture/equal_calls.py", "capture/faithful.py", "capture/subclasses.py"),
+    )
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_TRACER = ("<string>", 1, "<lambda>")
+_TRACER = "<string>", "<lambda>"
+_BLAMED = "stepwell_source"
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
@@ -31,50 +38,42 @@ def is_users(file: str) -> bool:
     return not standard and not file.startswith((_TORCH, _FRONTEND, "<frozen", "<eval_with_key>"))
 
 
-def _inside_the_model(frames: Iterable[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    """The user's frames and the layers' `forward`s, without those that led to the compiler."""
-    inside: list[traceback.FrameSummary] = []
-    for frame in frames:
-        # The tracer enters the model through a lambda that it makes with `eval`.
-        is_ours = frame.filename.startswith(_FRONTEND) and not frame.filename.startswith(
-            _CALLED_BACK
-        )
-        if is_ours or (frame.filename, frame.lineno, frame.name) == _TRACER:
-            inside = []
-        elif is_users(frame.filename) or frame.name == "forward":
-            inside.append(frame)
-    return inside
+def _inside_the_model(frames: Iterable[tuple[FrameType, int]]) -> Iterator[tuple[str, int]]:
+    """The user's frames and the layers' `forward`s, from the innermost up to the compiler's."""
+    for frame, line in frames:
+        if (is_shown := _is_shown(frame.f_code.co_filename, frame.f_code.co_name)) is None:
+            return
+        if is_shown:
+            yield frame.f_code.co_filename, line
 
 
 @cache
-def _called_back_files() -> list[str]:
-    return [str(x) for x in Path(_FRONTEND).rglob("*.py") if str(x).startswith(_CALLED_BACK)]
+def _is_shown(file: str, function: str) -> bool | None:
+    # The tracer enters the model through a lambda that it makes with `eval`.
+    is_ours = file.startswith(_FRONTEND) and not file.startswith(_CALLED_BACK)
+    return (
+        None if is_ours or (file, function) == _TRACER else is_users(file) or function == "forward"
+    )
 
 
-@contextmanager
-def full_stack_traces() -> Iterator[None]:
-    """Export records only frames called `forward`, which loses functions and helpers."""
-    # PyTorch blames a fixed size on the innermost frame outside of these.
-    uninteresting_files().update(_called_back_files())
-    original = TracerBase._filter_traceback_frames
+def full_stack_traces() -> AbstractContextManager[None]:
+    def describe() -> str:
+        frames = list(_inside_the_model(traceback.walk_stack(sys._getframe())))
+        return "\n".join(f'File "{file}", line {line}' for file, line in reversed(frames))
 
-    def keep(
-        self: TracerBase, user_stack_summary: traceback.StackSummary
-    ) -> traceback.StackSummary:
-        return traceback.StackSummary.from_list(_inside_the_model(user_stack_summary))
-
-    TracerBase._filter_traceback_frames = keep
-    try:
-        yield
-    finally:
-        TracerBase._filter_traceback_frames = original
+    return stack_traces_from(describe)
 
 
 def source_of(node: Node) -> Source:
     """The innermost line outside PyTorch. A plain nn.Sequential has none, and gets its layer's."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return Source(*_innermost(node.meta.get("stack_trace") or ""), module_of(node)[0], node.name)
+
+
+@lru_cache(1024)
+def _innermost(trace: str) -> tuple[str, int]:
+    frames = _FRAME.findall(trace)
     file, line = ([("", 0)] + frames + [frame for frame in frames if is_users(frame[0])])[-1]
-    return Source(file, int(line), module_of(node)[0], node.name)
+    return file, int(line)
 
 
 def source_of_model(nodes: Iterable[Node]) -> Source:
@@ -111,22 +110,12 @@ def list_places(places: Sequence[str], most: int) -> str:
 
 
 def user_line_of(error: BaseException) -> str | None:
-    inside = _inside_the_model(traceback.extract_tb(error.__traceback__))
-    frames = [
-        frame for frame in inside or _where_sizes_were_fixed(error) if is_users(frame.filename)
-    ]
-    return Source(frames[-1].filename, frames[-1].lineno or 0).file_and_line if frames else None
+    frames = _inside_the_model(reversed(list(traceback.walk_tb(error.__traceback__))))
+    sources = (Source(file, line) for file, line in frames if is_users(file))
+    source = next(sources, None) or vars(error).get(_BLAMED)
+    return source and source.file_and_line
 
 
-def _where_sizes_were_fixed(error: BaseException | None) -> list[traceback.FrameSummary]:
-    """Export complains of that only after tracing. Its table of sizes remembers the line."""
-    while error is not None:
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            if isinstance(sizes := frame.f_locals.get("self"), ShapeEnv):
-                fixed = (symbol for symbol, value in sizes.replacements.items() if value.is_number)
-                places = [sizes.replacements_slocs[symbol].framework_loc for symbol in fixed]
-                return [
-                    place for place in places[::-1] if isinstance(place, traceback.FrameSummary)
-                ]
-        error = error.__context__
-    return []
+def blame(error: BaseException, source: Source | None) -> None:
+    """For an error that is raised after the line that has caused it has run."""
+    vars(error)[_BLAMED] = source

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
-from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ....runtime.arrays import from_torch
+from ..torch_compat import is_fake, without_modes
 from .calls import SYMBOLIC, name_of
 from .storage import memory_of, written_by
 
@@ -142,7 +141,7 @@ def _is_size(node: Node) -> bool:
 def _contents(tensor: torch.Tensor) -> Hashable:
     if is_fake(tensor) or tensor.layout is not torch.strided:
         return id(tensor)
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with without_modes():
         return digest_of(tensor)
 
 

@@ -1,19 +1,24 @@
 """Which nodes share memory, and where the result of a model depends on that."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Graph, Node
-from torch.utils import _pytree as pytree
+from torch.nn.parameter import is_lazy
 
-from .calls import name_of
+from ..torch_compat import memory_id, without_torch_functions
+from .calls import name_of, written_arguments
 
 # These return a view of their operand if its strides allow, and otherwise a copy.
 _VIEW_OR_COPY = {f"aten.{x}" for x in ("contiguous", "reshape", "reshape_as", "flatten", "ravel")}
+SHARES_MEMORY = (
+    "The model writes to a tensor that shares memory with another of its own.\n"
+    "Give each its own memory, with .clone()."
+)
 
 
 def addressed_inputs(program: ExportedProgram) -> set[int]:
@@ -59,10 +64,7 @@ def written_state(program: ExportedProgram) -> set[str]:
 
 
 def written_by(node: Node) -> list[Node]:
-    parameters = getattr(getattr(node.target, "_schema", None), "arguments", ())
-    given = dict(zip((x.name for x in parameters), node.args, strict=False)) | node.kwargs
-    written = [given.get(x.name) for x in parameters if x.alias_info and x.alias_info.is_write]
-    return [x for x in pytree.tree_leaves(written) if isinstance(x, Node)]
+    return written_arguments(node.target, node.args, node.kwargs)
 
 
 def memory_of(node: Node) -> int | None:
@@ -70,8 +72,7 @@ def memory_of(node: Node) -> int | None:
     example = node.meta.get("val")
     if not isinstance(example, torch.Tensor) or example.layout is not torch.strided:
         return None
-    with torch._C.DisableTorchFunction():
-        return example.untyped_storage()._cdata
+    return memory_id(example)
 
 
 def owner_of(node: Any) -> Any:
@@ -100,3 +101,28 @@ def _leaves_among(program: ExportedProgram, nodes: set[Node]) -> set[int]:
     names = {node.name for node in nodes}
     specs = (s for s in program.graph_signature.input_specs if s.kind is InputKind.USER_INPUT)
     return {leaf for leaf, spec in enumerate(specs) if spec.arg.name in names}
+
+
+def place_of(tensor: torch.Tensor) -> tuple[Hashable, ...]:
+    """Its memory, and where it lies in that."""
+    with without_torch_functions():
+        if is_lazy(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+            return (id(tensor),)
+        layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+        return memory_id(tensor), str(layout)
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two real tensors may have an element in common."""
+    if place_of(a)[0] != place_of(b)[0]:
+        return False
+    first, second = sorted(map(_bytes_of, (a, b)))
+    return a is b or second[0] < first[1]
+
+
+def _bytes_of(tensor: torch.Tensor) -> tuple[int, int]:
+    with without_torch_functions():
+        start = int(tensor.storage_offset())
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        end = start + 1 + sum((extent - 1) * stride for extent, stride in steps)
+        return start * tensor.itemsize, end * tensor.itemsize

@@ -24,11 +24,11 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from ....errors import CompileError
 from ..capture.fingerprint import digests_of
+from ..torch_compat import pytree
 from .executed_code import digest_of_code, plain_values
 from .pretrained import context_length, quiet
 from .recipes import Recipe

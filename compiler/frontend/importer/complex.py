@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 from xdsl.ir import SSAValue
 
 from ....dialects.aten.call import map_leaves
 from ....dialects.tensor import TensorType, shape_of, type_of
 from ..fx.calls import DTYPES, Unsupported, name_of, named_arguments
+from ..torch_compat import pytree
 from .builder import GraphBuilder
 from .counts import find_result_size
 from .numbers import Numbers

@@ -7,10 +7,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, OutputKind, OutputSpec
 from torch.fx import Graph, Node
-from torch.utils import _pytree as pytree
 from xdsl.dialects.builtin import NameLoc, NoneAttr, StringAttr
 from xdsl.ir import Operation, SSAValue
 
@@ -22,27 +19,28 @@ from ....dialects.syntax import identifier
 from ....dialects.tensor import DType, shape_of, type_of
 from ....errors import CompileError
 from ....lowering.compilation import Weights
-from ..fx.calls import SYMBOLIC, MissingOperand, Unsupported, name_of, named_arguments, outputs_of
+from ..capture.captured import Captured
+from ..fx.calls import SYMBOLIC, MissingOperand, Unsupported, name_of, named_arguments
+from ..fx.core import CoreGraph
 from ..fx.locations import lend_sources, list_places, source_of, source_of_model
 from ..shapes.branches import Region
 from ..shapes.expressions import as_python
 from ..shapes.inputs import TensorInput
 from ..shapes.served import Served
 from ..shapes.sizes import Sizes
+from ..torch_compat import pytree
 from .builder import GraphBuilder
 from .complex import Complex, import_complex, touches_complex
 from .control import ControlFlow
 from .counts import find_result_size
-from .interface import Interface
 from .numbers import Numbers
 from .operators import append_operator, used_arguments
-from .stored import STATE_WRITES, StoredTensors
+from .stored import StoredTensors
 from .strides import import_strided
 from .variants import Outputs, Variant, choose
 
 # These compute nothing. What they assert is in the types and the ranges of the sizes.
 _ASSERTIONS = {
-    "aten._assert_tensor_metadata",
     "aten.sym_constrain_range",
     "aten.sym_constrain_range_for_size",
 }
@@ -51,30 +49,32 @@ _MOST_PLACES_LISTED = 4
 
 
 def import_graph(
-    program: ExportedProgram,
+    captured: Captured,
     inputs: Sequence[TensorInput],
     sizes: Sizes,
     served: Served,
     weights: Weights,
 ) -> graph.FuncOp:
-    stored = StoredTensors([program, *(x.captured.program for x in served.variants)], weights)
-    importer = _Importer(program, sizes, stored, GraphBuilder())
+    stored = StoredTensors(
+        [core := captured.core, *(x.captured.core for x in served.variants)], weights
+    )
+    importer = _Importer(core, sizes, stored, GraphBuilder())
     for input in inputs:
         importer.add_input(input)
     importer.add_requirements(served)
     variants = [importer.variant(region, inputs) for region in served.variants]
     importer.finish(choose(importer.g, variants, importer.add_body))
     function = graph.FuncOp(importer.g.block, [])
-    inherit(function, source_of_model(program.graph.nodes).location)
+    inherit(function, source_of_model(core.graph.nodes).location)
     return function
 
 
 class _Importer:
     def __init__(
-        self, program: ExportedProgram, sizes: Sizes, stored: StoredTensors, g: GraphBuilder
+        self, core: CoreGraph, sizes: Sizes, stored: StoredTensors, g: GraphBuilder
     ) -> None:
-        self.program, self.sizes, self.stored, self.g = program, sizes, stored, g
-        self.numbers = Numbers(self.g, program, sizes)
+        self.core, self.sizes, self.stored, self.g = core, sizes, stored, g
+        self.numbers = Numbers(self.g, sizes)
         self.control = ControlFlow(self.g, self.numbers, self._argument, self._inline)
         self.values: dict[Node, Any] = {}
         self.problems: dict[str, dict[str, None]] = {}
@@ -84,7 +84,8 @@ class _Importer:
         block = self.g.block
         try:
             value = block.insert_arg(self.numbers.type(input.node.meta["val"]), len(block.args))
-            value.name_hint, self.values[input.node] = identifier(input.name), value
+            value.name_hint = identifier(input.name)
+            self.values[self.core.inputs[input.leaf]] = value
             value.location = NameLoc(StringAttr(input.name), NoneAttr())
         except Unsupported as what:
             self._problem(str(what), f"the input {input.name}")
@@ -110,26 +111,25 @@ class _Importer:
             ) from None
 
     def variant(self, region: Region, inputs: Sequence[TensorInput]) -> Variant:
-        program, sizes = region.captured.program, self.sizes.with_symbols(region.symbols)
-        other = _Importer(program, sizes, self.stored, self.g)
-        other._arguments, theirs = {}, Interface(region.captured, program).inputs
+        core, sizes = region.captured.core, self.sizes.with_symbols(region.symbols)
+        other = _Importer(core, sizes, self.stored, self.g)
+        other._arguments = {}
 
         def build() -> Outputs:
             self.refuse_problems()
-            for own, its in zip(inputs, theirs, strict=True):
-                other._arguments[its.node] = value = self.values[own.node]
-                shape = other.numbers.type(its.node.meta["val"]).shape
-                other.values[its.node] = self.g.reshape(value, shape)
+            for own, its in ((self.core.inputs[x.leaf], core.inputs[x.leaf]) for x in inputs):
+                other._arguments[its] = value = self.values[own]
+                other.values[its] = self.g.reshape(value, other.numbers.type(its.meta["val"]).shape)
             return other.add_body()
 
         code = as_python(sympy.And(*region.conditions))
-        nodes = (*self.program.graph.nodes, *program.graph.nodes)
+        nodes = (*self.core.graph.nodes, *core.graph.nodes)
         self.g.node = next((x for x in reversed(nodes) if source_of(x).line), None)
         return Variant(self._slack(code, f"The model takes another path if {code}"), build)
 
     def add_body(self) -> Outputs:
-        lend_sources(self.program.graph.nodes)
-        self.add_calls(self.program.graph)
+        lend_sources(self.core.graph.nodes)
+        self.add_calls(self.core.graph)
         outputs = self._outputs()
         self.refuse_problems()
         return outputs
@@ -170,9 +170,6 @@ class _Importer:
                 return self.control.scan(node)
             case "map_impl":
                 return self.control.map_items(node)
-            case "prims.copy_strided":  # strides are no part of a value
-                value = self._argument(node.args[0])
-                return self.g.append(aten.CloneOp(type_of(value), input=value))[0]
             case "aten.as_strided" | "aten.as_strided_scatter":
                 return import_strided(self.g, self.numbers, node, self._argument)
             case "aten._assert_scalar":
@@ -213,10 +210,7 @@ class _Importer:
         self.g.require(-self.g.count(tensor, "failures"), f"failed: {what}".rstrip("."))
 
     def _inline(self, attribute: Any, arguments: Sequence[Any]) -> Sequence[SSAValue]:
-        nodes, outer = (
-            attribute.graph.owning_module.get_submodule(attribute.target).graph,
-            self.g.node,
-        )
+        nodes, outer = attribute.meta["val"], self.g.node
         self.values.update(zip(nodes.find_nodes(op="placeholder"), arguments, strict=True))
         lend_sources(nodes.nodes, outer)
         self.add_calls(nodes)
@@ -226,17 +220,17 @@ class _Importer:
     def _outputs(self) -> Outputs:
         results: list[SSAValue] = []
         writes: list[graph.WriteOp] = []
-        specs = self.program.graph_signature.output_specs
-        for spec, value in zip(specs, outputs_of(self.program.graph), strict=True):
-            self.g.node = value if isinstance(value, Node) else None
+        returned = (x for x in self.core.results if isinstance(x, Node))
+        for target, value in (*self.core.writes.items(), *((None, x) for x in returned)):
+            self.g.node = value
             try:
-                if spec.kind is not OutputKind.USER_OUTPUT:
-                    writes.append(self._write(spec, value))
-                elif not isinstance(spec.arg, ConstantArgument):
+                if target is None:
                     results.append(self._result(value))
+                else:
+                    writes.append(self._write(target, value))
             except Unsupported as what:
                 if not self._follows_from_a_problem(value):
-                    self._problem(str(what), str(self.g.source) if self.g.node else "the result")
+                    self._problem(str(what), str(self.g.source))
             except MissingOperand:
                 pass
         return Outputs(results, writes)
@@ -252,21 +246,13 @@ class _Importer:
         self.numbers.type(node.meta["val"])  # which refuses a complex one
         return self._value(node)
 
-    def _write(self, spec: OutputSpec, value: Node) -> graph.WriteOp:
-        """Export lists the last value of each tensor that the model writes among the results."""
-        if spec.kind is OutputKind.USER_INPUT_MUTATION:
-            inputs = self.program.graph.find_nodes(op="placeholder")
-            target = next(node for node in inputs if node.name == spec.target)
-        elif spec.kind in STATE_WRITES and spec.target:
-            target = self.stored.node(spec.target, self.program.graph)
-        else:
-            raise Unsupported("a side effect that is no write to a tensor")
+    def _write(self, target: Node, value: Node) -> graph.WriteOp:
         new, old = self._result(value), self._value(target)
         write = graph.WriteOp(new, self._arguments.get(target, old))
         source = source_of(value)  # an input that is only stored has no line
         write.location = (source if source.line else source_of_model(value.graph.nodes)).location
         if new.type != old.type:
-            raise Unsupported(f"a write that changes the shape or the dtype of {spec.target}")
+            raise Unsupported(f"a write that changes the shape or the dtype of {target.name}")
         return write
 
     def _keep_old_values(self, last: Sequence[Operation]) -> None:
@@ -315,7 +301,7 @@ class _Importer:
         return self.values[node]
 
     def _stored(self, node: Node) -> SSAValue | Complex:
-        tensor = self.stored.tensors[node]
+        tensor = self.stored.tensors[node].tensor
         parts = ("real", "imag") if tensor.is_complex() else ("",)
         self.numbers.type(tensor.real if tensor.is_complex() else tensor)
         ops = [self.stored.op(node, part) for part in parts]

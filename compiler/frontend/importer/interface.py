@@ -9,7 +9,6 @@ from typing import Any
 
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
-from torch.utils import _pytree as pytree
 from xdsl.ir import SSAValue
 
 from ....dialects.graph import FuncOp
@@ -24,11 +23,12 @@ from ..capture.captured import Captured
 from ..fx.storage import addressed_inputs, reshaped_inputs
 from ..shapes.inputs import TensorInput
 from ..shapes.sizes import Sizes, as_affine
+from ..torch_compat import pytree
 
 
 class Interface:
-    def __init__(self, captured: Captured, program: ExportedProgram) -> None:
-        call = program.module_call_graph[0].signature
+    def __init__(self, captured: Captured) -> None:
+        call = (program := captured.program).module_call_graph[0].signature
         assert call is not None
         args, kwargs = call.in_spec.children()
         given = call.forward_arg_names or [f"arg{n}" for n in range(args.num_children)]
@@ -50,7 +50,7 @@ class Interface:
             for leaf, (path, argument) in enumerate(zip(paths, arguments, strict=True))
             if isinstance(argument, TensorArgument)
         ]
-        self._out_spec, self._program = call.out_spec, captured.given_program
+        self._out_spec, self._program = call.out_spec, captured.program
         self._examples = captured.given and captured.given.leaves
         self._results = [
             spec.arg for spec in specs.output_specs if spec.kind is OutputKind.USER_OUTPUT

@@ -11,7 +11,6 @@ from functools import reduce
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 from xdsl.ir import SSAValue
 
 from ....dialects.index import Expr, at_most, equal, maximum, minimum
@@ -52,8 +51,8 @@ _KEEPS_POSITIVE = {"float", "floor", "ceil", "trunc", "round", "sqrt", "min", "m
 
 
 class Numbers:
-    def __init__(self, g: GraphBuilder, program: ExportedProgram, sizes: Sizes) -> None:
-        self._g, self._program, self._sizes = g, program, sizes
+    def __init__(self, g: GraphBuilder, sizes: Sizes) -> None:
+        self._g, self._sizes = g, sizes
         # By export's symbol, or by the text of what had to be computed in floats.
         self._integers: dict[str, Expr] = {}
         self._floats: dict[str, SSAValue] = {}
@@ -124,7 +123,7 @@ class Numbers:
         elif isinstance(number, torch.SymBool):
             self._integers |= dict.fromkeys(map(str, symbols), g.find_size(tensor, "item"))
         elif isinstance(number, torch.SymInt):
-            ranges = (self._program.range_constraints.get(symbol) for symbol in symbols)
+            ranges = map(number.node.shape_env.var_to_range.get, symbols)
             value, below = self._both_signs(tensor, "item")
             if any(bounds is not None and bounds.lower >= 0 for bounds in ranges):
                 g.require(-below, "needs a number from .item() that is not negative")

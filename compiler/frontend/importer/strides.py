@@ -9,7 +9,6 @@ from xdsl.ir import SSAValue
 from ....dialects.index import Expr, maximum
 from ....dialects.tensor import type_of
 from ..fx.calls import Unsupported, name_of
-from ..fx.storage import owner_of
 from .builder import GraphBuilder
 from .numbers import Numbers
 from .operators import append_operator, used_arguments
@@ -19,13 +18,11 @@ def import_strided(
     g: GraphBuilder, numbers: Numbers, node: Node, read: Callable[[Any], Any]
 ) -> SSAValue:
     arguments, scatters = used_arguments(node), name_of(node) == "aten.as_strided_scatter"
-    input = arguments["input"]
-    base = input if scatters else owner_of(input)
-    arguments = {key: read(value) for key, value in (arguments | {"input": base}).items()}
+    base, arguments = arguments["input"], {key: read(value) for key, value in arguments.items()}
     offset = arguments["storage_offset"]
     if offset is None:
-        offset = numbers.integer(input.meta["val"].storage_offset())
-    if base.meta["val"].dtype != input.meta["val"].dtype:
+        offset = numbers.integer(base.meta["val"].storage_offset())
+    if base.meta["val"].dtype != node.meta["val"].dtype:
         raise Unsupported("a view of another dtype")
 
     order = _memory_order(numbers, base.meta["val"])

@@ -8,9 +8,12 @@ import sympy
 
 from ....dialects.source import Source
 from ..capture.captured import Captured
+from ..fx.calls import graph_modules
+from ..fx.core import graphs_in
 from .decisions import Decision
+from .expressions import evaluate
 from .operators import Objection, Operators
-from .space import Condition, Point, Space, Values, evaluate
+from .space import Condition, Point, Space, Values
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ def assumptions_of(
     captured: Captured, space: Space, symbols: Mapping[Any, Any] | None = None
 ) -> Assumptions:
     """`symbols` gives the formula in `space` for each symbol, if the trace has its own."""
-    programs = [captured.given_program, captured.program]
+    graphs = [*(x.graph for x in graph_modules(captured.program)), *graphs_in(captured.core.graph)]
     needed, branches, doubted = sort_decisions(_decisions(captured, space, symbols), space)
 
     def values(point: Point) -> Values:
@@ -40,7 +43,7 @@ def assumptions_of(
         own = {str(x): evaluate(formula, found) for x, formula in (symbols or {}).items()}
         return Values(found | own)
 
-    operators = Operators(programs, values(space.example))
+    operators = Operators(graphs, values(space.example))
     objections: dict[Point, Objection | None] = {}
 
     def objection(point: Point) -> Objection | None:

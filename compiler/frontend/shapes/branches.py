@@ -14,15 +14,16 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
 from ....errors import CompileError
 from ..capture.captured import Captured
 from ..fx.calls import outputs_of
 from ..fx.numbering import Numbering
+from ..torch_compat import pytree
 from .assumptions import Assumption, assumptions_of, renamed, sort_decisions
+from .expressions import evaluate
 from .inputs import TensorInput
-from .space import Condition, Point, Space, evaluate
+from .space import Condition, Point, Space
 
 MOST_TRACES = 8
 
@@ -111,7 +112,7 @@ class Branches:
 
     def _relate(self, other: Captured) -> tuple[dict[Any, Any], list[Condition]]:
         """The formula for each symbol of the other trace, and the sizes that it has fixed."""
-        theirs = _user_inputs(other.given_program)
+        theirs = _user_inputs(other.program)
         pairs = [
             pair
             for x in self.inputs
@@ -129,10 +130,10 @@ class Branches:
         """A variant shares the function's state, the types of its results and its arena."""
         if other.state != self.first.state:
             raise _Refused("the model then keeps other state")
-        if _results(self.first.given_program, pins) != _results(other.given_program, symbols):
+        if _results(self.first.program, pins) != _results(other.program, symbols):
             raise _Refused("the model then returns other shapes")
         try:
-            tensors = pytree.tree_leaves([x.meta.get("val") for x in other.program.graph.nodes])
+            tensors = pytree.tree_leaves([x.meta.get("val") for x in other.core.graph.nodes])
         except CompileError as error:
             raise _Refused(_first_line(error)) from None
         extents = {n for x in tensors if torch.is_tensor(x) for n in map(_formula, x.shape)}
@@ -195,4 +196,4 @@ def _are_same(
         writes = numbering.add_call(program.graph.nodes, inputs)
         return writes, numbering.value(outputs_of(program.graph)), str(program.call_spec.out_spec)
 
-    return outcome(first.given_program, pins) == outcome(other.given_program, symbols)
+    return outcome(first.program, pins) == outcome(other.program, symbols)

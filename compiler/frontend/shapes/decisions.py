@@ -5,21 +5,20 @@ So `if len(x) > 1` leaves no guard, and the graph is wrong for a size of 1.
 """
 
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
-from unittest.mock import patch
 
 import sympy
-from torch.fx.experimental import symbolic_shapes
+from torch.export import ExportedProgram
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from ....dialects.source import Source
-from ..fx.locations import is_users
+from ..fx.calls import fake_mode_of
+from ..fx.locations import is_users, source_of
+from ..torch_compat import is_size_of_an_input, questions_observed
 
 # PyTorch asks through these where both answers lead to the same values.
 _EITHER_WAY = "guard_or_", "statically_known_"
@@ -40,35 +39,29 @@ class Decision:
 class Decisions:
     def __init__(self) -> None:
         self._found: dict[tuple[ShapeEnv, sympy.Basic, bool], Source] = {}
+        self.node: Node | None = None
+        """The one that is being decomposed, once the trace is over."""
 
-    @contextmanager
-    def recorded(self, is_in_the_model: bool) -> Iterator[None]:
-        evaluate, known = ShapeEnv.evaluate_expr, symbolic_shapes._static_eval_sym_bool
-        tracer = threading.get_ident()
+    def recorded(self) -> AbstractContextManager[None]:
+        return questions_observed(self._note)
 
-        def note(sizes: ShapeEnv, question: sympy.Basic, answer: Any) -> None:
-            if threading.get_ident() == tracer and answer is not None and question.free_symbols:
-                is_branch, source = _asker(sys._getframe(2))
-                condition = _condition(question, sympy.sympify(answer))
-                self._found.setdefault((sizes, condition, is_branch and is_in_the_model), source)
+    def _note(self, sizes: ShapeEnv, question: sympy.Basic, answer: Any) -> None:
+        if answer is not None and question.free_symbols:
+            is_branch, source = (
+                (False, source_of(self.node)) if self.node else _asker(sys._getframe(2))
+            )
+            condition = _condition(question, sympy.sympify(answer))
+            self._found.setdefault((sizes, condition, is_branch), source)
 
-        def evaluate_and_note(sizes: ShapeEnv, question: Any, *args: Any, **kwargs: Any) -> Any:
-            note(sizes, question, answer := evaluate(sizes, question, *args, **kwargs))
-            return answer
+    def line_that_fixed_a_size(self) -> Source | None:
+        for (_, condition, _), source in reversed(self._found.items()):
+            if isinstance(condition, sympy.Eq) and len(condition.free_symbols) == 1 and source.line:
+                return source
+        return None
 
-        def know_and_note(question: Any) -> bool | None:
-            note(question.node.shape_env, question.node.expr, answer := known(question))
-            return answer
-
-        with (
-            patch.object(ShapeEnv, "evaluate_expr", evaluate_and_note),
-            patch.object(symbolic_shapes, "_static_eval_sym_bool", know_and_note),
-        ):
-            yield
-
-    def listed(self, sizes: ShapeEnv | None) -> list[Decision]:
+    def listed(self, program: ExportedProgram) -> list[Decision]:
         """Those about the inputs' sizes. What depends on data is asserted in the graph."""
-        if sizes is None:
+        if (sizes := fake_mode_of(program).shape_env) is None:
             return []
         guards = {sizes.replace(guard.expr): Source() for guard in sizes.guards}
         found = {(x, False): source for x, source in guards.items()}
@@ -80,7 +73,7 @@ class Decisions:
             Decision(condition, is_branch, condition in guards, source)
             for (condition, is_branch), source in found.items()
             if condition.free_symbols
-            and all(symbol_is_type(x, SymT.SIZE) for x in condition.free_symbols)
+            and all(map(is_size_of_an_input, condition.free_symbols))
             and (is_branch or (condition, True) not in found)
         ]
 
@@ -96,7 +89,7 @@ def _asker(frame: FrameType | None) -> tuple[bool, Source]:
     is_branch, is_either_way = True, False
     while frame is not None:
         code = frame.f_code
-        if code.co_name in ("_traced_call", "export", "run_decompositions"):
+        if code.co_name in ("_traced_call", "export"):
             return is_branch and code.co_name == "_traced_call", Source()
         if is_users(code.co_filename):
             return is_branch, Source(code.co_filename, frame.f_lineno)

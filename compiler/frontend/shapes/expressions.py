@@ -7,15 +7,17 @@ import ast
 import math
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import reduce
+from functools import lru_cache, reduce
+from types import CodeType
 from typing import Any
 
-from torch.utils._sympy.printers import PythonPrinter
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from ....dialects.index import Expr, at_most, ceil_div, equal, maximum, minimum, unequal
 from ..fx.calls import SYMBOLIC, Unsupported
+from ..torch_compat import PythonPrinter
 
 
 class _Printer(PythonPrinter):
@@ -27,6 +29,15 @@ def as_python(number: Any) -> str:
     """The text of a SymInt, a SymFloat, a SymBool or a plain number."""
     expr = number.node.expr if isinstance(number, SYMBOLIC) else number
     return _Printer().doprint(expr) if getattr(expr, "args", ()) else str(expr)
+
+
+@lru_cache(4096)
+def _compiled(formula: Any) -> CodeType:
+    return compile(as_python(formula), "<size>", "eval")
+
+
+def evaluate(formula: Any, values: Mapping[str, Any]) -> Any:
+    return eval(_compiled(formula), dict(SYMPY_INTERP), values)
 
 
 def function_name(call: ast.Call) -> str:

@@ -12,8 +12,6 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ....errors import CompileError
 from ..capture.captured import Captured
@@ -22,6 +20,7 @@ from ..comparison.eager import running_eagerly
 from ..fx.locations import list_places
 from ..fx.storage import written_state
 from ..state.slots import slots_of
+from ..torch_compat import TorchDispatchMode, pytree
 
 # The first of these that the model takes is used.
 _STEPS = 8, 1, -1, -8
@@ -71,7 +70,7 @@ def _operands(captured: Captured, calls: Sequence[Examples]) -> list[Any]:
 def _carried(captured: Captured, model: torch.nn.Module) -> Iterator[torch.Tensor]:
     state, slots = captured.state, slots_of(model)
     yield from (slots[path].value for path in state.assigned | state.written)
-    for name in written_state(captured.given_program) - state.buffers.keys():
+    for name in written_state(captured.program) - state.buffers.keys():
         yield attrgetter(name)(model)
 
 

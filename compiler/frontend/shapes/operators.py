@@ -11,15 +11,15 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
-from torch.fx import Node
-from torch.utils import _pytree as pytree
+from torch.fx import Graph, Node
 
 from ....dialects.source import Source
-from ..fx.calls import SYMBOLIC, graph_modules
+from ..fx.calls import SYMBOLIC
 from ..fx.locations import source_of
 from ..fx.storage import memory_of, telling_reshapes
-from .space import Values, evaluate
+from ..torch_compat import OpOverload, pytree
+from .expressions import evaluate
+from .space import Values
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class _Call:
 
 
 class Operators:
-    def __init__(self, programs: Sequence[ExportedProgram], example: Mapping[str, Any]) -> None:
-        self._programs, self._example = programs, example
+    def __init__(self, graphs: Sequence[Graph], example: Mapping[str, Any]) -> None:
+        self._graphs, self._example = graphs, example
         self._known: dict[Hashable, str | None] = {}
 
     def objection(self, values: Mapping[str, Any]) -> Objection | None:
@@ -66,9 +66,9 @@ class Operators:
     def _calls(self) -> dict[_Call, Node]:
         """The distinct ones with dynamic sizes. Equal layers make equal calls."""
         calls: dict[_Call, Node] = {}
-        for graph in (x.graph for program in self._programs for x in graph_modules(program)):
+        for graph in self._graphs:
             telling = set(telling_reshapes(graph))
-            for node in (x for x in graph.nodes if isinstance(x.target, torch._ops.OpOverload)):
+            for node in (x for x in graph.nodes if isinstance(x.target, OpOverload)):
                 given = torch.fx.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
                 operands, structure = pytree.tree_flatten(given)
                 results = pytree.tree_leaves(node.meta.get("val"))

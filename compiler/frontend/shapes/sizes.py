@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch.export import Dim
-from torch.export.dynamic_shapes import _DerivedDim
 
 from ....dialects import index
 from ....dialects.graph import SizeRange
@@ -20,6 +19,7 @@ from ....errors import CompileError
 from ..capture.captured import Captured
 from ..capture.examples import asked_range
 from ..fx.calls import Unsupported
+from ..torch_compat import DerivedDim, saved_guards
 from .expressions import as_python, parse, read_expression
 from .inputs import TensorInput
 
@@ -83,7 +83,7 @@ class Sizes:
         axes = list(_dynamic_axes(captured, inputs))
         labels = {_label(getattr(axis.request, "root", axis.request)) for axis in axes}
         formulas = {axis: f for axis in axes if (f := _formula(axis.request, labels)) is not None}
-        for axis in sorted(axes, key=lambda axis: isinstance(axis.request, _DerivedDim)):
+        for axis in sorted(axes, key=lambda axis: isinstance(axis.request, DerivedDim)):
             if axis not in formulas:
                 self._name_as_asked(axis, captured.examples)
         for axis in axes:
@@ -94,7 +94,7 @@ class Sizes:
             self._relate(axis, formulas.get(axis), axes)
 
     def _name_as_asked(self, axis: _Axis, examples: list[Any] | None) -> None:
-        if isinstance(axis.request, _DerivedDim) and len(axis.size.free_symbols) == 1:
+        if isinstance(axis.request, DerivedDim) and len(axis.size.free_symbols) == 1:
             (symbol,), root = axis.size.free_symbols, axis.request.root
             if not axis.size.is_Symbol and str(self.meanings.get(str(symbol), "_")).isidentifier():
                 self._declare(symbol, root.__name__, root)
@@ -163,7 +163,7 @@ class Sizes:
             given = index.size(self._new_size(axis.name, 1))
             self.own_sizes[axis.input.leaf, axis.position] = given
         declared = [] if formula is None else [read_expression(formula, labelled)]
-        if isinstance(axis.request, _DerivedDim):
+        if isinstance(axis.request, DerivedDim):
             declared = [axis.request.fn(labelled(ast.Name(axis.request.root.__name__)))]
         for expected in dict.fromkeys([extent, *declared]):
             if expected != given:
@@ -218,7 +218,7 @@ class Sizes:
 
     def guards(self) -> Iterator[tuple[str, str]]:
         """The code and a readable text for each guard of a program that came exported."""
-        for code in self._program._guards_code if self._is_exported else ():
+        for code in saved_guards(self._program) if self._is_exported else ():
             if ".stride()" not in code and ".storage_offset()" not in code:  # tensors are dense
                 yield code, re.sub(r"L\['(\w+)'\]", r"\1", code).replace(".size()", ".shape")
 

@@ -7,18 +7,15 @@ import copy
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
 from itertools import product
-from types import CodeType
 from typing import Any, TypeAlias
 
 import sympy
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from ....dialects.index import Var
-from .expressions import as_python
+from ..torch_compat import ValueRanges, bound_sympy, int_oo
+from .expressions import as_python, evaluate
 from .inputs import TensorInput
 from .sizes import Sizes, as_affine
 
@@ -44,15 +41,6 @@ class Values(dict[str, Any]):
         if re.fullmatch(r"[a-z]+\d+", name) and name not in SYMPY_INTERP:
             return self._from_data
         raise KeyError(name)
-
-
-@lru_cache(4096)
-def _compiled(formula: Any) -> CodeType:
-    return compile(as_python(formula), "<size>", "eval")
-
-
-def evaluate(formula: Any, values: Mapping[str, Any]) -> Any:
-    return eval(_compiled(formula), dict(SYMPY_INTERP), values)
 
 
 class Space:

@@ -4,9 +4,8 @@ from collections import deque
 from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from torch._subclasses.fake_tensor import FakeTensor
-
 from ..fx.calls import SYMBOLIC
+from ..torch_compat import FakeTensor
 from .holders import CachedFunction
 from .memoised import outside_the_trace
 from .outside import Variable, contents_of, unwrapped

@@ -6,33 +6,33 @@ has a buffer for each. Any other change must be one that no later call depends o
 """
 
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import is_fake
-from torch.nn.modules.module import _global_buffer_registration_hooks as _registration_hooks
-from torch.utils import _pytree as pytree
 
 from ....errors import CompileError
 from ....runtime.arrays import has_own_operators
-from ..decompositions import traced_as_in_eager
-from ..decompositions.subclasses import stand_in, subclasses_followed, without_stand_ins
+from ..capture.faithful import traced_as_in_eager
+from ..capture.subclasses import stand_in, subclasses_followed, without_stand_ins
+from ..fx.storage import SHARES_MEMORY, overlap
+from ..torch_compat import (
+    buffer_registration_hooks,
+    is_fake,
+    pytree,
+    take_over_calls,
+    tensor_tables,
+)
 from .borrowing import Borrower
 from .changes import changed_paths, outermost, random_state, summarise
 from .later_calls import LaterCalls, refusal
 from .outside import Outside
 from .recording import Recording
 from .slots import Slot, slots_of
-from .tensors import fits, overlap, place_of
-
-SHARES_MEMORY = (
-    "The model writes to a tensor that shares memory with another of its own.\n"
-    "Give each its own memory, with .clone()."
-)
+from .tensors import fits, place_of
 
 
 @dataclass(frozen=True)
@@ -60,21 +60,25 @@ class CarriedState:
     """Takes over the calls of `model`, which is a copy."""
 
     def __init__(
-        self, model: torch.nn.Module, outside: Outside, borrower: Borrower, state: State
+        self,
+        model: torch.nn.Module,
+        outside: Outside,
+        borrower: Borrower,
+        state: State,
+        on_inputs: Callable[[list[Any]], None],
     ) -> None:
-        self._model, self._forward = model, model._call_impl
+        """`on_inputs` gets the leaves of the traced arguments, before the model does."""
+        self._model, self._on_inputs = model, on_inputs
         self._outside, self._borrower = outside, borrower
         self.state = replace(state, buffers=self._add_buffers(state))
-        tables = {
-            id(x) for module in model.modules() for x in (module._buffers, module._parameters)
-        }
+        tables = {id(table) for module in model.modules() for table in tensor_tables(module)}
         slots = self._slots().items()
         own = {x: slot.value for x, slot in slots if id(slot.holder) in tables}
         self._registered = {x: tensor for x, tensor in own.items() if tensor is not None}
         """The real parameters and buffers, which export replaces with its own."""
         self._subclassed = {x: real for x, real in own.items() if has_own_operators(type(real))}
-        self._hooks_before_export, self._is_running = set(_registration_hooks), False
-        vars(model).update(_call_impl=self._traced_call, _compiled_call_impl=None)
+        self._hooks_before_export, self._is_running = set(buffer_registration_hooks()), False
+        self._forward = take_over_calls(model, self._traced_call)
 
     def _slots(self) -> dict[str, Slot]:
         return slots_of(self._model, self._outside.shared)
@@ -86,13 +90,14 @@ class CarriedState:
     def _add_buffers(self, state: State) -> dict[str, str]:
         """The slots of one tensor share a buffer, unless a call assigns to them."""
         slots, buffers, clones = self._slots(), dict[str, str](), dict[Hashable, torch.Tensor]()
+        _, own_buffers = tensor_tables(self._model)
         for path in sorted(state.assigned | state.written):
             key = path if path in state.assigned else id(slots[path].value)
             if key not in clones:
                 name = re.sub(r"\W+", "_", path).strip("_")
                 while hasattr(self._model, name):
                     name += "_"
-                self._model._buffers[name] = clones[key] = slots[path].value.detach().clone()
+                own_buffers[name] = clones[key] = slots[path].value.detach().clone()
                 buffers[name] = path
             slots[path].put(clones[key])
         return buffers
@@ -101,8 +106,9 @@ class CarriedState:
         if self._is_running:  # the model calls itself
             return self._forward(*args, **kwargs)
         self._is_running = True
-        for exports_own in set(_registration_hooks) - self._hooks_before_export:
-            del _registration_hooks[exports_own]
+        self._on_inputs(pytree.tree_leaves((args, kwargs)))
+        for exports_own in set(buffer_registration_hooks()) - self._hooks_before_export:
+            del buffer_registration_hooks()[exports_own]
         slots = self._slots()
         for path, real in self._subclassed.items():
             own = stand_in(slots[path].value, type(real))

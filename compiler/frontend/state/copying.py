@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
+from ..torch_compat import as_instance, has_own_dispatch, without_subclass_functions
 from .bytecode import names_in
 from .holders import CONTAINERS, CachedFunction, OwnCode, empty_instance, is_holder
 from .memoised import outside_the_trace
@@ -171,13 +172,13 @@ class Copier:
         kind: Any = type(tensor)
         if is_lazy(tensor):
             return copy.deepcopy(tensor)
-        if kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl:
+        if has_own_dispatch(kind):
             return tensor  # it has no memory of its own
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_functions():
             data, requires_grad = tensor.detach(), tensor.requires_grad
         if data.layout is not torch.strided or data.is_nested:
             return tensor if self._shares_weights else tensor.clone()
         if not self._shares_weights or data.untyped_storage().nbytes() <= _LARGEST_COPIED:
             data = copy.deepcopy(data, self._memory)  # views of one tensor stay that
-        made = torch.Tensor._make_subclass(kind, data, requires_grad and not data.is_inference())
+        made = as_instance(kind, data, requires_grad and not data.is_inference())
         return self._with_attributes(tensor, made)

@@ -1,17 +1,13 @@
 """Lends out copies of a model, so that neither a trace nor a run reaches the user's own."""
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import wraps
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch.fx._symbolic_trace import _Patcher
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from ..torch_compat import global_forward_hooks
 from .borrowing import Borrower
 from .carrying import State, TraceAgain
 from .copying import Copier
@@ -42,7 +38,7 @@ class Original:
         self.module, self.borrower = module, Borrower()
         self._writers: OwnCode | None = None
         self._shared: dict[int, object] = {}
-        self._reached = [*_global_forward_pre_hooks.values(), *_global_forward_hooks.values()]
+        self._reached = global_forward_hooks()
 
     @contextmanager
     def copy_to_run(self) -> Iterator[torch.nn.Module]:
@@ -93,21 +89,3 @@ class Original:
         count = len(self._shared)
         self._shared |= {id(x): x for x in outside.known_to_the_original() if copier.has_copied(x)}
         return len(self._shared) > count
-
-
-def other_threads_untraced() -> AbstractContextManager[object]:
-    """torch.fx replaces `Module.__call__` and `__getattr__` while it traces, for all threads."""
-    patch_method, tracer = _Patcher.patch_method, threading.get_ident()
-
-    def for_this_thread(
-        patcher: _Patcher, cls: type, name: str, traced: Callable[..., Any], **options: Any
-    ) -> None:
-        plain, patching = getattr(cls, name), threading.get_ident()
-
-        @wraps(traced)
-        def either(*args: Any, **kwargs: Any) -> Any:
-            return (traced if threading.get_ident() == tracer else plain)(*args, **kwargs)
-
-        patch_method(patcher, cls, name, either if patching == tracer else traced, **options)
-
-    return patch.object(_Patcher, "patch_method", for_this_thread)

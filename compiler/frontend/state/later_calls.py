@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
 from ....errors import CompileError
 from ..fx.calls import SYMBOLIC
 from ..fx.locations import list_places
 from ..fx.numbering import Numbering
+from ..torch_compat import pytree
 from .changes import changed_paths, outermost, summarise
 from .recording import Recording
 from .slots import Slot

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ..torch_compat import pytree, without_modes
 from .slots import PRIMITIVES
 
 
@@ -27,7 +26,7 @@ def outside_the_trace(cached: Any, body: Callable[[], Callable[..., Any]]) -> Ca
             return cached(*args, **kwargs)
         if not PRIMITIVES.issuperset(map(type, pytree.tree_leaves((args, kwargs)))):
             return body()(*args, **kwargs)
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with without_modes():
             return cached(*args, **kwargs)
 
     vars(call).update(cache_info=cached.cache_info, cache_clear=cached.cache_clear)

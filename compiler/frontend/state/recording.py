@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ....runtime.arrays import from_torch
 from ..fx.calls import name_of
 from ..fx.storage import owner_of, written_by
+from ..torch_compat import pytree, without_modes
 
 
 class Recording:
@@ -52,11 +51,11 @@ class Recording:
         """What is written through `torch.from_numpy`, for which export records a copy."""
         owners = (owner_of(x) for node in self.graph.nodes for x in written_by(node))
         lifted = [x.args[0] for x in owners if name_of(x) == "aten.lift_fresh_copy"]
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with without_modes():
             return [from_torch(self.constant_of(x)) for x in lifted if x.op == "get_attr"]
 
 
 def _is_view(fake: Any, real: torch.Tensor) -> bool:
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with without_modes():
         traced = fake.fake_mode.from_tensor(real, static_shapes=True)
         return fake.untyped_storage() is traced.untyped_storage()

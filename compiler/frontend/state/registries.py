@@ -4,8 +4,7 @@ import abc
 import gc
 from collections.abc import Iterator
 
-from torch.utils import _pytree as pytree
-
+from ..torch_compat import pytree
 from .own_code import CodeCopier
 
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from ..torch_compat import MODULE_TABLES
 from .bytecode import names_in
 from .holders import CONTAINERS, is_holder, is_installed
 
 PRIMITIVES = {NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device}
-_TABLES = "_parameters", "_buffers", "_modules"
 # A longer container of primitives, such as a vocabulary, is one value.
 _MOST_ITEMS_LISTED = 64
 
@@ -115,7 +115,7 @@ def _slots_in(holder: Any) -> Iterator[tuple[str, Slot]]:
 def _attributes(holder: Any) -> Iterator[tuple[str, Slot]]:
     table = attributes_of(holder)
     for name, value in list(table.items()):
-        if isinstance(holder, torch.nn.Module) and name in _TABLES:
+        if isinstance(holder, torch.nn.Module) and name in MODULE_TABLES:
             for key, inner in list(value.items()):
                 yield f".{key}", Slot(value, key, inner)
         else:

@@ -7,15 +7,18 @@ stand-in, and each operator gets the tracer's tensor for it.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ....runtime.arrays import has_own_operators
+from ..torch_compat import (
+    are_subclass_functions_on,
+    as_instance,
+    fake_subclasses_made_by,
+    pytree,
+    without_modes,
+)
 
 _TRACED = "_stands_in_for"
 
@@ -23,8 +26,8 @@ _TRACED = "_stands_in_for"
 def stand_in(traced: torch.Tensor, kind: type) -> torch.Tensor:
     if kind is torch.Tensor:
         return traced
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
-        made = torch.Tensor._make_subclass(kind, torch.empty(0))  # pyright: ignore[reportArgumentType]
+    with without_modes():
+        made = as_instance(kind, torch.empty(0))
     vars(made).update({_TRACED: traced, "as_subclass": lambda kind: stand_in(traced, kind)})
     return made
 
@@ -36,7 +39,7 @@ def without_stand_ins(tree: Any) -> Any:
 class _Subclasses(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kinds = [kind for kind in types if has_own_operators(kind)]
-        for kind in kinds if torch._C._is_torch_function_enabled() else ():
+        for kind in kinds if are_subclass_functions_on() else ():
             with self:
                 result = kind.__torch_function__(func, tuple(kinds), args, kwargs or {})
             if result is not NotImplemented:
@@ -47,5 +50,5 @@ class _Subclasses(TorchFunctionMode):
 
 @contextmanager
 def subclasses_followed() -> Iterator[None]:
-    with patch.object(FakeTensor, "as_subclass", stand_in), _Subclasses():
+    with fake_subclasses_made_by(stand_in), _Subclasses():
         yield

@@ -3,21 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.fx.experimental import proxy_tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
-from .table import aten
+from ..decompositions.table import aten
+from ..torch_compat import recorded_autocast_blocks, sizes_rounded_by
 
 
 class _AsInEager(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        modes = _get_current_function_mode_stack()
-        recorder = next(x for x in modes if type(x) is proxy_tensor.PreDispatchTorchFunctionMode)
-        self._blocks, self._first = recorder.enter_autocast_nodes, _autocast()
+        self._blocks, self._first = recorded_autocast_blocks(), _autocast()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -78,5 +76,5 @@ def _rounded(size: Any, digits: int | None = None) -> Any:
 
 @contextmanager
 def traced_as_in_eager() -> Iterator[None]:
-    with patch.object(torch.SymInt, "__round__", _rounded), autocast_restored(), _AsInEager():
+    with sizes_rounded_by(_rounded), autocast_restored(), _AsInEager():
         yield

@@ -1,0 +1,34 @@
+"""Drops the nodes that nothing needs, which may be of operators that could not be compiled."""
+
+from typing import Any
+
+from torch.fx import Graph
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+
+from ..fx.core import graphs_in, number
+from ..fx.layouts import formula_of
+from ..torch_compat import schema_of
+
+
+def erase_dead_nodes(graph: Graph, sizes: ShapeEnv | None) -> None:
+    """A node that finds a number in data has no users for it. It is needed if its symbol is."""
+    assert sizes is not None
+    graphs, needed = list(graphs_in(graph)), set[Any]()
+
+    def gives_a_needed_number(symbol: Any) -> bool:
+        """Export may have concluded what it is, and then the call has to check that."""
+        known = sizes.replace(symbol)
+        return known in needed or not (known.is_Symbol and free_unbacked_symbols(known))
+
+    for each in reversed(graphs):
+        for node in reversed(each.nodes):
+            schema = schema_of(node.target)
+            is_effect = node.op in ("placeholder", "output") or (schema and not schema.returns)
+            if not (
+                node.users
+                or is_effect
+                or any(map(gives_a_needed_number, node.meta.get("symbols", ())))
+            ):
+                each.erase_node(node)
+            elif node.target is number:
+                needed |= getattr(formula_of(node.meta["val"]), "free_symbols", set())

@@ -1,0 +1,284 @@
+"""Turns an exported graph into one of core operators that write nothing.
+
+Each distinct call is decomposed once. A layer that equals an earlier one only replays the result.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import rebind_unbacked
+from torch.fx.node import map_aggregate
+
+from ....errors import CompileError
+from ..fx.calls import SYMBOLIC, fake_mode_of, name_of, outputs_of
+from ..fx.core import CoreGraph, Stored, number
+from ..fx.layouts import key_of, layout_of, settings
+from ..fx.storage import SHARES_MEMORY, overlap, place_of
+from ..torch_compat import (
+    FakeTensor,
+    OpOverload,
+    composites_kept_whole,
+    fake_alias,
+    is_composite,
+    nesting_change,
+    pytree,
+    with_symbolic_kernels,
+)
+from .custom import custom_operators
+from .dead_code import erase_dead_nodes
+from .expansion import Recorder, Step
+from .functional import FunctionalGraph, Tensor, Value, resolved
+from .table import WHOLE, decompositions
+from .wrappers import Wrapper
+
+
+@dataclass(frozen=True)
+class _Expansion:
+    steps: Sequence[Step]
+    result: Any
+
+
+def decompose(program: ExportedProgram, on_node: Callable[[Node], None]) -> CoreGraph:
+    """`on_node` is told which node is next."""
+    if custom := custom_operators(program):
+        with suppress(Exception):  # then they stay, and are reported as unsupported
+            return _Decomposer(program, decompositions() | custom, on_node).run()
+    return _Decomposer(program, decompositions(), on_node).run()
+
+
+class _Decomposer:
+    def __init__(
+        self,
+        program: ExportedProgram,
+        table: Mapping[Any, Callable[..., Any]],
+        on_node: Callable[[Node], None],
+    ) -> None:
+        self._program, self._table, self._on_node = program, table, on_node
+        self._mode = fake_mode_of(program)
+        self._expansions: dict[Hashable, _Expansion] = {}
+        self._layouts: dict[int, tuple[int, FakeTensor]] = {}
+        self._distinct_layouts: dict[Hashable, int] = {}
+        self._stored: dict[Node, Stored] = {}
+        self._root = self._f = FunctionalGraph(self._call, self._constant)
+
+    def run(self) -> CoreGraph:
+        program, f = self._program, self._root
+        specs, given = program.graph_signature, self._arguments()
+        owners = [x.value for x in pytree.tree_leaves(given) if isinstance(x, Tensor)]
+        targets = {value: value.node for value in owners}
+        self._mode.epoch += 1  # or `nonzero` would answer with the symbol of the first trace
+        with with_symbolic_kernels(), self._mode:
+            results = self._walk(program.graph_module, given)
+            f.origin, returned = None, list[Any]()
+            named = {
+                x.target or x.arg.name: y for x, y in zip(specs.input_specs, given, strict=True)
+            }
+            traced = outputs_of(program.graph)
+            for spec, node, result in zip(
+                specs.output_specs, traced, f.nodes(results), strict=True
+            ):
+                if isinstance(node, Node) and not isinstance(result, Node | None):
+                    result = f.add("call_function", number, (), {}, result)  # it is known by now
+                if spec.kind is OutputKind.USER_OUTPUT:
+                    returned.append(result)
+                elif spec.target is not None:  # the program came functional already
+                    named[spec.target].value.node, named[spec.target].value.version = result, 1
+        if any(isinstance(x, Tensor) and x.value.example is not y for x, y in self._first):
+            raise CompileError(
+                "The model changes the shape or the strides of an input or of its own state.\n"
+                "Use the operator that has no underscore at its end."
+            )
+        writes = {node: value.node for value, node in targets.items() if value.version}
+        f.graph.output((*writes.values(), *returned))
+        erase_dead_nodes(f.graph, self._mode.shape_env)
+        self._refuse_shared_memory(writes)
+        return CoreGraph(f.graph, self._inputs, self._stored, returned, writes)
+
+    def _arguments(self) -> list[Any]:
+        program, tied = self._program, dict[Hashable, Any]()
+        tensors, self._inputs = {**program.state_dict, **program.constants}, list[Node]()
+
+        def stored(name: str, tensor: Any, example: Any) -> Any:
+            if not isinstance(example, FakeTensor) and torch.is_tensor(example):
+                return Wrapper.of(
+                    example,
+                    lambda x: stored(f"{name}.{x}", getattr(tensor, x), getattr(example, x)),
+                )
+            if not torch.is_tensor(tensor):
+                return None  # an object of a custom class, whose operators are unsupported
+            if (place := place_of(tensor)) not in tied:
+                self._stored[node := self._root.add("placeholder", name, (), {}, example)] = Stored(
+                    name, tensor
+                )
+                tied[place] = Value(example, node, requires_grad=example.requires_grad)
+            return Tensor(tied[place])
+
+        given: list[Any] = []
+        placeholders = program.graph.find_nodes(op="placeholder")
+        # Of the names for one tensor, the graph reads one. The others must not name its node.
+        pairs = list(zip(program.graph_signature.input_specs, placeholders, strict=True))
+        for spec, node in (x for x in pairs if x[0].target and x[1].users):
+            stored(str(spec.target), tensors.get(spec.target), node.meta["val"])
+        for spec, node in pairs:
+            if spec.kind is InputKind.USER_INPUT:
+                self._inputs.append(
+                    self._root.add("placeholder", node.name, (), {}, node.meta["val"])
+                )
+                given.append(self._root.tensors_of(self._inputs[-1]))
+            else:
+                given.append(
+                    spec.target and stored(spec.target, tensors.get(spec.target), node.meta["val"])
+                )
+        self._first = [(x, x.value.example) for x in given if isinstance(x, Tensor)]
+        return given
+
+    def _refuse_shared_memory(self, writes: Mapping[Node, Node]) -> None:
+        used = [x for node, x in self._stored.items() if node.users or node in writes]
+        for written in (self._stored[node] for node in writes if node in self._stored):
+            if any(x is not written and overlap(written.tensor, x.tensor) for x in used):
+                raise CompileError(SHARES_MEMORY)
+
+    def _constant(self, step: Step) -> Node:
+        node = self._f.add("get_attr", "constant", (), {}, step.example)
+        self._stored[node] = Stored("constant", step.args[0])
+        return node
+
+    def _walk(self, module: GraphModule, arguments: Sequence[Any]) -> Any:
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for first, *others in _groups(module.graph):
+            self._f.origin = first
+            self._on_node(first)
+            if others:
+                values |= self._transformed([first, *others], values)
+            elif first.op == "get_attr":
+                values[first] = operator.attrgetter(str(first.target))(module)
+            elif first.op == "call_function":
+                values[first] = self._node(first, *map_arg((first.args, first.kwargs), values.get))
+        return map_arg(module.graph.output_node().args[0], values.get)
+
+    def _node(self, node: Node, args: Any, kwargs: Any) -> Any:
+        target, example = node.target, node.meta.get("val")
+        if target is operator.getitem:
+            return args[0][args[1]]
+        if isinstance(example, SYMBOLIC | int | float) and not _reads_a_tensor(target):
+            return example  # it follows from sizes, by the formula that it holds
+        if name_of(node) == "wrap_with_set_grad_enabled":
+            return self._walk(args[1], args[2:])
+        if name_of(node) == "wrap_with_autocast":
+            with torch.autocast(*args[:3], cache_enabled=False):
+                return self._walk(args[4], args[5:])
+        if name_of(node) == "with_effects":
+            results = self._call(args[1], args[2:], kwargs, node)
+            return [None, *(results if isinstance(results, list | tuple) else [results])]
+        if isinstance(target, OpOverload):
+            return self._call(target, args, kwargs, node)
+        inner = map_aggregate(
+            (args, kwargs), lambda x: self._region(x) if isinstance(x, GraphModule) else x
+        )
+        return self._f.tensors_of(
+            self._f.add("call_function", target, *self._f.nodes(inner), example)
+        )
+
+    def _region(self, module: GraphModule) -> Node:
+        """The body of a branch or a loop."""
+        outer, self._f = self._f, (f := FunctionalGraph(self._call, self._constant))
+        given = [
+            f.tensors_of(f.add("placeholder", x.name, (), {}, x.meta.get("val")))
+            for x in module.graph.find_nodes(op="placeholder")
+        ]
+        f.graph.output(f.nodes(self._walk(module, given)))
+        self._f = outer
+        if any(isinstance(x, Tensor) and x.value.owner.version for x in given):
+            raise CompileError(
+                "A branch or a loop writes to a tensor from outside it.\n"
+                "Write to a clone, and return that."
+            )
+        return outer.add("get_attr", "region", (), {}, f.graph)
+
+    def _transformed(self, nodes: Sequence[Node], values: Mapping[Node, Any]) -> dict[Node, Any]:
+        """A `vmap` is taken as one call, since its tensors have no layout of their own."""
+        inside = set(nodes)
+        read = list({x: None for node in nodes for x in node.all_input_nodes if x not in inside})
+        used = [node for node in nodes if not inside.issuperset(node.users)]
+
+        def run(*operands: Any) -> list[Any]:
+            known = dict(zip(read, operands, strict=True))
+            for node in nodes:
+                args, kwargs = map_arg((node.args, node.kwargs), known.get)
+                known[node] = node.target(*args, **kwargs)  # pyright: ignore[reportCallIssue]
+            return [known[node] for node in used]
+
+        return dict(zip(used, self._call(run, [values[x] for x in read], {}), strict=True))
+
+    def _call(self, function: Any, args: Any, kwargs: Any, node: Node | None = None) -> Any:
+        operands: list[Tensor] = []
+
+        def of_other(value: Any) -> Hashable:
+            if isinstance(value, Wrapper):
+                return object(), key_of(value.inner, of_other)
+            if not isinstance(value, Tensor):
+                return object()
+            operands.append(value)
+            return self._layout(value.value.example), value.value.requires_grad
+
+        key = function, key_of((args, kwargs), of_other), settings()
+        if (expansion := self._expansions.get(key)) is None:
+            expansion = self._expand(function, (args, kwargs), operands, node)
+            if not any(step.symbols for step in expansion.steps):
+                self._expansions[key] = expansion
+        self._f.replay(expansion.steps, operands)
+        return Wrapper.mapped(expansion.result, lambda x: resolved(x, operands))
+
+    def _layout(self, example: FakeTensor) -> int:
+        """A small number for each distinct one. Formulas are slow to read and to hash."""
+        if id(example) not in self._layouts:
+            distinct = self._distinct_layouts
+            self._layouts[id(example)] = (
+                distinct.setdefault(layout_of(example), len(distinct)),
+                example,
+            )
+        return self._layouts[id(example)][0]
+
+    def _expand(
+        self, function: Any, arguments: Any, operands: Sequence[Tensor], node: Node | None
+    ) -> _Expansion:
+        fakes = [
+            fake_alias(x.value.example).requires_grad_(x.value.requires_grad) for x in operands
+        ]
+        given = iter(fakes)
+        args, kwargs = Wrapper.rebuilt(
+            arguments, lambda x: next(given) if isinstance(x, Tensor) else x
+        )
+        is_ours = function in WHOLE or (function in self._table and is_composite(function))
+        recorder = Recorder(self._table, self._mode, fakes)
+        with composites_kept_whole() if is_ours else nullcontext(), recorder:
+            result = function(*args, **kwargs)
+        recorder.assert_what_is_new()
+        if node is not None:
+            rebind_unbacked(self._mode.shape_env, node, result)
+            result = recorder.with_strides_of(result, node.meta.get("val"))
+        return _Expansion(recorder.steps, Wrapper.taken_apart(result, recorder.refs))
+
+
+def _reads_a_tensor(target: Any) -> bool:
+    return torch.Tag.data_dependent_output in getattr(target, "tags", ())
+
+
+def _groups(graph: Graph) -> Iterator[list[Node]]:
+    """Each node by itself, but those from the start of a `vmap` to its end together."""
+    group, depth = list[Node](), 0
+    for node in graph.nodes:
+        if node.op == "call_function" or depth == 0:
+            group.append(node)
+        else:
+            yield [node]
+        if (depth := depth + nesting_change(node.target)) == 0:
+            yield group
+            group = []

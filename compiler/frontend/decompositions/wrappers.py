@@ -1,0 +1,54 @@
+"""Tensors whose class wraps other tensors and runs each operator on those, as a quantised one does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx.node import map_aggregate
+
+from ..torch_compat import FakeTensor
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """Such a tensor, with something else in the place of each inner one."""
+
+    example: Any
+    inner: dict[str, Any]
+
+    @staticmethod
+    def of(example: Any, inner: Callable[[str], Any]) -> "Wrapper":
+        return Wrapper(example, {name: inner(name) for name in example.__tensor_flatten__()[0]})
+
+    @staticmethod
+    def taken_apart(tree: Any, function: Callable[[Any], Any]) -> Any:
+        def leaf(x: Any) -> Any:
+            if (
+                torch.is_tensor(x)
+                and not isinstance(x, FakeTensor)
+                and hasattr(x, "__tensor_flatten__")
+            ):
+                return Wrapper.of(x, lambda name: leaf(getattr(x, name)))
+            return function(x)
+
+        return map_aggregate(tree, leaf)
+
+    @staticmethod
+    def mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
+        def leaf(x: Any) -> Any:
+            is_wrapper = isinstance(x, Wrapper)
+            return replace(x, inner=map_aggregate(x.inner, leaf)) if is_wrapper else function(x)
+
+        return map_aggregate(tree, leaf)
+
+    @staticmethod
+    def rebuilt(tree: Any, function: Callable[[Any], Any]) -> Any:
+        def leaf(x: Any) -> Any:
+            if not isinstance(x, Wrapper):
+                return function(x)
+            like, inner = x.example, {name: leaf(part) for name, part in x.inner.items()}
+            context = like.__tensor_flatten__()[1]
+            return type(like).__tensor_unflatten__(inner, context, like.shape, like.stride())
+
+        return map_aggregate(tree, leaf)

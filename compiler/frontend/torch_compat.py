@@ -1,0 +1,461 @@
+"""Every private name of PyTorch that Stepwell uses, and every change that it makes to PyTorch.
+
+A new release of PyTorch can break only this file. A patch lasts for a `with` block, and only the
+thread that entered the block sees it. Callers hold `COMPILING`, so blocks end in order.
+"""
+
+import linecache
+import logging
+import re
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any, cast
+
+import torch
+
+from ...errors import CompileError
+
+OLDEST = 2, 13
+
+if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < OLDEST:
+    raise CompileError(
+        f"Stepwell needs PyTorch {OLDEST[0]}.{OLDEST[1]} or newer, but {torch.__version__} is "
+        "installed.\nUpgrade with: pip install --upgrade torch"
+    )
+
+from torch import _decomp, _prims_common
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch._dynamo import eval_frame
+from torch._dynamo.exc import UserError, UserErrorType
+from torch._library.custom_ops import OPDEFS
+from torch._ops import HigherOrderOperator as HigherOrderOperator
+from torch._ops import OpOverload as OpOverload
+from torch._subclasses import fake_impls, fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch.amp import autocast_mode
+from torch.export import ExportedProgram, _trace, dynamic_shapes
+from torch.fx import Graph, Node, _symbolic_trace, graph_module
+from torch.fx.experimental import proxy_tensor, symbolic_shapes
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.proxy import TracerBase
+from torch.nn.modules import module as nn_module
+from torch.utils import _python_dispatch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._sympy.numbers import int_oo as int_oo
+from torch.utils._sympy.printers import PythonPrinter as PythonPrinter
+from torch.utils._sympy.symbol import SymT, symbol_is_type
+from torch.utils._sympy.value_ranges import ValueRanges as ValueRanges
+from torch.utils._sympy.value_ranges import bound_sympy as bound_sympy
+
+_TORCH: Any = torch
+_C: Any = torch._C
+
+# Operators. Their schemas and PyTorch's decompositions have no public interface.
+
+
+def schema_of(operator: Any) -> Any:
+    """None for what is no operator, such as `getitem`."""
+    return getattr(operator, "_schema", None)
+
+
+def core_decompositions(more: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
+    """Those into core ATen and of `more`. The public table takes a second to list all operators."""
+    table: Any = _decomp._core_aten_decompositions_post_autograd()
+    return table | _decomp.get_decompositions(more)
+
+
+def is_composite(operator: OpOverload) -> bool:
+    """Whether eager PyTorch runs it as calls of other operators, and so may return an operand."""
+    return operator._can_decompose()
+
+
+def body_of_custom_operator(operator: Any) -> Callable[..., Any] | None:
+    """What eager PyTorch runs for a `torch.library.custom_op`. A kernel for the CPU comes first."""
+    if (definition := OPDEFS.get(getattr(operator, "_name", ""))) is None:
+        return None
+    kernels: Any = definition._backend_fns
+    return kernels.get("cpu") or kernels.get(None) or definition._init_fn
+
+
+# Export records these calls as nodes, and Dynamo does too.
+SET_GRAD = _C._set_grad_enabled
+ENTER_AUTOCAST, EXIT_AUTOCAST = autocast_mode._enter_autocast, autocast_mode._exit_autocast
+
+
+def nesting_change(target: Any) -> int:
+    """1 for the node with which a `vmap` or a `jvp` begins, and -1 for that with which it ends."""
+    name = getattr(target, "__name__", "")
+    begins = name.endswith(("_increment_nesting", "_enter_dual_level"))
+    return begins - name.endswith(("_decrement_nesting", "_exit_dual_level"))
+
+
+# The dispatcher. To see operators as they are called takes its keys and its modes.
+
+
+def with_symbolic_kernels() -> AbstractContextManager[object]:
+    """Many kernels take dynamic sizes only in the version that is written in Python."""
+    return enable_python_dispatcher()
+
+
+def composites_kept_whole() -> AbstractContextManager[object]:
+    """A composite operator is taken apart at the autograd key, before a mode could see it."""
+    return _C._AutoDispatchBelowAutograd()
+
+
+def without_modes() -> AbstractContextManager[object]:
+    """In it, a real tensor is computed on as if nothing were being traced."""
+    stack = ExitStack()
+    stack.enter_context(_python_dispatch._disable_current_modes())
+    stack.enter_context(without_torch_functions())
+    return stack
+
+
+def without_torch_functions() -> AbstractContextManager[object]:
+    return _C.DisableTorchFunction()
+
+
+def without_subclass_functions() -> AbstractContextManager[object]:
+    return _C.DisableTorchFunctionSubclass()
+
+
+def are_subclass_functions_on() -> bool:
+    return _C._is_torch_function_enabled()
+
+
+def new_values(
+    operator: OpOverload, arguments: Any, written: Sequence[torch.Tensor]
+) -> tuple[list[torch.Tensor], Any]:
+    """What an operator would write and return, by its functional form.
+
+    Only the dispatcher knows which operator that is.
+    """
+    wrappers = {id(x): _TORCH._to_functional_tensor(x) for x in written}
+    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: wrappers.get(id(x), x), arguments)
+    with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Functionalize, False):
+        result = operator(*args, **kwargs)
+    targets = {id(wrappers[id(x)]): x for x in written}
+
+    def unwrapped(x: torch.Tensor) -> torch.Tensor:
+        return _TORCH._from_functional_tensor(x) if _TORCH._is_functional_tensor(x) else x
+
+    returned = pytree.tree_map_only(
+        torch.Tensor, lambda x: unwrapped(targets.get(id(x), x)), result
+    )
+    return [unwrapped(wrappers[id(x)]) for x in written], returned
+
+
+def is_transformed() -> bool:
+    """Whether a `vmap` or a `jvp` is running, under which a tensor is more than its layout."""
+    is_dual = torch.autograd.forward_ad._current_level >= 0
+    return is_dual or _C._functorch.peek_interpreter_stack() is not None
+
+
+# Tensors and modules
+
+
+def memory_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory. A fake tensor has no address to compare."""
+    with without_torch_functions():
+        return tensor.untyped_storage()._cdata
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each write in place."""
+    return tensor._version
+
+
+def as_instance(kind: Any, data: torch.Tensor, requires_grad: bool = False) -> torch.Tensor:
+    """`data` as a tensor of that class. `as_subclass` would run the class's own code."""
+    return torch.Tensor._make_subclass(kind, data, requires_grad)
+
+
+def has_own_dispatch(kind: Any) -> bool:
+    """Whether tensors of this class run operators themselves, as a quantised weight's do."""
+    return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
+
+
+def fake_alias(tensor: FakeTensor) -> FakeTensor:
+    """Another object for the same fake tensor. A dispatched `detach` takes ten times as long."""
+    return fake_impls.fast_detach(tensor.fake_mode, tensor)
+
+
+def fake_view(like: FakeTensor, base: FakeTensor | None, length: Any) -> FakeTensor:
+    """With the layout of `like`, in the memory of `base`, or else in `length` new elements.
+
+    Only meta kernels run, which ask nothing about dynamic sizes.
+    """
+    mode, layout = like.fake_mode, (like.shape, like.stride(), like.storage_offset())
+    with no_python_dispatcher(), fake_tensor.in_kernel_invocation_manager(mode):
+        memory = torch.empty((length,), dtype=like.dtype, device="meta") if base is None else base
+        view = torch.as_strided(memory, *layout)
+    return FakeTensor(mode, view, like.fake_device)
+
+
+MODULE_TABLES = "_parameters", "_buffers", "_modules"
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its parameters and its buffers. Export swaps the entries, and `register_buffer` runs hooks."""
+    return module._parameters, module._buffers
+
+
+def take_over_calls(model: torch.nn.Module, call: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns what a call ran until now. Unlike a new `forward`, this encloses the hooks."""
+    before = model._call_impl
+    vars(model).update(_call_impl=call, _compiled_call_impl=None)
+    return before
+
+
+def global_forward_hooks() -> list[Callable[..., Any]]:
+    tables = nn_module._global_forward_pre_hooks, nn_module._global_forward_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
+def buffer_registration_hooks() -> dict[int, Callable[..., Any]]:
+    """Export adds one, which would record assignments to the buffers of all threads' models."""
+    return nn_module._global_buffer_registration_hooks
+
+
+# Dynamic sizes
+
+DerivedDim = dynamic_shapes._DerivedDim
+
+
+def map_dynamic_shapes(function: Callable[..., Any], inputs: Any, shapes: Any) -> Any:
+    """Pairs each leaf of the inputs with its entry, by the rules of export itself."""
+    return dynamic_shapes._tree_map_with_path(function, inputs, shapes, tree_name="inputs")
+
+
+def is_size_of_an_input(symbol: Any) -> bool:
+    """The others are strides, offsets and numbers that depend on data."""
+    return symbol_is_type(symbol, SymT.SIZE)
+
+
+def is_constraint_violation(error: BaseException) -> bool:
+    """Whether export has found that a dynamic axis cannot have all the sizes that were declared."""
+    return isinstance(error, UserError) and error.error_type is UserErrorType.CONSTRAINT_VIOLATION
+
+
+def saved_guards(program: ExportedProgram) -> list[str]:
+    """A `.pt2` file holds its guards only as Python source."""
+    return program._guards_code
+
+
+# The graph that export is recording
+
+
+def recorded_autocast_blocks() -> list[Node]:
+    """The `with torch.autocast` blocks that are open in the trace. The list stays up to date."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    recorder = next(x for x in modes if type(x) is proxy_tensor.PreDispatchTorchFunctionMode)
+    return recorder.enter_autocast_nodes
+
+
+def record_result(tracer: Any, tensor: FakeTensor, proxy: Any) -> None:
+    """PyTorch's own also derives the strides and the layout anew, which are known already."""
+    proxy.node.meta["val"] = fake_alias(tensor)
+    proxy_tensor.set_proxy_slot(tensor, tracer, proxy_tensor._ProxyTensor(proxy, None))
+
+
+# Patches
+
+
+@contextmanager
+def _patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """`replacement` gets the original, and then the arguments."""
+    original, is_own = getattr(owner, name), name in vars(owner)
+    setattr(owner, name, _in_this_thread(partial(replacement, original), original))
+    try:
+        yield
+    finally:
+        setattr(owner, name, original) if is_own else delattr(owner, name)
+
+
+def _in_this_thread(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+    thread = threading.get_ident()
+
+    @wraps(theirs)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (ours if threading.get_ident() == thread else theirs)(*args, **kwargs)
+
+    return either
+
+
+def other_threads_untraced() -> AbstractContextManager[None]:
+    """torch.fx replaces `Module.__call__` and `__getattr__` while it traces, for all threads."""
+
+    def patch(original: Any, patcher: Any, kind: type, name: str, traced: Any, **more: Any) -> None:
+        original(patcher, kind, name, _in_this_thread(traced, getattr(kind, name)), **more)
+
+    return _patched(_symbolic_trace._Patcher, "patch_method", patch)
+
+
+def calls_recorded_by(record: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Export works out the result of each call anew, also where it has seen an equal one.
+
+    `record` gets a function that records the call in that way, then the tracer and the call.
+    """
+
+    def call(original: Any, mode: Any, operator: Any, is_pre_dispatch: bool, *rest: Any) -> Any:
+        as_usual = partial(original, mode, operator, is_pre_dispatch, *rest)
+        return record(as_usual, mode.tracer, operator, *rest) if is_pre_dispatch else as_usual()
+
+    return _patched(proxy_tensor, "proxy_call", call)
+
+
+def stack_traces_from(describe: Callable[[], str]) -> AbstractContextManager[None]:
+    """Export formats the whole stack for each node, and keeps only the frames called `forward`."""
+
+    def create_node(original: Any, tracer: TracerBase, *args: Any, **kwargs: Any) -> Node:
+        is_wanted, tracer.record_stack_traces = tracer.record_stack_traces, False
+        try:
+            node = original(tracer, *args, **kwargs)
+        finally:
+            tracer.record_stack_traces = is_wanted
+        if is_wanted and not node.stack_trace and (text := describe()):
+            node.stack_trace = text
+        return node
+
+    return _patched(TracerBase, "create_node", create_node)
+
+
+def nodes_observed(observe: Callable[[Node], None]) -> AbstractContextManager[None]:
+    """Nothing else can stop the trace of a model that loops for ever."""
+
+    def create_node(original: Any, *args: Any, **kwargs: Any) -> Node:
+        observe(node := original(*args, **kwargs))
+        return node
+
+    return _patched(Graph, "create_node", create_node)
+
+
+@contextmanager
+def questions_observed(observe: Callable[[ShapeEnv, Any, Any], None]) -> Iterator[None]:
+    """`observe` gets each question about sizes and its answer. Export keeps only some of them."""
+
+    def evaluate(original: Any, sizes: ShapeEnv, question: Any, *args: Any, **kwargs: Any) -> Any:
+        observe(sizes, question, answer := original(sizes, question, *args, **kwargs))
+        return answer
+
+    def know(original: Any, question: Any) -> bool | None:
+        observe(question.node.shape_env, question.node.expr, answer := original(question))
+        return answer
+
+    with (
+        _patched(ShapeEnv, "evaluate_expr", evaluate),
+        _patched(symbolic_shapes, "_static_eval_sym_bool", know),
+    ):
+        yield
+
+
+def ranges_refined_one_by_one() -> AbstractContextManager[None]:
+    """From a + b <= n, export concludes a <= n - 2, since it takes b for at least 2."""
+
+    def refine(original: Any, sizes: ShapeEnv, guard: Any) -> None:
+        if len(guard.free_symbols) == 1:
+            original(sizes, guard)
+
+    return _patched(ShapeEnv, "_refine_ranges", refine)
+
+
+@contextmanager
+def layout_tests_replaced(test: Callable[..., bool]) -> Iterator[None]:
+    """Each guards on its answer, even a "no" that the caller could do without."""
+    with ExitStack() as patches:
+        for kind in ("contiguous", "channels_last_contiguous_2d", "channels_last_contiguous_3d"):
+            patches.enter_context(_patched(_prims_common, f"is_{kind}", test))
+        yield
+
+
+@contextmanager
+def fake_kernel_replaced(operator: OpOverload, kernel: Callable[..., Any]) -> Iterator[None]:
+    """For an operator whose fake result has the wrong shape, or the wrong bounds on a size."""
+
+    def in_mode(mode: FakeTensorMode, _: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        with mode:
+            return kernel(*args, **kwargs)
+
+    table: Any = fake_impls.op_implementations_dict
+    table[operator] = _in_this_thread(in_mode, original := table[operator])
+    try:
+        yield
+    finally:
+        table[operator] = original
+
+
+def sizes_rounded_by(round_size: Callable[..., Any]) -> AbstractContextManager[None]:
+    """`round(size, -1)` ignores its digits if the size is dynamic."""
+    return _patched(torch.SymInt, "__round__", lambda _, *args: round_size(*args))
+
+
+def fake_subclasses_made_by(make: Callable[..., Any]) -> AbstractContextManager[None]:
+    """`as_subclass` fails on a fake tensor."""
+    return _patched(FakeTensor, "as_subclass", lambda _, *args: make(*args))
+
+
+def dynamo_switched(is_on: bool) -> AbstractContextManager[None]:
+    """Export traces branches and loops with Dynamo. `set_stance` would switch all threads."""
+    return _patched(eval_frame, "_callback_from_stance", lambda _, x: x if is_on else None)
+
+
+def sources_die_with_their_code() -> AbstractContextManager[None]:
+    """torch.fx keeps the source of each graph for good, so memory would grow with each model."""
+
+    def generate(original: Any, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        forward = original(*args, **kwargs)
+        if (name := forward.__code__.co_filename).startswith("<eval_with_key>"):
+            weakref.finalize(forward.__code__, forget, name)
+        return forward
+
+    def forget(name: str) -> None:
+        graph_module._loader.eval_cache.pop(name, None)
+        linecache.cache.pop(name, None)
+
+    return _patched(graph_module, "_forward_from_src", generate)
+
+
+_LOGGERS_OF_FAILURES = (
+    "torch._export.non_strict_utils",
+    "torch._subclasses.fake_tensor",
+    "torch.fx.experimental.symbolic_shapes",
+    "torch.fx.experimental.recording",
+)
+
+
+@contextmanager
+def failing_quietly() -> Iterator[None]:
+    """When export fails, it prints the graph so far and logs tracebacks. The error holds both."""
+    keeps = _in_this_thread(lambda record: record.levelno < logging.WARNING, lambda record: True)
+    names: Any = vars(_trace)
+    with ExitStack() as undo:
+        for logger in map(logging.getLogger, _LOGGERS_OF_FAILURES):
+            logger.addFilter(keeps)
+            undo.callback(logger.removeFilter, keeps)
+        if "print" not in names:
+            names["print"] = _in_this_thread(lambda *_, **__: None, print)
+            undo.callback(names.pop, "print")
+        yield
+
+
+@contextmanager
+def warnings_ignored(pattern: str = "") -> Iterator[None]:
+    """`warnings.catch_warnings` would ignore those of all threads."""
+    thread, filters = threading.get_ident(), cast(list[Any], warnings.filters)
+
+    class InThisThread(type):
+        def __subclasscheck__(cls, _: type) -> bool:
+            return threading.get_ident() == thread
+
+    entry = "ignore", re.compile(pattern), InThisThread("AnyWarning", (Warning,), {}), None, 0
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        filters[:] = [x for x in filters if x is not entry]
