@@ -6,6 +6,7 @@ model is built, and stops at the first result, which is compared with eager PyTo
 
 import argparse
 import importlib
+import os
 import statistics
 import tempfile
 from collections.abc import Callable
@@ -17,7 +18,7 @@ import numpy as np
 import torch
 import workloads
 from architectures import DenseNet
-from engines import ENGINES, Job
+from engines import Job, with_onnxruntime
 from measure import TOLERANCE, in_a_fresh_process
 
 import stepwell
@@ -47,7 +48,11 @@ def workload(name: str, engine: str) -> float:
         job, start = Job(*workloads.build(name), usable_cores(), Path(folder)), perf_counter()
         if engine == "onnxruntime":
             job.export_onnx()
-        return _checked(start, ENGINES[engine](job)(), job.model, job.inputs)
+            output = with_onnxruntime(job)()
+        else:
+            os.environ["STEPWELL_CACHE_DIR"] = folder  # it is empty, and gets an entry
+            output = stepwell.compile(job.model, job.inputs)(*job.arrays)
+        return _checked(start, output, job.model, job.inputs)
 
 
 def decoder(layers: int) -> float:

@@ -1,5 +1,7 @@
 """Turns the last stage into what the runtime takes."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, ModuleOp, i64
 from xdsl.ir import BlockArgument
@@ -7,7 +9,7 @@ from xdsl.ir import BlockArgument
 from ..dialects import native
 from ..dialects.graph import FuncOp
 from ..dialects.tensor import type_of
-from ..lowering import machine_code
+from ..lowering import machine_code, to_llvm
 from ..lowering.compilation import Weights, same_bits
 from ..lowering.homes import is_found
 from ..lowering.target import CACHE_LINE, Target
@@ -17,6 +19,7 @@ from ..runtime.cpu import Needs
 from ..runtime.faults import Fault
 from ..runtime.memory import allocate
 from ..runtime.program import Build
+from ..runtime.quotas import usable_cores
 from ..runtime.signature import Output
 
 # Their places among the parameters of @main.
@@ -35,18 +38,25 @@ def outputs_of(function: FuncOp) -> list[Output]:
     return [Output(type_of(x).dtype.numpy, type_of(x).rank, is_found(x)) for x in values]
 
 
-def assemble(module: ModuleOp, llvm_ir: str, target: Target) -> Build:
+def compiled_modules(
+    module: ModuleOp, target: Target, probed: bool = False
+) -> list[machine_code.Compiled]:
+    modules = to_llvm.translate(module, target, probed)
+    return machine_code.compile_modules(modules, target, usable_cores())
+
+
+def assemble(module: ModuleOp, code: Sequence[bytes], target: Target) -> Build:
     def texts(name: str) -> list[str]:
         array = module.attributes[name]
         assert isinstance(array, ArrayAttr)
         return [text.data for text in array]
 
     workers = pool.source_for(target.architecture)
-    failures = (op for op in module.walk() if isinstance(op, native.FailIfOp))
+    failures = (op for op in to_llvm.main_of(module).walk() if isinstance(op, native.FailIfOp))
     return Build(
         target.name,
         needs_of(target),
-        machine_code.object_file(llvm_ir, target),
+        code,
         machine_code.portable_object_file(workers, target),
         pool.version_of(workers),
         requirements=texts(REQUIREMENTS),
@@ -73,7 +83,7 @@ class Block:
         is_first = not self._placed
         ops = [
             op
-            for op in module.walk()
+            for op in to_llvm.main_of(module).walk()
             if isinstance(op, native.WeightOp) and isinstance(op.block, BlockArgument)
             if op.block.index == self._parameter
         ]

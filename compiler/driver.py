@@ -1,7 +1,9 @@
 """`stepwell.compile`: checks the options, runs the pipeline and loads the result."""
 
+import gc
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,8 @@ from .resume import check_fit, is_stage, resume
 from .stages import Recorder
 from .translation import Translation
 from .user_passes import user_steps
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def compile(
@@ -70,7 +74,7 @@ def compile(
     check_options(threads, precision, dump)
     own_steps = user_steps(_listed(passes))
     steps = [*own_steps, *_enabled_steps(disable, precision)]
-    with COMPILING, Progress(len(steps)) as progress:
+    with COMPILING, _rare_collections(), Progress(len(steps)) as progress:
         progress.begin("import")
         job = _Job(_in_order(target), steps, dump, progress)
         if is_stage(model):
@@ -91,7 +95,7 @@ def compile_known(
 ) -> CompiledFunction:
     """The cache knows the model by its `identity`. Without one, it is not used."""
     steps = _enabled_steps((), precision)
-    with COMPILING, Progress(len(steps)) as progress:
+    with COMPILING, _rare_collections(), Progress(len(steps)) as progress:
         progress.begin("import")
         job = _Job(_in_order(None), steps, None, progress)
         lookup = Lookup(Folder.of_user() if identity else None, job.targets, steps, identity)
@@ -164,6 +168,17 @@ def _build(first: Translation, signature: Signature, job: _Job) -> Program:
         builds[compilation.target] = translation.generate_code()
     ordered = [builds[target] for target in targets.fastest_first(job.targets)]
     return Program(signature, ordered, weights.filled(), state.filled())
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Compiling makes millions of objects that live on. Each full collection would visit them all."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], _OBJECTS_BETWEEN_COLLECTIONS), *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _in_order(names: object) -> list[Target]:

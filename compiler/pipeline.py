@@ -41,6 +41,8 @@ class Step:
     """Whether its input is always verified. That takes longer than most passes."""
     precision: str | None = None
     """If it has one, it runs only when that is asked for."""
+    makes_loops: bool = False
+    """Whether its result is on level 3, which is made again if somebody wants to read it."""
 
     @property
     def name(self) -> str:
@@ -82,6 +84,17 @@ PIPELINE = (
         verified=True,
     ),
     # Level 3, loops: func, scf, arith, math, vector, memref
-    Step(LowerToLoops(), "tile, vectorise and split into tasks", optional=False, verified=True),
-    Step(ExpandMath(), "exp, erf, tanh and half conversions -> arithmetic", optional=False),
+    Step(
+        LowerToLoops(),
+        "tile, vectorise and split into tasks",
+        optional=False,
+        verified=True,
+        makes_loops=True,
+    ),
+    Step(
+        ExpandMath(),
+        "exp, erf, tanh and half conversions -> arithmetic",
+        optional=False,
+        makes_loops=True,
+    ),
 )

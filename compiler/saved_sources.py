@@ -7,7 +7,6 @@ in an edited copy, under any name, for as long as that line is unchanged.
 import json
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,7 @@ def plain_sources(listing: Listing) -> dict[str, Any]:
     numbers = {key: n for n, key in enumerate(distinct)}
     return {
         "locations": [numbers[id(location)] for location in listing.locations],
-        "table": [list(map(astuple, sources_in(location))) for location in distinct.values()],
+        "table": [[[*vars(x).values()] for x in sources_in(each)] for each in distinct.values()],
     }
 
 

@@ -8,12 +8,13 @@ from functools import partial
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.graph import FuncOp
-from ..lowering import machine_code, to_llvm
+from ..lowering import machine_code
 from ..lowering.compilation import Compilation, Weights
 from ..lowering.target import Target
 from ..runtime.program import Build
-from .assembly import assemble
+from .assembly import assemble, compiled_modules
 from .frontend.comparison.in_pytorch import check_shapes
+from .late_listings import late_listing
 from .listing import Listing
 from .pipeline import Step
 from .progress import Progress
@@ -52,23 +53,27 @@ class Translation:
                 step.apply(self.compilation, module)
                 if is_checked:
                     check_module(module)
-            self.recorder.record_module(step.name, step.summary, module)
+            if step.makes_loops and not verify_all:
+                self._record_late(step.name, step.summary)
+            else:
+                self.recorder.record_module(step.name, step.summary, module)
 
     def generate_code(self) -> Build:
-        record, target = self.recorder.record, self.compilation.target
+        target = self.compilation.target
         with self._stage("llvm"):
-            llvm_ir = machine_code.optimise(to_llvm.translate(self.module, target), target)
-        record("llvm", "translate to LLVM IR and optimise", lambda: Listing(llvm_ir))
+            compiled = compiled_modules(self.module, target)
+        bitcode, summary = [x.bitcode for x in compiled], "translate to LLVM IR and optimise"
+        self.recorder.record("llvm", summary, lambda: Listing(machine_code.joined(bitcode)))
         with self._stage("asm"):
-            build = assemble(self.module, llvm_ir, target)
-        summary = "select instructions and allocate registers"
-        record("asm", summary, partial(assembly_of, llvm_ir, target))
+            build = assemble(self.module, [x.object_file for x in compiled], target)
+        self._record_late("asm", "select instructions and allocate registers")
         return build
+
+    def _record_late(self, name: str, summary: str) -> None:
+        *_, before = self.recorder.stages.values()
+        make = partial(late_listing, name, before, self.compilation.target)
+        self.recorder.record(name, summary, make)
 
     def _stage(self, name: str) -> AbstractContextManager[None]:
         self.progress.begin(name)
         return blaming_the_input(name) if self.is_foreign else nullcontext()
-
-
-def assembly_of(llvm_ir: str, target: Target) -> Listing:
-    return Listing(machine_code.assembly(llvm_ir, target))

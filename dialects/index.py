@@ -154,16 +154,10 @@ class Expr:
         return Expr.of(self.fold(lambda v: Expr.of(names.get(v, v)), VERBATIM))
 
     def __add__(self, other: Index) -> Expr:
-        return Expr.sum(self.terms + Expr.of(other).terms) if other != 0 else self
+        return _add(self, other)
 
     def __mul__(self, other: Index) -> Expr:
-        if other == 1:
-            return self
-        return Expr.sum(
-            (tuple(sorted(left + right, key=_atom_order)), a * b)
-            for left, a in self.terms
-            for right, b in Expr.of(other).terms
-        )
+        return _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -213,6 +207,22 @@ class Expr:
 
 Index: TypeAlias = Expr | int
 Shape: TypeAlias = tuple[Expr, ...]
+
+
+@lru_cache(maxsize=1 << 14, typed=True)
+def _add(a: Expr, b: Index) -> Expr:
+    return Expr.sum(a.terms + Expr.of(b).terms) if b != 0 else a
+
+
+@lru_cache(maxsize=1 << 14, typed=True)
+def _multiply(a: Expr, b: Index) -> Expr:
+    if b == 1:
+        return a
+    return Expr.sum(
+        (tuple(sorted(left + right, key=_atom_order)), x * y)
+        for left, x in a.terms
+        for right, y in Expr.of(b).terms
+    )
 
 
 def size(name: str) -> Expr:

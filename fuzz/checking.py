@@ -24,9 +24,10 @@ from xdsl.irdl import IRDLOperation, irdl_op_definition, prop_def, result_def, v
 from xdsl.rewriter import InsertPoint, Rewriter
 
 import stepwell
+from stepwell.compiler.assembly import compiled_modules
 from stepwell.compiler.translation import Translation
 from stepwell.dialects import native
-from stepwell.lowering import machine_code, to_llvm
+from stepwell.lowering import to_llvm
 from stepwell.lowering.llvm_instructions import RULES
 from stepwell.runtime.function import Function
 from stepwell.runtime.memory import address_of
@@ -58,8 +59,8 @@ def compile_and_check(model: Any, args: Any, **options: Any) -> tuple[Any, "Chec
         compiled = stepwell.compile(model, args, cache=False, **options)
     (module, weight_bytes), target = seen[0], compiled._record.target
     guard_buffers(module, weight_bytes)
-    llvm_ir = machine_code.optimise(to_llvm.translate(module, target), target)
-    build = replace(compiled._program.build, code=machine_code.object_file(llvm_ir, target))
+    code = [x.object_file for x in compiled_modules(module, target)]
+    build = replace(compiled._program.build, code=code)
     program = replace(compiled._program, builds=[build])
     return compiled, Checked(program, at_end=True), Checked(program, at_end=False)
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias, TypeVar
+from functools import cache
+from typing import Any, TypeAlias, TypeVar
 
 from xdsl.dialects import arith, func, math, vector
 from xdsl.dialects.builtin import (
@@ -25,14 +26,16 @@ Op = TypeVar("Op", bound=Operation)
 
 
 def lanes_of(value: SSAValue) -> int | None:
-    return value.type.get_shape()[0] if isinstance(value.type, VectorType) else None
+    return kind.shape.data[0].data if type(kind := value.type) is VectorType else None
 
 
 def element_type(value: SSAValue) -> Attribute:
-    return value.type.element_type if isinstance(value.type, VectorType) else value.type
+    return kind.element_type if type(kind := value.type) is VectorType else kind
 
 
-def with_lanes(type: Attribute, lanes: int | None) -> Attribute:
+@cache
+def with_lanes(type: Attribute, lanes: int | None) -> Any:
+    """xDSL verifies each type that is made, which takes longer than making an op."""
     return type if lanes is None else VectorType(type, [lanes])
 
 
@@ -69,6 +72,12 @@ class Emitter:
         self.block.add_op(op)
         return op
 
+    def create(
+        self, op: type[Operation], operands: Sequence[SSAValue], result: Attribute
+    ) -> SSAValue:
+        """For the most frequent ops. Their own constructors take three times as long."""
+        return self.emit(op.create(operands=operands, result_types=[result])).results[0]
+
     def invariant(self, key: Hashable, make: Callable[[], Operation]) -> SSAValue:
         """A value at the top of the function, which `make` is asked for once for each key."""
         if key not in self._invariants:
@@ -96,10 +105,10 @@ class Emitter:
     def splat(self, value: SSAValue, lanes: int | None) -> SSAValue:
         if lanes is None or lanes_of(value):
             return value
-        type = VectorType(value.type, [lanes])
+        type = with_lanes(value.type, lanes)
         if isinstance(value.owner, arith.ConstantOp) and value.owner.parent is self.entry:
             return self.invariant((value, lanes), lambda: vector.BroadcastOp(value, type))
-        return self.emit(vector.BroadcastOp(value, type)).vector
+        return self.create(vector.BroadcastOp, [value], type)
 
     def apply(
         self,
@@ -180,7 +189,7 @@ class Emitter:
 
     def shuffle(self, a: SSAValue, b: SSAValue, lanes: Sequence[int]) -> SSAValue:
         """The chosen lanes, counted through `a` and then `b`."""
-        type, mask = VectorType(element_type(a), [len(lanes)]), DenseArrayBase.from_list(i64, lanes)
+        type, mask = with_lanes(element_type(a), len(lanes)), DenseArrayBase.from_list(i64, lanes)
         return self.emit(vector.ShuffleOp(a, b, mask, result_type=type)).result
 
 

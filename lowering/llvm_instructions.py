@@ -1,6 +1,7 @@
 """The table from level 3 ops without control flow to LLVM instructions."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -14,6 +15,7 @@ I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 POINTER = ir.PointerType()
 
 
+@cache
 def llvm_type(type: Attribute) -> Any:
     match type:
         case builtin.IndexType():

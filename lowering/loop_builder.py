@@ -7,7 +7,7 @@ tell a contiguous vector access from a broadcast or a gather.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 
 from xdsl.dialects import arith, memref, scf, vector
 from xdsl.dialects.builtin import (
@@ -15,7 +15,6 @@ from xdsl.dialects.builtin import (
     IndexType,
     MemRefType,
     UnitAttr,
-    VectorType,
     bf16,
     f16,
     f32,
@@ -27,7 +26,7 @@ from ..dialects import index, native
 from ..dialects.index import Atom, Expr, Index, Shape, Var, at_most
 from ..dialects.syntax import identifier
 from ..dialects.tensor import type_of
-from .emitter import Emitter, element_type, lanes_of
+from .emitter import Emitter, element_type, lanes_of, with_lanes
 
 INDEX = IndexType()
 HALVES = f16, bf16
@@ -37,6 +36,7 @@ UNROLL = "unroll"
 THREADS = "%threads"
 
 
+@cache
 def buffer_type(element: Attribute) -> MemRefType:
     return MemRefType(element, [DYNAMIC_INDEX])
 
@@ -243,11 +243,11 @@ class LoopBuilder(Emitter):
 
     def lanes(self, first: Index, width: int, count: Index) -> Lanes:
         """`width` positions from `first`, of which the first `count` exist."""
-        type = VectorType(INDEX, [width])
+        type = with_lanes(INDEX, width)
         lane = self.bind(self.invariant(type, lambda: native.LanesOp(result_types=[type])), width)
         if at_most(width, count):
             return Lanes(lane + first, lane, width, None)
-        mask = self.emit(vector.CreateMaskOp([self.index(count)], VectorType(i1, [width])))
+        mask = self.emit(vector.CreateMaskOp([self.index(count)], with_lanes(i1, width)))
         return Lanes(lane + first, lane, width, mask.mask_vector)
 
     def vectors(
@@ -322,7 +322,7 @@ class LoopBuilder(Emitter):
         value = self.load(buffer, index.flatten(nearest, shape), lanes)
         if (width := lanes_of(value)) and not lanes_of(inside):  # a mask needs no branch
             count = self.select(inside, self.index(width), 0)
-            inside = self.emit(vector.CreateMaskOp([count], VectorType(i1, [width]))).mask_vector
+            inside = self.emit(vector.CreateMaskOp([count], with_lanes(i1, width))).mask_vector
         return self.select(inside, value, 0)
 
     def is_inside(self, at: Shape, shape: Shape, dimensions: Sequence[int]) -> SSAValue:
@@ -330,16 +330,18 @@ class LoopBuilder(Emitter):
         return reduce(partial(self.apply, arith.AndIOp), tests)
 
     def _load(self, buffer: SSAValue, offset: Expr, lanes: Lanes | None) -> SSAValue:
-        if lanes is None or not self._varies(offset):
-            return self.emit(memref.LoadOp.get(buffer, [self.index(offset)])).res
         assert isinstance(buffer.type, MemRefType)
-        type = VectorType(buffer.type.element_type, [lanes.width])
+        if lanes is None or not self._varies(offset):
+            return self.create(
+                memref.LoadOp, [buffer, self.index(offset)], buffer.type.element_type
+            )
+        type = with_lanes(buffer.type.element_type, lanes.width)
         start = self._start_if_contiguous(offset, lanes)
         if start is None:
             operands = [buffer, self.index(offset), lanes.mask]
             return self.emit(native.GatherOp(operands=operands, result_types=[type])).result
         if lanes.mask is None:
-            return self.emit(vector.LoadOp(buffer, [start], type)).result
+            return self.create(vector.LoadOp, [buffer, start], type)
         return self.emit(
             vector.MaskedLoadOp(buffer, [start], lanes.mask, self.constant(0, type))
         ).result

@@ -1,9 +1,13 @@
 """LLVM's part: optimisation, instruction selection and the object file."""
 
+import ctypes
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -11,6 +15,7 @@ from llvmlite import ir
 from ..host import host_features
 from ..interrupts import uninterrupted
 from .target import Target, host
+from .to_llvm import TASK
 
 
 def _machine(target: Target) -> llvm.TargetMachine:
@@ -31,10 +36,25 @@ def _context() -> Iterator[llvm.ContextRef]:
         yield context
 
 
-def optimise(module: ir.Module, target: Target) -> str:
-    machine = _machine(target)
-    module.data_layout = str(machine.target_data)
-    text = str(module)
+@dataclass(frozen=True)
+class Compiled:
+    bitcode: bytes
+    """The optimised module."""
+    object_file: bytes
+
+
+def compile_modules(modules: Iterable[ir.Module], target: Target, threads: int) -> list[Compiled]:
+    """Each is begun as soon as it has been translated."""
+    workers = ThreadPoolExecutor(threads)
+    try:
+        jobs = [workers.submit(_compile, str(x), _machine(target)) for x in modules]
+        return [job.result() for job in jobs]
+    finally:
+        workers.shutdown(cancel_futures=True)
+
+
+def _compile(text: str, machine: llvm.TargetMachine) -> Compiled:
+    text = text.replace('target datalayout = ""', f'target datalayout = "{machine.target_data}"', 1)
     with _context() as context, llvm.parse_assembly(text, context) as parsed:
         parsed.verify()
         options = llvm.create_pipeline_tuning_options(speed_level=2)
@@ -42,8 +62,35 @@ def optimise(module: ir.Module, target: Target) -> str:
         options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
         passes = llvm.create_pass_builder(machine, options)
         with _freed(passes.getModulePassManager()) as manager:
-            manager.run(parsed, passes)
-        return str(parsed)
+            _unlocked("RunNewModulePassManager")(manager, parsed, passes)
+        return Compiled(parsed.as_bitcode(), _emit_object(machine, parsed))
+
+
+def _unlocked(name: str) -> Any:
+    """llvmlite lets one thread into LLVM at a time. That is needless if each has its own context."""
+    return getattr(llvm.ffi.lib, f"LLVMPY_{name}")._cfn
+
+
+def _emit_object(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
+    with llvm.ffi.OutputString() as error:
+        if not (buffer := _unlocked("TargetMachineEmitToMemory")(machine, module, 1, error)):
+            raise RuntimeError(str(error))
+    try:
+        start, size = (_unlocked(f"GetBuffer{x}")(buffer) for x in ("Start", "Size"))
+        return ctypes.string_at(start, size)
+    finally:
+        _unlocked("DisposeMemoryBuffer")(buffer)
+
+
+def joined(modules: Sequence[bytes]) -> str:
+    """The text of one module that holds all, from their bitcode."""
+    with _context() as context, llvm.parse_bitcode(modules[0], context) as whole:
+        for bitcode in modules[1:]:
+            whole.link_in(llvm.parse_bitcode(bitcode, context))
+        for function in (x for x in whole.functions if x.name.endswith(TASK)):
+            function.linkage = "internal"
+        whole.name = "stepwell"
+        return str(whole)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ A probed build calls `stepwell_probe(2 * n, output)` before the n-th kernel call
 `stepwell_probe(2 * n + 1, output)` after it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -22,28 +22,60 @@ from .loop_builder import UNROLL
 from .target import Target
 
 PROBE = "stepwell_probe"
+# Ends the name by which worker threads call a kernel.
+TASK = ".task"
+# LLVM takes about a fifth of a second for so many, and a hundredth to set up.
+_OPS_PER_MODULE = 1000
 
 
-def translate(module: ModuleOp, target: Target, probed: bool = False) -> ir.Module:
-    result = ir.Module("stepwell", context=ir.Context())
-    result.triple = target.triple
-    functions = [op for op in module.ops if isinstance(op, func.FuncOp)]
-    probes = {call: n for n, call in enumerate(kernel_calls(module))} if probed else {}
-    for op in functions:
-        _declare(result, op)
-    for op in functions:
-        function = result.globals[op.sym_name.data]
-        _Function(function, target, probes).define(op)
-        if op.sym_visibility is None:
-            _entry_by_frame(function, f"stepwell_{function.name}", target, direct=0)
-    return result
+def translate(module: ModuleOp, target: Target, probed: bool = False) -> Iterator[ir.Module]:
+    """Several modules, so that LLVM can work on all cores. How many depends on the program alone."""
+    functions = {op.sym_name.data: op for op in module.ops if isinstance(op, func.FuncOp)}
+    calls = kernel_calls(module)
+    probes = {call: n for n, call in enumerate(calls)} if probed else {}
+    # A kernel that is called directly stays with its caller, whose constants LLVM passes into it.
+    first = _with_callees(
+        [x for x, op in functions.items() if op.sym_visibility is None], functions
+    )
+    tasks = dict.fromkeys(
+        x.callee.string_value() for x in calls if isinstance(x, native.ParallelOp)
+    )
+    parts = [first]
+    for name in (x for x in tasks if x not in first):
+        if sum(parts[-1].values()) > _OPS_PER_MODULE:
+            parts.append({})
+        parts[-1] |= _with_callees([name], functions)
+    for part in parts:
+        result = ir.Module("stepwell", context=ir.Context())
+        result.triple, defined = target.triple, [x for x in functions if x in part]
+        for name in defined:
+            _declare(result, functions[name])
+        for name in defined:
+            _Function(function := result.globals[name], target, probes).define(functions[name])
+            if functions[name].sym_visibility is None:
+                _entry_by_frame(function, f"stepwell_{name}", target, direct=0)
+            elif name in tasks:
+                task = _entry_by_frame(function, name + TASK, target, direct=2)
+                task.linkage = "internal" if part is first else ""
+        yield result
+
+
+def _with_callees(names: Sequence[str], functions: Mapping[str, func.FuncOp]) -> dict[str, int]:
+    """The number of ops in each."""
+    found, waiting = dict[str, int](), list(names)
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found[name] = len(ops := list(functions[name].walk()))
+            waiting += (op.callee.string_value() for op in ops if type(op) is func.CallOp)
+    return found
+
+
+def main_of(module: ModuleOp) -> func.FuncOp:
+    return next(x for x in module.ops if isinstance(x, func.FuncOp) and x.sym_name.data == "main")
 
 
 def kernel_calls(module: ModuleOp) -> list[func.CallOp | native.ParallelOp]:
-    main = next(
-        op for op in module.ops if isinstance(op, func.FuncOp) and op.sym_name.data == "main"
-    )
-    return [op for op in main.walk() if isinstance(op, func.CallOp | native.ParallelOp)]
+    return [op for op in main_of(module).walk() if isinstance(op, func.CallOp | native.ParallelOp)]
 
 
 def _declare(module: ir.Module, op: func.FuncOp) -> None:
@@ -67,11 +99,15 @@ def _word(b: Builder, frame: Any, position: int) -> Any:
     return b.raw(POINTER, "getelementptr i64, {}, {}", frame, I64(position))
 
 
+def _function(module: ir.Module, name: str, signature: ir.FunctionType) -> Any:
+    return module.globals.get(name) or ir.Function(module, signature, name)
+
+
 def _entry_by_frame(callee: Any, name: str, target: Target, direct: int) -> ir.Function:
     """A function that passes its first `direct` arguments on, and reads the rest from a frame."""
     parameters = list(callee.ftype.args)
     signature = ir.FunctionType(callee.ftype.return_type, [*parameters[:direct], POINTER])
-    entry = ir.Function(callee.module, signature, name)
+    entry = _function(callee.module, name, signature)
     entry.attributes.add("nounwind")
     b = Builder(entry.append_basic_block(), target)
     *arguments, frame = entry.args
@@ -115,6 +151,9 @@ class _Function:
             results: Sequence[Any] = ()
             self._probe(op, operands, is_done=False)
             match op:
+                case _ if rule := RULES.get(op.name):
+                    type = llvm_type(op.results[0].type) if op.results else None
+                    results = [rule(b, op, type, *operands)]
                 case scf.YieldOp() | scf.ConditionOp() | func.ReturnOp():
                     return operands
                 case scf.ForOp():
@@ -132,8 +171,7 @@ class _Function:
                 case func.CallOp():
                     results = [b.call(b.module.globals[op.callee.string_value()], operands)]
                 case _:
-                    type = llvm_type(op.results[0].type) if op.results else None
-                    results = [RULES[op.name](b, op, type, *operands)]
+                    raise NotImplementedError(f"{op.name} has no translation to LLVM")
             self._probe(op, operands, is_done=True)
             self.values.update(zip(op.results, results, strict=False))
         return []
@@ -178,10 +216,9 @@ class _Function:
         self, op: native.ParallelOp, split: Sequence[Any], arguments: Sequence[Any]
     ) -> None:
         b, kernel = self.b, op.callee.string_value()
-        task = b.module.globals.get(f"{kernel}.task")
-        if task is None:
-            task = _entry_by_frame(b.module.globals[kernel], f"{kernel}.task", b.target, direct=2)
-            task.linkage = "internal"
+        task = _function(
+            b.module, kernel + TASK, ir.FunctionType(ir.VoidType(), [I64, I64, POINTER])
+        )
         for position, argument in enumerate(arguments):
             b.store(argument, _word(b, self.frame, position))
         b.external("stepwell_parallel", ir.VoidType(), [task, self.frame, *split])

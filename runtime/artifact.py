@@ -42,8 +42,9 @@ def taken_apart(program: Program) -> tuple[dict[str, Any], dict[str, Any]]:
         ) from None
     codes, builds = {}, list(map(asdict, program.builds))
     for n, build in enumerate(builds):
-        for part in ("code", "pool"):
-            codes[f"{part} {n}"], build[part] = build[part], f"{part} {n}"
+        objects = {f"code {n}.{k}": code for k, code in enumerate(build["code"])}
+        codes |= objects | {f"pool {n}": build["pool"]}
+        build.update(code=list(objects), pool=f"pool {n}")
     header = {"signature": signature, "builds": builds}
     return header, {**codes, "state": program.state, WEIGHTS: program.weights}
 
@@ -53,7 +54,7 @@ def put_together(header: Mapping[str, Any], sections: Mapping[str, np.ndarray]) 
         return Build(
             plain["target"],
             Needs(**plain["needs"]),
-            bytes(sections[plain["code"]]),
+            [bytes(sections[name]) for name in plain["code"]],
             bytes(sections[plain["pool"]]),
             plain["pool_version"],
             plain["requirements"],

@@ -19,8 +19,9 @@ from ..errors import ArtifactError
 from .checksum import crc32
 from .chunks import map_chunks
 from .memory import CACHE_LINE, HUGE_PAGE, PAGE, allocate, require_room
+from .migrations import upgraded
 
-MAGIC, VERSION = b"STEPWELL", 1
+MAGIC, VERSION = b"STEPWELL", 2
 # The magic, the version, the header's length, the file's length and the header's checksum.
 # The prefix is these and their own checksum, in every version.
 _FIELDS, _CHECKSUM = struct.Struct("<8sIIQI"), struct.Struct("<I")
@@ -151,7 +152,7 @@ def read(
                 raise damaged(name, f"the checksum of its {section.name} is wrong")
         if end != len(data):
             raise damaged(name, "its sections do not fill it")
-    return header, contents
+        return upgraded(header, _FIELDS.unpack_from(data[:_PREFIX_BYTES].tobytes())[1]), contents
 
 
 def _header_of(data: np.ndarray, name: str) -> bytes:

@@ -115,5 +115,5 @@ class Digest:
 @cache
 def _library() -> llvm.ResourceTracker:
     parallel = pool.entries()["stepwell_parallel"]
-    jit.keep_forever(library := jit.link(_CODE, ["digest"], {"stepwell_parallel": parallel}))
+    jit.keep_forever(library := jit.link([_CODE], ["digest"], {"stepwell_parallel": parallel}))
     return library

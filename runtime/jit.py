@@ -31,11 +31,12 @@ def keep_forever(owner: object) -> None:
 
 
 def link(
-    code: bytes | str, exports: Sequence[str], imports: Mapping[str, int]
+    code: Sequence[bytes | str], exports: Sequence[str], imports: Mapping[str, int]
 ) -> llvm.ResourceTracker:
-    """Load an object file or LLVM IR. The result maps `exports` to addresses while it lives."""
+    """Load object files or LLVM IR. The result maps `exports` to addresses while it lives."""
     library = llvm.JITLibraryBuilder().add_current_process()
-    library = library.add_object_img(code) if isinstance(code, bytes) else library.add_ir(code)
+    for part in code:
+        library.add_object_img(part) if isinstance(part, bytes) else library.add_ir(part)
     for name, address in imports.items():
         library.import_symbol(name, address)
     for name in exports:

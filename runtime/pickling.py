@@ -10,6 +10,7 @@ import numpy as np
 from ..errors import ArtifactError
 from . import artifact, container
 from .memory import CACHE_LINE, address_of, copy_of
+from .migrations import upgraded
 from .program import Program
 
 _BYTES_COMPARED_AT_ONCE = 1 << 20
@@ -25,7 +26,7 @@ def unpickled(
 ) -> Program:
     if version > container.VERSION:
         raise ArtifactError("A newer Stepwell pickled this function.\nUpgrade Stepwell here.")
-    program = artifact.put_together(header, sections)
+    program = artifact.put_together(upgraded(header, version), sections)
     return replace(program, weights=_shared(program.weights, mapped_file))
 
 

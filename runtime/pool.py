@@ -26,7 +26,7 @@ def entries(code: bytes = b"", version: int | None = None) -> llvm.ResourceTrack
     with LINKING:
         if not _loaded:
             source = source_for(platform.machine().replace("arm64", "aarch64"))
-            pool = jit.link(code if version == version_of(source) else source, ENTRIES, {})
+            pool = jit.link([code if version == version_of(source) else source], ENTRIES, {})
             jit.keep_forever(pool)
             forget = ctypes.CFUNCTYPE(None)(pool["stepwell_forget_workers"])
             os.register_at_fork(after_in_child=forget)

@@ -16,8 +16,8 @@ class Build:
 
     target: str
     needs: Needs
-    code: bytes
-    """An object file with `stepwell_measure` and `stepwell_main`."""
+    code: Sequence[bytes]
+    """Object files. The first has `stepwell_measure` and `stepwell_main`."""
     pool: bytes
     """One with the worker threads."""
     pool_version: int

@@ -8,7 +8,7 @@ _AXIS = int, {"size": _SIZE, "scale": int, "offset": int}
 _BUILD = {
     "target": str,
     "needs": {"architecture": str, "system": str, "features": [str]},
-    "code": str,
+    "code": [str],
     "pool": str,
     "pool_version": int,
     "requirements": [str],

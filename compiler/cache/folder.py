@@ -44,10 +44,11 @@ class Folder:
             return None
 
     def read(self, key: str) -> tuple[dict[str, Any], dict[str, np.ndarray]] | None:
+        """It is read whole, so nothing that happens to the file later can reach a function."""
         with suppress(OSError, Error):
             # An entry is native code, so one that another user has put there is not run.
             if (file := self._file(key)).lstat().st_uid == os.geteuid():
-                header, sections = container.read(container.mapped(file), file.name)
+                header, sections = container.read(container.copied(file), file.name)
                 with suppress(OSError):
                     file.touch()
                 return (header, sections) if header.get("key") == key else None

@@ -20,7 +20,6 @@ from ...errors import ArtifactError, CompileError
 from ...lowering.compilation import Remark
 from ...lowering.target import Target
 from ...runtime import artifact
-from ...runtime.memory import copy_of
 from ...runtime.program import Program
 from ..frontend.capture.captured import Captured
 from ..frontend.capture.fingerprint import digests_of_examples, fingerprint
@@ -79,8 +78,7 @@ class Lookup:
             if (captured := self._confirm(header["evidence"], exports)) is None:
                 return None
             signature = Interface(captured).with_own_classes(signature)
-        # Once it is copied, nothing that happens to the entry can reach the function.
-        program = replace(program, signature=signature, weights=copy_of(program.weights))
+        program = replace(program, signature=signature)
         stages, remarks = transcript.unpacked(sections["transcript"], self._targets[0])
         return Hit(captured, program, stages, remarks)
 

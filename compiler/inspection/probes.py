@@ -8,13 +8,14 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects.index import Var
-from ...lowering import machine_code, to_llvm
+from ...lowering import to_llvm
 from ...lowering.target import Target
 from ...runtime.arrays import as_array, as_numpy
 from ...runtime.function import Function
 from ...runtime.program import Program
 from ...runtime.signature import Signature
 from ...runtime.workspace import Workspace
+from ..assembly import compiled_modules
 
 
 def inputs_of(
@@ -30,8 +31,8 @@ def sizes_of(signature: Signature, inputs: Sequence[np.ndarray]) -> dict[Var, in
 
 def with_probes(program: Program, loops: ModuleOp, target: Target) -> Program:
     """A second build. The usual one has no probes, and so pays nothing for them."""
-    llvm_ir = machine_code.optimise(to_llvm.translate(loops, target, probed=True), target)
-    build = replace(program.build, code=machine_code.object_file(llvm_ir, target))
+    code = [x.object_file for x in compiled_modules(loops, target, probed=True)]
+    build = replace(program.build, code=code)
     return replace(program, builds=[build])
 
 

@@ -53,7 +53,7 @@ class Profiler:
                 "Compile it from plan-memory or from an earlier stage."
             )
         self._record, self._threads, self._turn = record, threads, new_state_lock()
-        self._clock = jit.link(_CLOCK, [PROBE, "log"], {})
+        self._clock = jit.link([_CLOCK], [PROBE, "log"], {})
         probed = with_probes(program, record.loops, record.target)
         self._function = Rehearsal(probed, threads, self._clock[PROBE])
         self._make_room(2 * len(record.kernels))

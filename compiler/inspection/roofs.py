@@ -41,7 +41,7 @@ class FmaPeak:
                 "}",
             ]
         )
-        self._library = jit.link(machine_code.object_file(source, target.host()), ["spin"], {})
+        self._library = jit.link([machine_code.object_file(source, target.host())], ["spin"], {})
         self._spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library["spin"])
 
     def flops(self) -> float:
@@ -64,7 +64,7 @@ def memory_bandwidth(threads: int) -> float:
     """Bytes per second, with all threads reading at once, each at several places."""
     block = allocate(STREAMED_BYTES)
     block[:] = 1  # pages that were never written are all the same page
-    share, reader = STREAMED_BYTES // threads, jit.link(_reader_source(), ["read"], {})
+    share, reader = STREAMED_BYTES // threads, jit.link([_reader_source()], ["read"], {})
     read = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(reader["read"])
     # An odd number of lines keeps the streams in different sets of the cache.
     length = (share // MOST_STREAMS // CACHE_LINE - 1 | 1) * CACHE_LINE

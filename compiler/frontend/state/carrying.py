@@ -89,7 +89,8 @@ class CarriedState:
 
     def _add_buffers(self, state: State) -> dict[str, str]:
         """The slots of one tensor share a buffer, unless a call assigns to them."""
-        slots, buffers, clones = self._slots(), dict[str, str](), dict[Hashable, torch.Tensor]()
+        slots = self._slots() if state.assigned or state.written else {}
+        buffers, clones = dict[str, str](), dict[Hashable, torch.Tensor]()
         _, own_buffers = tensor_tables(self._model)
         for path in sorted(state.assigned | state.written):
             key = path if path in state.assigned else id(slots[path].value)
@@ -131,7 +132,7 @@ class CarriedState:
         old_inputs = [place_of(x) for x in inputs if isinstance(x, torch.Tensor)]
         later_calls = LaterCalls(recording, self._call, self._all_slots, arguments)
         try:
-            result = self._call(arguments)
+            result = self._call(arguments, before)
         finally:
             foreign = changed_paths(elsewhere, _summarise(now := self._outside.slots()))
             self._borrower.note_changed(now[x] for x in foreign if x in now)
@@ -170,9 +171,9 @@ class CarriedState:
             self.state = replace(self.state, harmless=frozenset(replaced))
         return result
 
-    def _call(self, arguments: Any) -> Any:
+    def _call(self, arguments: Any, before: Mapping[str, Slot] | None = None) -> Any:
         """Calls the model, and then copies what it has assigned into the buffers."""
-        before = self._slots()
+        before = before or self._slots()
         with traced_as_in_eager(), subclasses_followed() if self._subclassed else nullcontext():
             result = self._forward(*arguments[0], **arguments[1])
         result = without_stand_ins(result) if self._subclassed else result

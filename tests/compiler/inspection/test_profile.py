@@ -47,8 +47,8 @@ def test_the_trace_has_the_calls_one_after_another(compiled, tmp_path):
 
 def test_ordinary_calls_have_no_probes(compiled):
     compiled.profile(torch.randn(3, 24))
-    assert b"stepwell_probe" in compiled._profiler._function._program.build.code
-    assert b"stepwell_probe" not in compiled._program.build.code
+    assert b"stepwell_probe" in compiled._profiler._function._program.build.code[0]
+    assert b"stepwell_probe" not in compiled._program.build.code[0]
     assert compiled._library is not compiled._profiler._function._library
 
 
