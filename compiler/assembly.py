@@ -1,6 +1,6 @@
 """Turns the last stage into what the runtime takes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, ModuleOp, i64
@@ -18,7 +18,7 @@ from ..runtime import pool
 from ..runtime.cpu import Needs
 from ..runtime.faults import Fault
 from ..runtime.memory import allocate
-from ..runtime.program import Build
+from ..runtime.program import Build, Program
 from ..runtime.quotas import usable_cores
 from ..runtime.signature import Output
 
@@ -71,15 +71,15 @@ def needs_of(target: Target) -> Needs:
 
 
 class Block:
-    """The weights, or the state, of one or more builds. What they lay out alike is held once."""
+    """The weights, or the state, of one or more builds and variants. What they lay out alike is held once."""
 
     def __init__(self, name: str) -> None:
         self._parameter, self._end = _PARAMETERS[name], 0
         self._placed: dict[str, dict[int, np.ndarray]] = {}
         """By key and offset."""
 
-    def take(self, module: ModuleOp, weights: Weights) -> None:
-        """The first module keeps its offsets, and the others are given new ones."""
+    def take(self, module: ModuleOp, weights: Weights) -> dict[str, int]:
+        """The first module keeps its offsets, and the others are given new ones. Returns them."""
         is_first = not self._placed
         ops = [
             op
@@ -95,6 +95,10 @@ class Block:
                 op.offset = IntegerAttr(next(alike, self._end + -self._end % CACHE_LINE), i64)
             known.setdefault(offset := op.offset.value.data, array)
             self._end = max(self._end, offset + array.nbytes)
+        return {op.key.data: op.offset.value.data for op in ops}
+
+    def offset_of(self, key: str) -> int | None:
+        return next(iter(self._placed.get(key, ())), None)
 
     def filled(self) -> np.ndarray:
         """Memory of its own, where later changes to the model cannot reach."""
@@ -105,7 +109,18 @@ class Block:
         return block
 
 
-def lay_out(module: ModuleOp, name: str, weights: Weights) -> np.ndarray:
-    block = Block(name)
-    block.take(module, weights)
-    return block.filled()
+def place_as_in(
+    program: Program, offsets: Mapping[str, int], module: ModuleOp, weights: Weights
+) -> bool:
+    """Points a module at the program's blocks. Says whether those hold these very weights."""
+    for op in (x for x in to_llvm.main_of(module).walk() if isinstance(x, native.WeightOp)):
+        if (offset := offsets.get(op.key.data)) is None:
+            return False
+        array, op.offset = weights[op.key.data], IntegerAttr(offset, i64)
+        is_state = isinstance(op.block, BlockArgument) and op.block.index == _PARAMETERS["state"]
+        held = (program.state if is_state else program.weights)[offset : offset + array.nbytes]
+        if held.nbytes != array.nbytes or not same_bits(
+            held.view(array.dtype).reshape(array.shape), array
+        ):
+            return False
+    return True

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -26,48 +26,60 @@ from .stages import Stages
 class CompiledFunction(Function):
     """Call it like the model. The rest ships it, or tells what the compiler did."""
 
-    def __init__(self, program: Program, threads: int | None, record: Record) -> None:
+    def __init__(self, program: Program, threads: int | None, records: Sequence[Record]) -> None:
+        self._records, self._record = records, records[0]
         super().__init__(program, threads)
-        self._record = record
-        self.stages = Stages(record.stages)
-        self.remarks = record.remarks
+        self.stages = Stages(self._record.stages)
+        self.remarks = self._record.remarks
+
+    def _variant(self, n: int) -> Self:
+        return type(self)(self._program.variant(n), self._threads_asked, [self._records[n]])
+
+    @property
+    def variants(self) -> list[Self]:
+        """The functions for the sizes at which the model takes another path, with their stages."""
+        return list(self._variants)
 
     def export_c(self, folder: str | os.PathLike[str], name: str = "model") -> None:
         """Write `name.o`, `name.h` and `name.weights`, for a program in C or C++."""
-        export(self._program, self.stages["llvm"], self._record.target, folder, name)
+        modules = [record.stages["llvm"].listing.text for record in self._records]
+        export(self._program, modules, self._record.target, folder, name)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time each kernel on these arguments. The first profile builds a copy of the code."""
-        inputs = self._accepted(args, kwargs)
-        return self._profiler.profile(inputs, self._present_state())
+        variant, inputs = self._accepted(args, kwargs)
+        return variant._profiler.profile(inputs, self._present_state())
 
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
         """Run the program after each pass, and name the first that parts from eager PyTorch."""
-        if not self._program.missing_features:
-            self._accepted(args, kwargs)
-        return verify(self._program, self._threads, self._record, args, kwargs)
+        variant = self if self._program.missing_features else self._accepted(args, kwargs)[0]
+        return verify(variant._program, self._threads, variant._record, args, kwargs)
 
     def report(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
         """Write one HTML page. Its times are for these arguments, or else for the examples."""
         check_writable(path)
         origin, profile = self._record.origin, "There are no example inputs to run it on."
+        shown = self
         if args or kwargs:
-            profile = self.profile(*args, **kwargs)
+            shown, profile = self._accepted(args, kwargs)[0], self.profile(*args, **kwargs)
         elif origin is not None and origin.arguments is not None:
             try:
                 profile = self.profile(*origin.arguments[0], **origin.arguments[1])
+                shown = self._accepted(*origin.arguments)[0]
             except Error as error:  # the rest of the page is of use all the same
                 profile = str(error)
-        save_text(path, page_of(self._record, self._summary, profile))
+        save_text(path, page_of(shown._record, shown._summary, profile))
 
-    def _accepted(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[np.ndarray]:
-        """Refuses what a call would, before seconds are spent on it."""
+    def _accepted(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Self, list[np.ndarray]]:
+        """The variant for a call, and its inputs. Refuses what a call would, before seconds are spent."""
         try:
             inputs = inputs_of(self._signature, args, kwargs)
-            self._lay_out(tuple(array.shape for array in inputs))
+            layout = self._lay_out(tuple(array.shape for array in inputs))
         except MemoryError as error:
             raise self._out_of_memory(error, self._signature.leaves(args, kwargs)) from None
-        return inputs
+        return [self, *self._variants][layout.variant], inputs
 
     @cached_property
     def _profiler(self) -> Profiler:

@@ -14,17 +14,19 @@ from ..errors import CompileError
 from ..lowering import target as targets
 from ..lowering.compilation import Compilation
 from ..lowering.target import Target
+from ..lowering.to_llvm import kernel_calls
+from ..runtime import seeds
 from ..runtime.forks import COMPILING
 from ..runtime.pool import check_threads
-from ..runtime.program import Build, Program
-from ..runtime.signature import Signature
+from ..runtime.program import Build, Program, Variant
 from .assembly import Block, needs_of
+from .cache import transcript
 from .cache.folder import Folder
 from .cache.lookup import Lookup
 from .compiled import CompiledFunction
-from .dump import Dump, DumpWriter
+from .dump import Dump, DumpWriter, folder_of_variant
 from .frontend.capture.examples import positional
-from .frontend.entry import compare_with_the_model, exported, import_best
+from .frontend.entry import Imported, compare_with_the_model, exported, import_best
 from .frontend.huggingface.recipes import Recipe
 from .inspection.origin import Origin, name_of
 from .inspection.record import Record
@@ -80,14 +82,14 @@ def compile(
         if is_stage(model):
             _check_resuming(Path(model), dynamic_shapes, dump)
             examples = positional(args), kwargs or {}
-            program, record = _from_stage(Path(model), examples, job, keeps_target=target is None)
+            program, records = _from_stage(Path(model), examples, job, keeps_target=target is None)
         else:
             # A dump shows the passes at work, and the code of a user's pass is in no key.
             folder = Folder.of_user() if cache and dump is None and not own_steps else None
             lookup = Lookup(folder, job.targets, steps)
             given = model, args, kwargs, dynamic_shapes
-            program, record = _from_model(given, job, lookup, is_foreign=bool(own_steps))
-    return CompiledFunction(program, threads, record)
+            program, records = _from_model(given, job, lookup, is_foreign=bool(own_steps))
+    return CompiledFunction(program, threads, records)
 
 
 def compile_known(
@@ -100,8 +102,8 @@ def compile_known(
         job = _Job(_in_order(None), steps, None, progress)
         lookup = Lookup(Folder.of_user() if identity else None, job.targets, steps, identity)
         given = recipe.model, recipe.args, recipe.kwargs, recipe.dynamic_shapes
-        program, record = _from_model(given, job, lookup, is_foreign=False)
-    return CompiledFunction(program, threads, record)
+        program, records = _from_model(given, job, lookup, is_foreign=False)
+    return CompiledFunction(program, threads, records)
 
 
 @dataclass(frozen=True)
@@ -115,34 +117,46 @@ class _Job:
 
 def _from_model(
     given: tuple[Any, Any, Any, Any], job: _Job, lookup: Lookup, is_foreign: bool
-) -> tuple[Program, Record]:
+) -> tuple[Program, list[Record]]:
     model, args, kwargs, dynamic_shapes = given
-    name, target = name_of(model), job.targets[0]
-    compilation, recorder = Compilation(target=target), Recorder()
+    blank, recorder = Record(name_of(model), job.targets[0], None), Recorder()
     with exported(*given) as exports:
         if hit := lookup.find(exports):
             weights = [hit.program.weights, hit.program.state]
             arguments = hit.captured.arguments if hit.captured else (args, kwargs or {})
-            origin = Origin(model, arguments, dynamic_shapes, job.steps, weights)
-            record = Record(name, hit.stages, hit.remarks, target, origin, is_reused=True)
-            return hit.program, record
-        imported = import_best(exports, compilation)
-        compilation.remarks += compare_with_the_model(imported)
-        lookup.witness(exports, imported)
-    module, signature = imported.module, imported.signature
-    compilation.example = example_of(signature, imported.captured.arguments)
-    weights = compilation.weights.values()
-    origin = Origin(model, imported.captured.arguments, dynamic_shapes, job.steps, weights)
-    del exports, imported  # the exported graphs
-    first = Translation(module, compilation, job.progress, is_foreign, recorder)
-    program = _build(first, signature, job)
-    lookup.keep(program, recorder.stages, compilation.remarks)
-    return program, Record(name, recorder.stages, compilation.remarks, target, origin)
+            blank = replace(
+                blank, origin=Origin(model, arguments, dynamic_shapes, job.steps, weights)
+            )
+            records = (
+                transcript.unpacked(x, replace(blank, variant=n))
+                for n, x in enumerate(hit.transcripts)
+            )
+            return hit.program, list(records)
+        variants = import_best(exports)
+        compare_with_the_model(first := variants.imported[0])
+        lookup.witness(exports, variants)
+    arguments, weights = first.captured.arguments, first.weights.values()
+    blank = replace(blank, origin=Origin(model, arguments, dynamic_shapes, job.steps, weights))
+    first.remarks.extend(x for other in variants.imported[1:] for x in other.remarks if x.applied)
+
+    def translation(variant: Imported) -> Translation:
+        example = example_of(variant.signature, variant.captured.arguments)
+        compilation = Compilation(
+            target=blank.target, weights=variant.weights, remarks=variant.remarks, example=example
+        )
+        return Translation(variant.module, variant.signature, compilation, job.progress, is_foreign)
+
+    translations = list(map(translation, variants.imported))
+    translations[0] = replace(translations[0], recorder=recorder)  # which has timed the frontend
+    del exports, variants, first  # the exported graphs
+    program, records = _build(translations, blank, job)
+    lookup.keep(program, records)
+    return program, records
 
 
 def _from_stage(
     stage: Path, examples: tuple[Any, Any], job: _Job, keeps_target: bool
-) -> tuple[Program, Record]:
+) -> tuple[Program, list[Record]]:
     dumped, recorder = Dump.beside(stage), Recorder()
     chosen = [targets.named(dumped.target)] if keeps_target else job.targets
     compilation = Compilation(target=chosen[0])
@@ -150,24 +164,55 @@ def _from_stage(
     compilation.example = example_of(signature, examples) or dumped.example()
     for other in chosen[1:]:
         check_fit(module, dumped, other)
-    first = Translation(module, compilation, job.progress, is_foreign=True, recorder=recorder)
-    program = _build(first, signature, replace(job, targets=chosen, steps=steps))
-    return program, Record(name_of(stage), recorder.stages, compilation.remarks, chosen[0], None)
+    translation = Translation(module, signature, compilation, job.progress, True, recorder)
+    blank = Record(name_of(stage), chosen[0], None)
+    return _build([translation], blank, replace(job, targets=chosen, steps=steps))
 
 
-def _build(first: Translation, signature: Signature, job: _Job) -> Program:
-    job.progress.passes = (len(job.steps) + 2) * len(job.targets) - 2
-    if job.dump is not None:
-        first.recorder.on_stage = DumpWriter(Path(job.dump), signature, first.compilation).write
-    weights, state, builds = Block("weights"), Block("state"), dict[Target, Build]()
-    for translation in [first, *map(first.copy_for, job.targets[1:])]:
-        module, compilation = translation.module, translation.compilation
-        translation.run_passes(job.steps, verify_all=job.dump is not None)
-        weights.take(module, compilation.weights)
-        state.take(module, compilation.weights)
-        builds[compilation.target] = translation.generate_code()
-    ordered = [builds[target] for target in targets.fastest_first(job.targets)]
-    return Program(signature, ordered, weights.filled(), state.filled())
+def _build(
+    translations: Sequence[Translation], blank: Record, job: _Job
+) -> tuple[Program, list[Record]]:
+    """`translations` has one for each variant, for the first target."""
+    job.progress.passes = (len(job.steps) + 2) * len(job.targets) * len(translations) - 2
+    weights, state, variants, records = (
+        Block("weights"),
+        Block("state"),
+        list[Variant](),
+        list[Record](),
+    )
+    for n, first in enumerate(translations):
+        if job.dump is not None:
+            folder = folder_of_variant(Path(job.dump), n)
+            first.recorder.on_stage = DumpWriter(folder, first.signature, first.compilation).write
+        if n > 0:
+            first.recorder.restart_clock()
+        builds = dict[Target, Build]()
+        for translation in [first, *map(first.copy_for, job.targets[1:])]:
+            module, compilation = translation.module, translation.compilation
+            translation.run_passes(job.steps, verify_all=job.dump is not None)
+            offsets = weights.take(module, compilation.weights) | state.take(
+                module, compilation.weights
+            )
+            builds[compilation.target] = translation.generate_code()
+            if translation is first:
+                names = [call.callee.string_value() for call in kernel_calls(module)]
+                records.append(
+                    replace(
+                        blank,
+                        stages=first.recorder.stages,
+                        remarks=compilation.remarks,
+                        kernel_names=names,
+                        offsets=offsets,
+                        variant=n,
+                    )
+                )
+        variants.append(
+            Variant(first.signature, [builds[x] for x in targets.fastest_first(job.targets)])
+        )
+    (own, *others), key_offset = variants, state.offset_of(seeds.KEY)
+    return Program(
+        own.signature, own.builds, weights.filled(), state.filled(), others, key_offset
+    ), records
 
 
 @contextmanager

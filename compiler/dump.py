@@ -1,6 +1,7 @@
 """A dump folder: one numbered file for each stage, and what it takes to compile one further."""
 
 import json
+import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -146,6 +147,10 @@ class DumpWriter:
             self._saved_examples.add(self._examples)
 
 
+def folder_of_variant(dump: Path, n: int) -> Path:
+    return dump / f"variant-{n}" if n else dump
+
+
 def _clear(folder: Path) -> None:
     """An earlier dump may have had other stages. Files that it did not write are left alone."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -155,6 +160,11 @@ def _clear(folder: Path) -> None:
     for path in folder.iterdir():
         if path.name in ours:
             path.unlink()
+        elif re.fullmatch(r"variant-\d+", path.name) and (path / MANIFEST).is_file():
+            _clear(path)
+            (path / MANIFEST).unlink()
+            with suppress(OSError):  # it holds other files too
+                path.rmdir()
 
 
 @contextmanager

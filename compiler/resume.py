@@ -133,7 +133,9 @@ def _signature(module: ModuleOp, dumped: Signature) -> Signature:
     if not isinstance(function, graph.FuncOp):
         _check_entries(module, dumped)
         return dumped
-    ours, theirs = (list(map(astuple, sizes)) for sizes in (function.sizes.data, dumped.sizes))
+    ours, theirs = (
+        [astuple(x)[:3] for x in sizes] for sizes in (function.sizes.data, dumped.sizes)
+    )
     if ours != theirs or not _takes(function, dumped.inputs):
         raise Malformed(function, "the inputs and their sizes must stay as they were dumped")
     written, inputs = {write.target for write in function.writes}, []
@@ -151,6 +153,12 @@ def _takes(function: graph.FuncOp, inputs: Sequence[Input]) -> bool:
 
     def agree(extent: Expr, axis: int | DynamicAxis) -> bool:
         given = axis if isinstance(axis, int) else size(axis.size.name) * axis.scale + axis.offset
+        if (
+            not isinstance(axis, int)
+            and axis.size.least == axis.size.most
+            and extent.constant is not None
+        ):
+            return extent == axis.size.least * axis.scale + axis.offset
         # An axis such as `h // 2` has a size of its own, which a requirement ties to the others.
         return extent == given or bool({equal(extent, given), equal(given, extent)} & required)
 

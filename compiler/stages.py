@@ -71,6 +71,9 @@ class Recorder:
         self.on_stage: Callable[[Stage], None] = lambda stage: None
         self.stages: dict[str, Stage] = {}
         self._changes, self._listing = Changes(), Listing("")
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
         self._last_time = time.perf_counter()
 
     def record_module(self, name: str, summary: str, module: ModuleOp) -> None:
@@ -83,4 +86,4 @@ class Recorder:
         """`make` is put off until somebody reads the stage."""
         self.stages[name] = Stage(name, summary, time.perf_counter() - self._last_time, make)
         self.on_stage(self.stages[name])
-        self._last_time = time.perf_counter()
+        self.restart_clock()

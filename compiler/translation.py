@@ -12,6 +12,7 @@ from ..lowering import machine_code
 from ..lowering.compilation import Compilation, Weights
 from ..lowering.target import Target
 from ..runtime.program import Build
+from ..runtime.signature import Signature
 from .assembly import assemble, compiled_modules
 from .frontend.comparison.in_pytorch import check_shapes
 from .late_listings import late_listing
@@ -26,6 +27,7 @@ from .wellformed import check_module
 @dataclass(frozen=True)
 class Translation:
     module: ModuleOp
+    signature: Signature
     compilation: Compilation
     progress: Progress
     is_foreign: bool

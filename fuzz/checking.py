@@ -31,7 +31,7 @@ from stepwell.lowering import to_llvm
 from stepwell.lowering.llvm_instructions import RULES
 from stepwell.runtime.function import Function
 from stepwell.runtime.memory import address_of
-from stepwell.runtime.program import Program
+from stepwell.runtime.program import Program, Variant
 from stepwell.runtime.workspace import ENTRY_WORDS, FIXED_WORDS
 
 NAN_BYTE = 0xFF  # in every float type
@@ -57,11 +57,13 @@ def compile_and_check(model: Any, args: Any, **options: Any) -> tuple[Any, "Chec
 
     with patch.object(Translation, "run_passes", keep_last_stage):
         compiled = stepwell.compile(model, args, cache=False, **options)
-    (module, weight_bytes), target = seen[0], compiled._record.target
-    guard_buffers(module, weight_bytes)
-    code = [x.object_file for x in compiled_modules(module, target)]
-    build = replace(compiled._program.build, code=code)
-    program = replace(compiled._program, builds=[build])
+    variants: list[Variant] = []
+    for n, (module, weight_bytes) in enumerate(seen):
+        guard_buffers(module, weight_bytes)
+        code = [x.object_file for x in compiled_modules(module, compiled._record.target)]
+        own = compiled._program.variant(n)
+        variants.append(Variant(own.signature, [replace(own.build, code=code)]))
+    program = replace(compiled._program, builds=variants[0].builds, variants=variants[1:])
     return compiled, Checked(program, at_end=True), Checked(program, at_end=False)
 
 
@@ -151,7 +153,18 @@ class Checked(Function):
         }
         addresses = {n: ctypes.cast(f, ctypes.c_void_p).value or 0 for n, f in self._hooks.items()}
         super().__init__(program, 1, addresses)
-        self._enter_unchecked, self._enter = self._enter, self._enter_checked
+
+    def _variant(self, n: int) -> "Checked":
+        return Checked(self._program.variant(n), self._at_end)
+
+    def _take_own_state(self) -> None:
+        """It keeps its variants themselves, which their hooks are bound to."""
+        variants = self._variants
+        super()._take_own_state()
+        self._variants = variants
+        for function in (self, *variants):
+            function._use_state(self._state, self._turn, self._seeds)
+            function._enter_unchecked, function._enter = function._enter, function._enter_checked
 
     def __call__(self, /, *args: Any) -> Any:
         outputs = self._lay_out(tuple(tuple(x.shape) for x in args)).outputs

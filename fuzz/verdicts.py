@@ -16,7 +16,7 @@ from checking import compile_and_check
 from oracle import Results, disagreement, distance, named
 
 import stepwell
-from stepwell.compiler.stages import Recorder
+from stepwell.compiler.listing import Listing
 from stepwell.lowering.bands import plan
 from stepwell.lowering.target import NAMED_TARGETS
 from stepwell.lowering.winograd import choice
@@ -40,7 +40,7 @@ def judge(case: Case) -> Verdict:
 
 
 def judged(attempt: Callable[[], Verdict]) -> Verdict:
-    unprinted = patch.object(Recorder, "record_module")  # an eighth of the time, for no use
+    unprinted = patch.object(Listing, "of")  # an eighth of the time, for no use
     try:
         with _quiet(), torch.no_grad(), unprinted:
             return attempt()

@@ -121,21 +121,24 @@ def portable_object_file(llvm_ir: str, target: Target) -> bytes:
 
 
 def linked_object_file(
-    llvm_ir: str, shared_ir: str, names: Mapping[str, str], target: Target
+    modules: Sequence[tuple[str, Mapping[str, str]]],
+    shared: tuple[str, Mapping[str, str]],
+    target: Target,
 ) -> bytes:
-    """An object for a linker, with its symbols renamed by `names`.
+    """An object for a linker. Each text of LLVM IR comes with new names for its symbols.
 
-    Of `shared_ir` the linker keeps one copy for all objects, so that is compiled for any CPU.
+    Of `shared` the linker keeps one copy for all objects, so that is compiled for any CPU.
     """
-    with _context() as context, llvm.parse_assembly(llvm_ir, context) as module:
-        shared = _portable(shared_ir, target, context)
-        for function in shared.functions:
-            if function.name in names:
-                function.linkage = "weak_any"
-        module.link_in(shared)
-        for old, new in names.items():
-            module.get_function(old).name = new
-        return _machine(target).emit_object(module)
+    with _context() as context, _portable(shared[0], target, context) as whole:
+        for text, names in modules:
+            module = llvm.parse_assembly(text, context)
+            for old, new in names.items():
+                module.get_function(old).name = new
+            whole.link_in(module)
+        for old, new in shared[1].items():
+            whole.get_function(old).linkage = "weak_any"
+            whole.get_function(old).name = new
+        return _machine(target).emit_object(whole)
 
 
 def _portable(llvm_ir: str, target: Target, context: llvm.ContextRef) -> llvm.ModuleRef:

@@ -8,6 +8,7 @@ A probed build calls `stepwell_probe(2 * n, output)` before the n-th kernel call
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from llvmlite import ir
@@ -42,7 +43,7 @@ def translate(module: ModuleOp, target: Target, probed: bool = False) -> Iterato
     )
     parts = [first]
     for name in (x for x in tasks if x not in first):
-        if sum(parts[-1].values()) > _OPS_PER_MODULE:
+        if sum(x.ops for x in parts[-1].values()) > _OPS_PER_MODULE:
             parts.append({})
         parts[-1] |= _with_callees([name], functions)
     for part in parts:
@@ -50,23 +51,36 @@ def translate(module: ModuleOp, target: Target, probed: bool = False) -> Iterato
         result.triple, defined = target.triple, [x for x in functions if x in part]
         for name in defined:
             _declare(result, functions[name])
+        nested = {x for name in defined for x in part[name].tasks}
         for name in defined:
             _Function(function := result.globals[name], target, probes).define(functions[name])
             if functions[name].sym_visibility is None:
                 _entry_by_frame(function, f"stepwell_{name}", target, direct=0)
-            elif name in tasks:
+            elif name in tasks or name in nested:
                 task = _entry_by_frame(function, name + TASK, target, direct=2)
-                task.linkage = "internal" if part is first else ""
+                task.linkage = "" if name in tasks and part is not first else "internal"
         yield result
 
 
-def _with_callees(names: Sequence[str], functions: Mapping[str, func.FuncOp]) -> dict[str, int]:
-    """The number of ops in each."""
-    found, waiting = dict[str, int](), list(names)
+@dataclass(frozen=True)
+class _Contents:
+    ops: int
+    tasks: list[str]
+    """The functions that a kernel hands to the worker threads itself."""
+
+
+def _with_callees(
+    names: Sequence[str], functions: Mapping[str, func.FuncOp]
+) -> dict[str, _Contents]:
+    """Without those that @main leaves to the worker threads."""
+    found, waiting = dict[str, _Contents](), list(names)
     while waiting:
         if (name := waiting.pop()) not in found:
-            found[name] = len(ops := list(functions[name].walk()))
-            waiting += (op.callee.string_value() for op in ops if type(op) is func.CallOp)
+            ops = list(functions[name].walk())
+            tasks = [x.callee.string_value() for x in ops if type(x) is native.ParallelOp]
+            found[name] = _Contents(len(ops), [] if name == "main" else tasks)
+            waiting += (x.callee.string_value() for x in ops if type(x) is func.CallOp)
+            waiting += found[name].tasks
     return found
 
 

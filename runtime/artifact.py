@@ -13,7 +13,8 @@ from . import container, portable, schema
 from .cpu import Needs
 from .faults import Fault
 from .files import replacing
-from .program import Build, Program
+from .program import Build, Program, Variant
+from .signature import Signature
 
 WEIGHTS = "weights"
 
@@ -32,21 +33,35 @@ def open_file(path: str | os.PathLike[str], verify: bool, mmap: bool) -> Program
 
 
 def taken_apart(program: Program) -> tuple[dict[str, Any], dict[str, Any]]:
-    signature = portable.to_plain(program.signature)
+    objects: dict[str, bytes] = {}
+
+    def section(kind: str, code: bytes) -> str:
+        """Variants have the same worker threads."""
+        name = next((x for x in objects if objects[x] == code), f"{kind} {len(objects)}")
+        objects[name] = code
+        return name
+
+    def plain(build: Build) -> dict[str, Any]:
+        code = [section("code", x) for x in build.code]
+        return asdict(build) | {"code": code, "pool": section("pool", build.pool)}
+
+    variants = [
+        {"signature": _plain_signature(x.signature), "builds": list(map(plain, x.builds))}
+        for x in (program, *program.variants)
+    ]
+    header = {"variants": variants, "key_offset": program.key_offset}
+    return header, {**objects, "state": program.state, WEIGHTS: program.weights}
+
+
+def _plain_signature(signature: Signature) -> dict[str, Any]:
     try:
-        json.dumps(signature, allow_nan=False)
+        json.dumps(plain := portable.to_plain(signature), allow_nan=False)
     except (TypeError, ValueError) as error:
         raise ArtifactError(
             f"A key among the model's arguments or results cannot be saved: {error}.\n"
             "Use strings, numbers and tuples of them as keys."
         ) from None
-    codes, builds = {}, list(map(asdict, program.builds))
-    for n, build in enumerate(builds):
-        objects = {f"code {n}.{k}": code for k, code in enumerate(build["code"])}
-        codes |= objects | {f"pool {n}": build["pool"]}
-        build.update(code=list(objects), pool=f"pool {n}")
-    header = {"signature": signature, "builds": builds}
-    return header, {**codes, "state": program.state, WEIGHTS: program.weights}
+    return plain
 
 
 def put_together(header: Mapping[str, Any], sections: Mapping[str, np.ndarray]) -> Program:
@@ -62,9 +77,17 @@ def put_together(header: Mapping[str, Any], sections: Mapping[str, np.ndarray]) 
             plain["found_sizes"],
         )
 
-    if not schema.fits(header, schema.HEADER) or not header["builds"]:
+    def variant(plain: Mapping[str, Any]) -> Variant:
+        signature = portable.from_plain(plain["signature"])
+        if len(signature.output_names) != len(signature.outputs) or not plain["builds"]:
+            raise ValueError("the result does not hold the outputs, or there is no code")
+        return Variant(signature, list(map(build, plain["builds"])))
+
+    if not schema.fits(header, schema.HEADER):
         raise ValueError("the header does not fit the schema")
-    builds, signature = list(map(build, header["builds"])), portable.from_plain(header["signature"])
-    if len(signature.output_names) != len(signature.outputs):
-        raise ValueError("the result does not hold the outputs")
-    return Program(signature, builds, sections[WEIGHTS], sections["state"].copy())
+    (first, *others), offset = map(variant, header["variants"]), header["key_offset"]
+    first.signature.spanning([x.signature for x in others])  # which needs equal inputs
+    if offset is not None and not 0 <= offset <= len(sections["state"]) - 8:
+        raise ValueError("the key lies outside the state")
+    state = sections["state"].copy()
+    return Program(first.signature, first.builds, sections[WEIGHTS], state, others, offset)

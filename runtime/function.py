@@ -18,8 +18,10 @@ from .arrays import BFLOAT16, as_array, describe, like_inputs
 from .faults import FAULT_WORDS, Fault
 from .forks import new_state_lock
 from .memory import address_of, copy_of, first_byte, require_room
-from .program import Program
+from .program import ANOTHER_VARIANT, Program
 from .quotas import usable_cores
+from .seeds import Seeds
+from .signature import Size
 from .trees import Leaf
 from .workspace import FIXED_WORDS, SMALL_ARENA_BYTES, ArenaTrimmer, Workspace
 from .writes import are_apart, require_writable, write_back
@@ -38,6 +40,8 @@ class _Layout:
     sizes: list[int]
     arena_bytes: int
     outputs: list[tuple[tuple[int, ...], np.dtype]]
+    variant: int = 0
+    """The one that takes these shapes. The rest is set only if that is the function's own."""
 
 
 class _OutOfMemory(InputError, MemoryError):
@@ -67,6 +71,12 @@ def _unpickle(program: tuple[Any, ...], threads: int | None, mapped_file: str | 
     return Function(unpickled, threads, mapped_file=mapped_file)
 
 
+def _shallow_copy(function: Any) -> Any:
+    other = object.__new__(type(function))
+    vars(other).update(vars(function))
+    return other
+
+
 class Function:
     """Call it like the model. Several threads may, at once; with state, they take turns."""
 
@@ -89,6 +99,7 @@ class Function:
         )
         self._written = [n for n, input in enumerate(program.signature.inputs) if input.written]
         self._found = [n for n, output in enumerate(program.signature.outputs) if output.is_found]
+        self._key_offset = program.key_offset
         self._can_run = not program.missing_features
         self._calls_python = bool(imports)  # which checks that it is on its thread's own stack
         if self._can_run:
@@ -98,10 +109,20 @@ class Function:
             self._library = jit.link(self._build.code, entries, imports)
             self._measure: Callable[[Any], int] = _NativeEntry(self._library["stepwell_measure"])
             self._enter_now: Callable[[Any], int] = _NativeEntry(shared["stepwell_enter"])
+        self._variants = [self._variant(n + 1) for n in range(len(program.variants))]
         self._take_own_state()
 
+    def _variant(self, n: int) -> Self:
+        return type(self)(self._program.variant(n), self._threads_asked)
+
     def _take_own_state(self) -> None:
-        self._state, self._turn = copy_of(self._program.state), new_state_lock()
+        self._variants = list(map(_shallow_copy, self._variants))
+        shared = copy_of(self._program.state), new_state_lock(), Seeds()
+        for function in (self, *self._variants):
+            function._use_state(*shared)
+
+    def _use_state(self, state: np.ndarray, turn: "threading.RLock", seeds: Seeds) -> None:
+        self._state, self._turn, self._seeds = state, turn, seeds
         self._idle: list[Workspace] = []
         self._trimmer = ArenaTrimmer()
         if self._can_run:
@@ -125,6 +146,8 @@ class Function:
                     words.append(address_of(array))
                 shapes += (array.shape,)
             layout = self._layouts.get(shapes) or self._lay_out(shapes)
+            if layout.variant:
+                return self._variants[layout.variant - 1](*args, **kwargs)
             if self._written and not (is_plain and are_apart(inputs, words)):
                 require_writable(self._written, leaves, signature.inputs)
             outputs = []
@@ -139,7 +162,8 @@ class Function:
             if len(workspace.arena) < (needed := layout.arena_bytes):
                 workspace.make_room(needed)
             workspace.frame[FIXED_WORDS:] = words + layout.sizes
-            while status := self._enter(workspace.address):
+            enter = self._enter if self._key_offset is None else self._with_key(self._seeds.draw())
+            while status := enter(workspace.address):
                 self._recover(self._build.faults[status - 1], workspace, layout)
                 needed = len(workspace.arena)
             if self._found:
@@ -162,10 +186,12 @@ class Function:
 
     def fresh(self) -> Self:
         """Another function with the same code and weights, and state of its own from the start."""
-        other = object.__new__(type(self))
-        vars(other).update(vars(self))
-        other._take_own_state()
+        (other := _shallow_copy(self))._take_own_state()
         return other
+
+    def seed(self, number: int) -> None:
+        """Make the random numbers of the calls from now on follow from `number` alone."""
+        self._seeds.seed(number)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `stepwell.load`. State is saved as it was before the first call."""
@@ -180,12 +206,22 @@ class Function:
         self._state[:] = present
 
     def __repr__(self) -> str:
-        inputs = ", ".join(map(describe, self._signature.inputs))
+        inputs = ", ".join(map(describe, self._program.widest_signature.inputs))
         return f"<Stepwell function ({inputs}) for {self._build.target}, {self._threads} thread(s)>"
 
     def _present_state(self) -> np.ndarray:
         with self._turn:
             return self._state.copy()
+
+    def _with_key(self, key: int) -> Callable[[Any], int]:
+        """A call that starts again for lack of memory keeps its key."""
+
+        def enter(call: Any) -> int:
+            with self._turn:
+                self._state[self._key_offset :][:8].view(np.uint64)[0] = key
+                return self._enter(call)
+
+        return enter
 
     def _trim(self, workspace: Workspace, needed: int) -> None:
         self._trimmer.trim(workspace, needed, self._idle)
@@ -232,18 +268,42 @@ class Function:
             outputs[n] = np.ndarray(shape, output.dtype, workspace.arena, offset).copy()
 
     def _lay_out(self, shapes: tuple[tuple[int, ...], ...]) -> _Layout:
-        program, outputs = self._program, self._signature.outputs
         if not self._can_run:
-            raise ArtifactError(program.why_it_cannot_run)
+            raise ArtifactError(self._program.why_it_cannot_run)
         pool.undo_openmp_binding()  # only a call with new shapes can be the first to need a worker
-        sizes = self._signature.solve(shapes)
+        layout = self._choose(shapes) if self._variants else self._measured(shapes)
+        if len(self._layouts) >= _MOST_REMEMBERED_SHAPES:
+            self._layouts.clear()
+        self._layouts[shapes] = layout
+        return layout
+
+    def _choose(self, shapes: tuple[tuple[int, ...], ...]) -> _Layout:
+        """If no variant takes them, the error is that of the one on whose path they lie."""
+        sizes, refusals = self._program.widest_signature.solve(shapes), list[InputError]()
+        for n, function in enumerate([self, *self._variants]):
+            if all(map(Size.admits, function._signature.sizes, sizes.values())):
+                try:
+                    layout = function._measured(shapes)
+                except InputError as refusal:
+                    refusals.append(refusal)
+                else:
+                    return _Layout([], 0, [], n) if n else layout
+        came = ", ".join(f"{size.name} = {value}" for size, value in sizes.items())
+        limits = "".join(f" {size.limit}" for size in sizes if size.limit)
+        raise next(
+            (x for x in refusals if not str(x).startswith(ANOTHER_VARIANT)), None
+        ) or InputError(f"No variant takes {came}.{limits}\nCompile for these sizes separately.")
+
+    def _measured(self, shapes: tuple[tuple[int, ...], ...]) -> _Layout:
+        sizes, outputs = self._signature.solve(shapes), self._signature.outputs
         results = np.empty(
             1 + len(self._build.requirements) + sum(o.rank for o in outputs), np.int64
         )
         self._measure((ctypes.c_int64 * (1 + len(sizes)))(address_of(results), *sizes.values()))
 
         numbers = iter(results.tolist())
-        _require_possible(arena_bytes := next(numbers), [])
+        if (arena_bytes := next(numbers)) >= _OVERFLOW:
+            raise MemoryError("its sizes overflow 64 bits")
         for requirement in self._build.requirements:
             if next(numbers) < 0:
                 came = ", ".join(f"{size.name} = {value}" for size, value in sizes.items())
@@ -253,7 +313,4 @@ class Function:
             ((0,) if o.is_found else tuple(islice(numbers, o.rank)), o.dtype) for o in outputs
         ]
         _require_possible(arena_bytes, shaped)
-        if len(self._layouts) >= _MOST_REMEMBERED_SHAPES:
-            self._layouts.clear()
-        layout = self._layouts[shapes] = _Layout(list(sizes.values()), arena_bytes, shaped)
-        return layout
+        return _Layout(list(sizes.values()), arena_bytes, shaped)

@@ -6,6 +6,8 @@ from typing import Any
 
 def upgraded(header: Mapping[str, Any], version: int) -> dict[str, Any]:
     header = dict(header)
-    if version < 2:  # a build had one object file, and drew no random numbers
-        header["builds"] = [x | {"code": [x["code"]]} for x in header["builds"]]
+    if version < 2:  # it had one variant, one object file in a build, and no random numbers
+        builds = [x | {"code": [x["code"]]} for x in header.pop("builds")]
+        variant = {"signature": header.pop("signature"), "builds": builds}
+        header |= {"variants": [variant], "key_offset": None}
     return header

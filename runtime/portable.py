@@ -11,9 +11,6 @@ from .signature import DynamicAxis, Input, Output, Signature, Size
 from .stand_ins import Fields, named_tuple
 from .trees import Branch, Constant, Leaf, Number, Tree, tuple_of
 
-# These are written only where they are set, so that any other file opens in every runtime.
-_OPTIONAL = "reshaped", "subclass"
-
 
 def to_plain(signature: Signature) -> dict[str, Any]:
     return {
@@ -41,8 +38,7 @@ def from_plain(plain: dict[str, Any]) -> Signature:
 
 
 def _plain_input(input: Input) -> dict[str, Any]:
-    fields = asdict(input) | {"dtype": dtype_name(input.dtype)}
-    return {name: value for name, value in fields.items() if value or name not in _OPTIONAL}
+    return asdict(input) | {"dtype": dtype_name(input.dtype)}
 
 
 def _typed(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,16 @@
 """All that the compiler hands over, and all that a saved file holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from .cpu import Needs
 from .faults import Fault
 from .signature import Signature
+
+# Begins the message of a requirement that only chooses between variants.
+ANOTHER_VARIANT = "Another variant takes these sizes."
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,14 @@ class Build:
 
 
 @dataclass(frozen=True)
+class Variant:
+    """The code for the sizes at which a model takes another path."""
+
+    signature: Signature
+    builds: Sequence[Build]
+
+
+@dataclass(frozen=True)
 class Program:
     signature: Signature
     builds: Sequence[Build]
@@ -38,6 +49,28 @@ class Program:
     """For all builds."""
     state: np.ndarray
     """The first values of the buffers that the model writes."""
+    variants: Sequence[Variant] = ()
+    """They share the weights and the state. A call runs the first code that takes its sizes."""
+    key_offset: int | None = None
+    """Where in the state a call gets the key for its random numbers, if it draws any."""
+
+    def variant(self, n: int) -> "Program":
+        """The n-th by itself. The program's own code is the 0th."""
+        chosen = [self, *self.variants][n]
+        return replace(self, signature=chosen.signature, builds=chosen.builds, variants=())
+
+    def with_signatures(self, signatures: Sequence[Signature]) -> "Program":
+        first, *others = signatures
+        variants = [Variant(x, old.builds) for x, old in zip(others, self.variants, strict=True)]
+        return replace(self, signature=first, variants=variants)
+
+    @property
+    def signatures(self) -> list[Signature]:
+        return [self.signature, *(variant.signature for variant in self.variants)]
+
+    @property
+    def widest_signature(self) -> Signature:
+        return self.signature.spanning(self.signatures[1:])
 
     @property
     def build(self) -> Build:

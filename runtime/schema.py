@@ -23,7 +23,10 @@ _SIGNATURE = {
     "result": dict,
     "outputs": [{"dtype": str, "rank": int, "is_found": bool}],
 }
-HEADER = {"signature": _SIGNATURE, "builds": [_BUILD]}
+HEADER = {
+    "variants": [{"signature": _SIGNATURE, "builds": [_BUILD]}],
+    "key_offset": (int, type(None)),
+}
 
 
 def fits(value: Any, schema: Any) -> bool:

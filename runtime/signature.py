@@ -18,6 +18,11 @@ class Size:
     name: str
     least: int
     most: int | None
+    limit: str = ""
+    """What in the model has narrowed the range."""
+
+    def admits(self, value: int) -> bool:
+        return self.least <= value and (self.most is None or value <= self.most)
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,28 @@ class Signature:
             self, parameters=dict.fromkeys(names, Leaf()), positional=names, result=result
         )
 
+    def spanning(self, others: Sequence["Signature"]) -> "Signature":
+        """With each range widened to take in those of the other variants."""
+
+        def widest(*sizes: Size) -> Size:
+            ends = [size.most for size in sizes if size.most is not None]
+            most = max(ends) if len(ends) == len(sizes) else None
+            limits = " ".join(dict.fromkeys(size.limit for size in sizes if size.limit))
+            return Size(sizes[0].name, min(size.least for size in sizes), most, limits)
+
+        wide = dict(
+            zip(self.sizes, map(widest, self.sizes, *(x.sizes for x in others)), strict=True)
+        )
+
+        def widened(*inputs: Input) -> Input:
+            shape = (
+                x if isinstance(x, int) else replace(x, size=wide[x.size]) for x in inputs[0].shape
+            )
+            return replace(inputs[0], shape=tuple(shape), written=any(x.written for x in inputs))
+
+        inputs = list(map(widened, self.inputs, *(x.inputs for x in others)))
+        return replace(self, inputs=inputs, sizes=list(wide.values()))
+
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The value for each of `parameters`."""
         given = dict(zip(self.positional, args, strict=False), **kwargs)
@@ -168,7 +195,7 @@ def _size_from(axis: DynamicAxis, extent: int, came: str) -> int:
     value, remainder = divmod(extent - axis.offset, axis.scale)
     if remainder:
         raise InputError(f'{came}, which no whole "{size.name}" gives.')
-    if size.least <= value and (size.most is None or value <= size.most):
+    if size.admits(value):
         return value
     least = size.least * axis.scale + axis.offset
     span = (
@@ -181,4 +208,5 @@ def _size_from(axis: DynamicAxis, extent: int, came: str) -> int:
         if value < size.least
         else f'Shorten the input, or compile with a larger max for "{size.name}".'
     )
-    raise InputError(f"{came}, but was compiled for {span}.\n{remedy}")
+    limit = size.limit and f" {size.limit}"
+    raise InputError(f"{came}, but was compiled for {span}.{limit}\n{remedy}")

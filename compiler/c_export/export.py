@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
@@ -34,10 +35,20 @@ def check_one_target(count: int) -> None:
 
 
 def export(
-    program: Program, llvm_ir: str, target: Target, folder: str | os.PathLike[str], name: str
+    program: Program,
+    modules: Sequence[str],
+    target: Target,
+    folder: str | os.PathLike[str],
+    name: str,
 ) -> None:
+    """`modules` has the LLVM IR of each variant."""
     check_c_name(name)
     check_one_target(len(program.builds))
+    if len({(*x.output_names, *(y.dtype for y in x.outputs)) for x in program.signatures}) > 1:
+        raise ArtifactError(
+            "At some sizes the model returns other tensors or dtypes, and C has one struct for all.\n"
+            "Compile for a range of sizes in which it returns the same ones."
+        )
     stem = _made(folder) / name
     with ExitStack() as renaming, ExitStack() as drafts:  # all three are replaced, or none
         weights, code, header = (
@@ -51,10 +62,15 @@ def export(
             hashlib.sha256(x).hexdigest()[:8] for x in (placement.prefix, workers.encode())
         )
         names = {entry: f"{entry}_{pools}" for entry in pool.ENTRIES}
-        names |= {f"stepwell_{entry}": f"{name}_{entry}_{ours}" for entry in ("measure", "main")}
+        entries = [
+            {f"stepwell_{x}": f"{name}_{x}_{ours}_{n}" for x in ("measure", "main")}
+            for n in range(len(modules))
+        ]
         symbols = Symbols(*(names[f"stepwell_{field.name}"] for field in fields(Symbols)))
-        code.write(machine_code.linked_object_file(llvm_ir, workers, names, target))
-        header.write(header_of(program, name, symbols, placement).encode())
+        renamed = list(zip(modules, entries, strict=True))
+        code.write(machine_code.linked_object_file(renamed, (workers, names), target))
+        functions = [list(x.values()) for x in entries]
+        header.write(header_of(program, name, symbols, functions, placement).encode())
         renaming.enter_context(uninterrupted())
 
 

@@ -1,7 +1,7 @@
 """Fills in template.h. A name from the model becomes an identifier or a string, never code."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from string import Template
@@ -12,7 +12,7 @@ from ...runtime.arrays import dtype_name
 from ...runtime.container import Placement
 from ...runtime.faults import FAULT_WORDS
 from ...runtime.memory import HUGE_PAGE
-from ...runtime.program import Program
+from ...runtime.program import ANOTHER_VARIANT, Build, Program
 from ...runtime.signature import DynamicAxis, Input, Size
 from ...runtime.workspace import RECENT_CALLS, SMALL_ARENA_BYTES, STACK_BYTES
 from .cpuid import places_of
@@ -23,23 +23,34 @@ _TYPES |= dict.fromkeys(("float16", "bfloat16"), "uint16_t")
 
 @dataclass(frozen=True)
 class Symbols:
-    measure: str
-    main: str
+    """Those of the worker threads."""
+
     enter: str
     forget_workers: str
     unbind: str
 
 
-def header_of(program: Program, name: str, symbols: Symbols, placement: Placement) -> str:
-    signature, build = program.signature, program.build
+def header_of(
+    program: Program,
+    name: str,
+    symbols: Symbols,
+    functions: Sequence[Sequence[str]],
+    placement: Placement,
+) -> str:
+    """`functions` names the two entries of each variant."""
+    signature, build = program.widest_signature, program.build
+    variants = [program.variant(n) for n in range(len(functions))]
     sizes = dict(
         zip(signature.sizes, _members("n", (x.name for x in signature.sizes)), strict=True)
     )
     inputs = list(
         zip(signature.inputs, _members("in", (x.name for x in signature.inputs)), strict=True)
     )
-    outputs = list(zip(signature.outputs, _members("out", signature.output_names), strict=True))
-    ranks = sum(output.rank for output in signature.outputs)
+    alike = zip(*(x.outputs for x in program.signatures), strict=True)
+    highest = [max(each, key=lambda output: output.rank) for each in alike]
+    outputs = list(zip(highest, _members("out", signature.output_names), strict=True))
+    ranks = sum(output.rank for output in highest)
+    or_less = " or less" * bool(program.variants)
     lists = {
         "input_members": [
             *(f"int64_t {member}; /* {_range_of(size)} */" for size, member in sizes.items()),
@@ -47,13 +58,13 @@ def header_of(program: Program, name: str, symbols: Symbols, placement: Placemen
         ]
         or ["char unused;"],
         "output_members": [
-            f"struct {{ {_type_of(x.dtype)} *data; int64_t shape[{x.rank or 1}]; }} {member};"
-            f" /* {dtype_name(x.dtype)} of rank {x.rank} */"
+            f"struct {{ {_type_of(x.dtype)} *data; int64_t shape[{x.rank or 1}]; int rank; }} {member};"
+            f" /* {dtype_name(x.dtype)} of rank {x.rank}{or_less} */"
             for x, member in outputs
         ]
         or ["char unused;"],
         "sizes": [
-            f'{{in->{member}, {size.least}, {size.most or "INT64_MAX"}, "{member}"}},'
+            f'{{in->{member}, {size.least}, {_most(size)}, "{member}"}},'
             for size, member in sizes.items()
         ],
         "inputs": [
@@ -61,7 +72,7 @@ def header_of(program: Program, name: str, symbols: Symbols, placement: Placemen
             for x, member in inputs
         ],
         "outputs": [
-            f"{{NULL, out->{member}.shape, {x.rank}, {x.dtype.itemsize}, {int(x.is_found)}}},"
+            f"{{NULL, out->{member}.shape, &out->{member}.rank, {x.dtype.itemsize}}},"
             for x, member in outputs
         ],
         "hand_over": [
@@ -69,8 +80,9 @@ def header_of(program: Program, name: str, symbols: Symbols, placement: Placemen
             for n, (x, member) in enumerate(outputs)
         ],
         "release": [f"free(out->{member}.data);" for _, member in outputs],
-        "requirements": [f"{_string(text)}," for text in build.requirements],
-        "faults": [f"{{'{x.cause[0]}', {_string(x.message)}}}," for x in build.faults],
+        "declarations": [f"int64_t {x}(int64_t *frame);" for each in functions for x in each],
+        "tables": [line for n, x in enumerate(variants) for line in _tables(n, x.build)],
+        "variants": list(map(_variant, range(len(variants)), variants, functions)),
         "features": [
             f'{{"{feature}", {leaf}u, {subleaf}, {register}, {bit}}},'
             for feature, (leaf, subleaf, register, bit) in places_of(build.needs.features).items()
@@ -94,9 +106,11 @@ def header_of(program: Program, name: str, symbols: Symbols, placement: Placemen
         "size_count": len(sizes),
         "input_count": len(inputs),
         "output_count": len(outputs),
-        "requirement_count": len(build.requirements),
+        "requirement_count": max(len(x.build.requirements) for x in variants),
         "rank_sum": ranks,
-        "found_start": FAULT_WORDS + len(build.found_sizes),
+        "found_start": FAULT_WORDS + max(len(x.build.found_sizes) for x in variants),
+        "key_offset": -1 if program.key_offset is None else program.key_offset,
+        "another_variant": _string(ANOTHER_VARIANT),
     }
     text = Template(Path(__file__).with_name("template.h").read_text()).safe_substitute(
         facts | asdict(symbols)
@@ -108,6 +122,32 @@ def header_of(program: Program, name: str, symbols: Symbols, placement: Placemen
         text,
         flags=re.M,
     )
+
+
+def _tables(n: int, build: Build) -> list[str]:
+    return [
+        f"static const char *const requirements_{n}[] = {{",
+        *(f"    {_string(text)}," for text in build.requirements),
+        "    NULL};",
+        f"static const char *const faults_{n}[] = {{",
+        *(f"    {_string(x.cause[0] + x.message)}," for x in build.faults),
+        "    NULL};",
+    ]
+
+
+def _variant(n: int, variant: Program, functions: Sequence[str]) -> str:
+    sizes, outputs = variant.signature.sizes, variant.signature.outputs
+    columns = [
+        *([x.least for x in sizes], list(map(_most, sizes))),
+        *([x.rank for x in outputs], [int(x.is_found) for x in outputs]),
+    ]
+    arrays = (f"{{{', '.join(map(str, [*column, 0]))}}}" for column in columns)
+    found_start = FAULT_WORDS + len(variant.build.found_sizes)
+    return f"{{{', '.join([*functions, f'requirements_{n}', f'faults_{n}', str(found_start), *arrays])}}},"
+
+
+def _most(size: Size) -> int | str:
+    return "INT64_MAX" if size.most is None else size.most
 
 
 def _members(prefix: str, names: Iterable[str]) -> list[str]:

@@ -18,6 +18,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -48,6 +49,8 @@ typedef struct {
     void *state, *arena, *stack;
     struct ${name}_copy_ *copy;
     int64_t threads, arena_bytes, recent_peak, calls_since_peak;
+    uint64_t seed, draws;
+    pid_t seeded_in;
 } ${name}_session;
 
 /* `path` is that of ${name}.weights. With 0 threads, there is one for each core that is online.
@@ -61,6 +64,9 @@ static inline int ${name}_open_mapped(${name}_session *session, const char *path
 /* Reads all the weights, and checks them against their checksum. */
 static inline int ${name}_verify(${name}_session *session);
 
+/* Makes a model's random numbers follow from `seed`. Without it, they differ in each session. */
+static inline void ${name}_seed(${name}_session *session, uint64_t seed);
+
 /* The outputs belong to the caller. */
 static inline int ${name}_run(${name}_session *session, const ${name}_inputs *in,
     ${name}_outputs *out);
@@ -71,8 +77,7 @@ static inline void ${name}_close(${name}_session *session);
 
 /* ---- All that follows is private. ---- */
 
-int64_t ${measure}(int64_t *frame);
-int64_t ${main}(int64_t *frame);
+@declarations
 int64_t ${enter}(int64_t *call);
 void ${forget_workers}(void);
 void ${unbind}(const uint64_t *bound, const uint64_t *unbound);
@@ -93,8 +98,27 @@ static inline struct ${name}_copy_ *${name}_the_copy_(void) {
 typedef struct {
     void *data;
     int64_t *shape;
-    int rank, element_bytes, is_found;
+    int *rank, element_bytes;
 } ${name}_output_;
+
+/* The code for the sizes at which the model takes one of its paths. */
+typedef struct {
+    int64_t (*measure)(int64_t *), (*main)(int64_t *);
+    /* The first letter of a fault says whether an index, a condition or the arena is the cause. */
+    const char *const *requirements, *const *faults;
+    int found_start;
+    int64_t least[${size_count} + 1], most[${size_count} + 1];
+    int ranks[${output_count} + 1], is_found[${output_count} + 1];
+} ${name}_variant_;
+
+static inline const ${name}_variant_ *${name}_variants_(void) {
+    @tables
+    static const ${name}_variant_ variants[] = {
+        @variants
+        {NULL, NULL, NULL, NULL, 0, {0}, {0}, {0}, {0}},
+    };
+    return variants;
+}
 
 static inline int ${name}_fail_(${name}_session *session, const char *format, ...) {
     va_list values;
@@ -260,7 +284,25 @@ static inline int ${name}_begin_(${name}_session *session, const char *path, int
     long cores = threads ? threads : sysconf(_SC_NPROCESSORS_ONLN);
     session->threads = cores > 0 ? cores : 1;
     ${name}_undo_openmp_binding_();
+    uint64_t when = (uint64_t)time(NULL) << 32 ^ (uint64_t)clock();
+    ${name}_seed(session, when ^ (uint64_t)getpid() << 42 ^ (uint64_t)${name}_word_(session->state));
     return 0;
+}
+
+static inline void ${name}_seed(${name}_session *session, uint64_t seed) {
+    session->seed = seed;
+    session->draws = 0;
+    session->seeded_in = getpid();
+}
+
+/* Gives a call the key for its random numbers: the next of SplitMix64, and another after a fork. */
+static inline void ${name}_draw_key_(${name}_session *session, int64_t offset) {
+    uint64_t salt = (uint64_t)(getpid() - session->seeded_in) << 32;
+    uint64_t x = (session->seed ^ salt) + ++session->draws * UINT64_C(0x9E3779B97F4A7C15);
+    x = (x ^ x >> 30) * UINT64_C(0xBF58476D1CE4E5B9);
+    x = (x ^ x >> 27) * UINT64_C(0x94D049BB133111EB);
+    x = (x ^ x >> 31) | 1;
+    memcpy(${name}_aligned_(session->state) + offset, &x, sizeof x);
 }
 
 static inline int ${name}_open(${name}_session *session, const char *path, int threads) {
@@ -330,7 +372,7 @@ static inline int ${name}_allocate_(${name}_session *session, ${name}_output_ *o
     const int64_t *extents, const void *source) {
     size_t bytes = (size_t)output->element_bytes;
     bool overflows = false;
-    for (int axis = 0; axis < output->rank; axis++)
+    for (int axis = 0; axis < *output->rank; axis++)
         overflows |= __builtin_mul_overflow(bytes, output->shape[axis] = extents[axis], &bytes);
     if (overflows || !(output->data = malloc(bytes ? bytes : 1)))
         return ${name}_fail_(session, "There is no memory for an output of these sizes.");
@@ -339,14 +381,12 @@ static inline int ${name}_allocate_(${name}_session *session, ${name}_output_ *o
 }
 
 /* Runs the code until it has had enough memory. A call that fails has written nothing. */
-static inline int ${name}_execute_(${name}_session *session, int64_t *call, int64_t *report) {
-    /* The cause is an index, a condition or the arena. */
-    static const struct { char cause; const char *message; } faults[] = {
-        @faults
-        {0, NULL},
-    };
+static inline int ${name}_execute_(${name}_session *session, const ${name}_variant_ *variant,
+    int64_t *call, int64_t *report) {
+    const int64_t key_offset = ${key_offset};
+    if (key_offset >= 0) ${name}_draw_key_(session, key_offset);
     int64_t *frame = call + 2;
-    call[0] = (int64_t)(intptr_t)${main};
+    call[0] = (int64_t)(intptr_t)variant->main;
     call[1] = ${name}_word_(${name}_aligned_(session->stack) + ${stack_bytes});
     for (;;) {
         frame[0] = session->threads;
@@ -357,23 +397,44 @@ static inline int ${name}_execute_(${name}_session *session, int64_t *call, int6
         frame[5] = ${name}_word_(report);
         int64_t fault = ${enter}(call) - 1, twice = 2 * session->arena_bytes;
         if (fault < 0) return 0;
-        if (faults[fault].cause == 'i')
+        if (*variant->faults[fault] == 'i')
             return ${name}_fail_(session, "%s that is out of range: %lld, where %lld to %lld is "
-                "expected.", faults[fault].message, (long long)report[0], (long long)report[1],
-                (long long)report[2] - 1);
-        if (faults[fault].cause == 'c')
-            return ${name}_fail_(session, "%s.", faults[fault].message);
+                "expected.", variant->faults[fault] + 1, (long long)report[0],
+                (long long)report[1], (long long)report[2] - 1);
+        if (*variant->faults[fault] == 'c')
+            return ${name}_fail_(session, "%s.", variant->faults[fault] + 1);
         if (${name}_make_room_(session, report[0] > twice ? report[0] : twice)) return 1;
     }
+}
+
+/* The first variant that takes the sizes in `question`, with its `answers`. NULL if none does. */
+static inline const ${name}_variant_ *${name}_choose_(${name}_session *session, int64_t *question,
+    int64_t *answers) {
+    static const char another[] = ${another_variant};
+    const char *refusal = NULL;
+    question[0] = ${name}_word_(answers);
+    for (const ${name}_variant_ *variant = ${name}_variants_(); variant->main; variant++) {
+        int n = 0;
+        while (n != ${size_count} && variant->least[n] <= question[1 + n]
+            && question[1 + n] <= variant->most[n]) n++;
+        if (n != ${size_count}) continue;
+        variant->measure(question);
+        if (answers[0] >= (int64_t)1 << 62) {
+            refusal = "These sizes overflow 64 bits";
+            continue;
+        }
+        for (n = 0; variant->requirements[n] && answers[1 + n] >= 0;) n++;
+        if (!variant->requirements[n]) return variant;
+        if (!refusal && strncmp(variant->requirements[n], another, sizeof another - 1))
+            refusal = variant->requirements[n];
+    }
+    ${name}_fail_(session, "%s.", refusal ? refusal : "No variant takes these sizes");
+    return NULL;
 }
 
 static inline int ${name}_call_(${name}_session *session, const ${name}_inputs *in,
     ${name}_output_ *outputs) {
     enum { SIZES_ = ${size_count}, INPUTS_ = ${input_count}, OUTPUTS_ = ${output_count} };
-    static const char *const requirements[] = {
-        @requirements
-        NULL,
-    };
     const struct { int64_t value, least, most; const char *name; } sizes[] = {
         @sizes
         {0, 0, 0, NULL},
@@ -401,10 +462,8 @@ static inline int ${name}_call_(${name}_session *session, const ${name}_inputs *
         frame[6 + n] = ${name}_word_(inputs[n].data);
     }
 
-    question[0] = ${name}_word_(answers);
-    ${measure}(question);
-    if (answers[0] >= (int64_t)1 << 62)
-        return ${name}_fail_(session, "These sizes overflow 64 bits.");
+    const ${name}_variant_ *variant = ${name}_choose_(session, question, answers);
+    if (!variant) return 1;
     for (int n = 0; inputs[n].name; n++)
         for (int other = 0; inputs[n].is_written && inputs[other].name; other++) {
             uint64_t a = (uintptr_t)inputs[n].data, b = (uintptr_t)inputs[other].data;
@@ -414,26 +473,26 @@ static inline int ${name}_call_(${name}_session *session, const ${name}_inputs *
                     "%s. Pass a copy of one of them.", inputs[n].name, inputs[other].name);
         }
     const int64_t *next = answers + 1;
-    for (int n = 0; requirements[n]; n++)
-        if (*next++ < 0) return ${name}_fail_(session, "%s.", requirements[n]);
+    for (int n = 0; variant->requirements[n]; n++) next++;
     for (int n = 0; outputs[n].shape; n++) {
-        if (!outputs[n].is_found) {
+        *outputs[n].rank = variant->ranks[n];
+        if (!variant->is_found[n]) {
             if (${name}_allocate_(session, &outputs[n], next, NULL)) return 1;
-            next += outputs[n].rank;
+            next += variant->ranks[n];
         }
         frame[6 + INPUTS_ + n] = ${name}_word_(outputs[n].data);
     }
     int64_t before = session->arena_bytes;
     int status = ${name}_make_room_(session, answers[0]);
-    if (!status) status = ${name}_execute_(session, call, report);
+    if (!status) status = ${name}_execute_(session, variant, call, report);
 
     /* An output whose shape depends on data lies in the arena. */
-    next = report + ${found_start};
+    next = report + variant->found_start;
     for (int n = 0; !status && outputs[n].shape; n++) {
-        if (!outputs[n].is_found) continue;
+        if (!variant->is_found[n]) continue;
         const unsigned char *source = ${name}_aligned_(session->arena) + next[0];
         status = ${name}_allocate_(session, &outputs[n], next + 1, source);
-        next += 1 + outputs[n].rank;
+        next += 1 + variant->ranks[n];
     }
     ${name}_trim_(session, session->arena_bytes == before ? answers[0] : session->arena_bytes);
     return status;
@@ -443,7 +502,7 @@ static inline int ${name}_run(${name}_session *session, const ${name}_inputs *in
     ${name}_outputs *out) {
     ${name}_output_ outputs[] = {
         @outputs
-        {NULL, NULL, 0, 0, 0},
+        {NULL, NULL, NULL, 0},
     };
     memset(out, 0, sizeof *out);
     int status = ${name}_call_(session, in, outputs);

@@ -2,7 +2,7 @@
 
 The key is the exported graph with its weights, the options and the compiler. Two things can still
 differ under one key: the graphs that export gives if the first does not fit, and those of the
-paths that the model takes at small sizes. An entry holds the fingerprints of both, and a hit traces
+paths that the model takes at other sizes. An entry holds the fingerprints of both, and a hit traces
 them again. A caller that knows what the graph follows from gives that `identity` instead.
 """
 
@@ -10,24 +10,23 @@ import hashlib
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ...errors import ArtifactError, CompileError
-from ...lowering.compilation import Remark
 from ...lowering.target import Target
 from ...runtime import artifact
 from ...runtime.program import Program
 from ..frontend.capture.captured import Captured
 from ..frontend.capture.fingerprint import digests_of_examples, fingerprint
 from ..frontend.comparison.agreement import require_agreement
-from ..frontend.entry import Exports, Imported
+from ..frontend.entry import Exports, Variants
 from ..frontend.importer.interface import Interface
+from ..inspection.record import Record
 from ..pipeline import Step
-from ..stages import Stage
 from . import transcript
 from .folder import Folder
 
@@ -37,8 +36,8 @@ class Hit:
     captured: Captured | None
     """None if nothing had to be exported."""
     program: Program
-    stages: Mapping[str, Stage]
-    remarks: Sequence[Remark]
+    transcripts: Sequence[bytes]
+    """One for each variant."""
 
 
 class Lookup:
@@ -73,60 +72,63 @@ class Lookup:
             return None
         header, sections = entry
         program, captured = artifact.put_together(header, sections), None
-        signature = program.signature
         if self._identity is None:
-            if (captured := self._confirm(header["evidence"], exports)) is None:
+            if (variants := self._confirm(header["evidence"], exports)) is None:
                 return None
-            signature = Interface(captured).with_own_classes(signature)
-        program = replace(program, signature=signature)
-        stages, remarks = transcript.unpacked(sections["transcript"], self._targets[0])
-        return Hit(captured, program, stages, remarks)
+            pairs, captured = zip(variants, program.signatures, strict=True), variants[0]
+            program = program.with_signatures(
+                [Interface(x).with_own_classes(saved) for x, saved in pairs]
+            )
+        transcripts = [bytes(sections[f"transcript {n}"]) for n in range(len(program.signatures))]
+        return Hit(captured, program, transcripts)
 
-    def witness(self, exports: Exports, chosen: Imported) -> None:
+    def witness(self, exports: Exports, variants: Variants) -> None:
         """Note what the import has relied on, so that the graphs can be freed."""
         if self._key is None or self._identity is not None:
             return
         fingerprints = list(self._fingerprints(exports.made))
-        traces = [(list(shapes.items()), _print_of(x)) for shapes, x in chosen.served.traces]
+        traces = [(list(shapes.items()), _print_of(x)) for shapes, x in variants.traces]
         if None in fingerprints or any(digest is None for _, digest in traces):
             self._key = None
+        first, *others = (x.captured for x in variants.imported)
         self._evidence = {
             # A last None says that export had no further graph.
             "fingerprints": fingerprints + [None] * exports.is_exhausted,
             "traces": traces,
-            "chosen": [x is chosen.captured for x in exports.made].index(True),
+            "chosen": [x is first for x in exports.made].index(True),
+            "variants": [[x is other for _, x in variants.traces].index(True) for other in others],
         }
 
-    def keep(
-        self, program: Program, stages: Mapping[str, Stage], remarks: Sequence[Remark]
-    ) -> None:
+    def keep(self, program: Program, records: Sequence[Record]) -> None:
         if self._folder is None or self._key is None:
             return
         with suppress(ArtifactError):  # its signature cannot be saved
             header, sections = artifact.taken_apart(program)
-            more = {"transcript": transcript.packed(stages, remarks)}
+            more = {f"transcript {n}": transcript.packed(x) for n, x in enumerate(records)}
             self._folder.write(self._key, header | {"evidence": self._evidence}, more | sections)
 
     def _fingerprints(self, graphs: Sequence[Captured]) -> Iterator[str | None]:
         yield self._first
         yield from map(fingerprint, graphs[1:])
 
-    def _confirm(self, evidence: Mapping[str, Any], exports: Exports) -> Captured | None:
+    def _confirm(self, evidence: Mapping[str, Any], exports: Exports) -> list[Captured] | None:
+        """The trace of each variant, if all traces are as they were."""
         graphs = list(islice(exports, len(evidence["fingerprints"])))
         fingerprints = list(self._fingerprints(graphs))
         ended = [None] * exports.is_exhausted
         if None in fingerprints or fingerprints + ended != evidence["fingerprints"]:
             return None
-        chosen = graphs[evidence["chosen"]]
+        chosen, others = graphs[evidence["chosen"]], list[Any]()
         for shapes, digest in evidence["traces"]:
             other = None
             with suppress(CompileError):
                 other = chosen.traced_at(dict(shapes))
             if _print_of(other) != digest:
                 return None
+            others.append(other)
         # Two models can have one graph, if export has dropped a part of one of them.
         require_agreement(chosen)
-        return chosen
+        return [chosen, *(others[n] for n in evidence["variants"])]
 
 
 def _print_of(trace: Captured | None) -> str | None:

@@ -1,36 +1,42 @@
-"""The stages and the remarks of a compilation, as bytes."""
+"""The record of a compilation, as bytes."""
 
 import json
 import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import cache, partial
 from typing import Any
 
 from ...lowering.compilation import Remark
-from ...lowering.target import Target
+from ..inspection.record import Record
 from ..late_listings import LATE, late_listing
 from ..listing import Listing
 from ..saved_sources import plain_sources, read_sources
 from ..stages import Stage
 
 
-def packed(stages: Mapping[str, Stage], remarks: Sequence[Remark]) -> bytes:
+def packed(record: Record) -> bytes:
     """The late stages are left out, since each follows from the one before."""
     listings: dict[int, Any] = {}
     listed: list[tuple[str, str, float, int | None]] = []
-    for stage in stages.values():
+    for stage in record.stages.values():
         if stage.name not in LATE and id(listing := stage.listing) not in listings:
             listings[id(listing)] = listing.text, plain_sources(listing), listing.op_counts
         at = None if stage.name in LATE else list(listings).index(id(stage.listing))
         listed.append((stage.name, stage.summary, stage.seconds, at))
-    plain = listed, list(listings.values()), list(map(astuple, remarks))
+    plain = (
+        listed,
+        list(listings.values()),
+        list(map(astuple, record.remarks)),
+        record.kernel_names,
+        record.offsets,
+    )
     return zlib.compress(json.dumps(plain).encode(), level=1)
 
 
-def unpacked(data: Any, target: Target) -> tuple[dict[str, Stage], list[Remark]]:
-    listed, listings, remarks = json.loads(zlib.decompress(data))
+def unpacked(data: Any, blank: Record) -> Record:
+    """`blank` has what an entry does not keep."""
+    listed, listings, remarks, kernel_names, offsets = json.loads(zlib.decompress(data))
 
     @cache  # stages that changed nothing share a listing
     def listing(at: int) -> Listing:
@@ -40,8 +46,16 @@ def unpacked(data: Any, target: Target) -> tuple[dict[str, Stage], list[Remark]]
     stages: dict[str, Stage] = {}
     for name, summary, seconds, at in listed:
         if at is None:
-            make = partial(late_listing, name, [*stages.values()][-1], target)
+            make = partial(late_listing, name, [*stages.values()][-1], blank.target)
         else:
             make = partial(listing, at)
         stages[name] = Stage(name, summary, seconds, make)
-    return stages, [Remark(*fields) for fields in remarks]
+    remarks = [Remark(*fields) for fields in remarks]
+    return replace(
+        blank,
+        stages=stages,
+        remarks=remarks,
+        kernel_names=kernel_names,
+        offsets=offsets,
+        is_reused=True,
+    )

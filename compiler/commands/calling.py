@@ -4,7 +4,6 @@ import math
 import time
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from ...runtime.arrays import BFLOAT16, as_numpy, describe, dtype_name, without_
 from ...runtime.function import Function
 from ...runtime.loading import runnable_program
 from ...runtime.pool import check_threads
+from ...runtime.program import Program
 from ...runtime.signature import DynamicAxis, Input, Signature, Size
 from ..array_files import check_output, read_arrays, write_arrays
 
@@ -20,12 +20,16 @@ _LEAST_CALLS, _TYPICAL_SIZE = 5, 64
 
 
 def run(options: Namespace) -> None:
-    signature, function = _loaded(options)
+    program, function = _loaded(options)
+    signature = program.widest_signature
     if options.output is not None:
         check_output(options.output, signature.output_names)
-    results = function(*_given_inputs(signature, options.inputs))
+    results = function(*(inputs := _given_inputs(signature, options.inputs)))
+    names = program.signatures[
+        function._lay_out(tuple(x.shape for x in inputs)).variant
+    ].output_names
     arrays = (without_bfloat16(as_numpy(result)) for result in results)
-    outputs = dict(zip(signature.output_names, arrays, strict=True))
+    outputs = dict(zip(names, arrays, strict=True))
     if options.output is not None:
         write_arrays(options.output, outputs)
     for name, array in outputs.items():
@@ -39,7 +43,8 @@ def bench(options: Namespace) -> None:
         raise Error(f"--seconds is {options.seconds}. Give a number from 0 up.")
     if options.inputs and options.size:
         raise Error("The inputs have their own sizes. Give either inputs or --size.")
-    signature, function = _loaded(options)
+    program, function = _loaded(options)
+    signature = program.widest_signature
     if options.inputs:
         function(*(inputs := _given_inputs(signature, options.inputs)))
     else:
@@ -55,12 +60,12 @@ def bench(options: Namespace) -> None:
     print(f"median {median:.3f} ms, fastest {fastest:.3f} ms, 99th percentile {slow:.3f} ms")
 
 
-def _loaded(options: Namespace) -> tuple[Signature, Function]:
+def _loaded(options: Namespace) -> tuple[Program, Function]:
     """Files have no place for nested arguments or for constants, so the function is a flat one."""
     check_threads(options.threads, Error)
     program = runnable_program(options.file, not options.no_verify)
-    flat = replace(program, signature=program.signature.flattened())
-    return program.signature, Function(flat, options.threads)
+    flat = program.with_signatures([x.flattened() for x in program.signatures])
+    return program, Function(flat, options.threads)
 
 
 def _given_inputs(signature: Signature, arguments: Sequence[str]) -> list[np.ndarray]:

@@ -5,19 +5,23 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from xdsl.dialects.builtin import ModuleOp
 
-from ...dialects.graph import FuncOp, RequireOp, SizesAttr
+from ...dialects.graph import FuncOp, RequireOp
 from ...dialects.index import Var
-from ...errors import InputError
-from ...lowering.compilation import Compilation, Remark, Weights
+from ...errors import CompileError, InputError
+from ...lowering.compilation import Remark, Weights
 from ...runtime.signature import Signature
 from .capture.captured import Captured, captures, tracing
 from .comparison.agreement import require_agreement
 from .importer.function import import_graph
 from .importer.interface import Interface
-from .shapes.served import Served, served_sizes
+from .importer.stored import StoredTensors
+from .shapes.regions import Region, Regions
+from .shapes.served import served_by
 from .shapes.sizes import Sizes
+from .shapes.space import Space
 
 
 class Exports:
@@ -45,52 +49,82 @@ def exported(
 
 @dataclass(frozen=True)
 class Imported:
+    """One variant of a model."""
+
     captured: Captured
     module: ModuleOp
     signature: Signature
-    served: Served
-    takes_the_examples: bool
+    weights: Weights
+    remarks: list[Remark]
+    smallest: dict[int, list[int]] | None
+    """The inputs' shapes where every size is at its least, if it serves those."""
 
 
-def import_best(exports: Exports, compilation: Compilation) -> Imported:
-    misfits: list[Imported] = []
+@dataclass(frozen=True)
+class Variants:
+    imported: list[Imported]
+    """The first is that of the examples, once each dynamic size is made larger than 1."""
+    traces: list[tuple[dict[int, list[int]], Captured | None]]
+    """The further traces that they rest on, each with its shapes."""
+
+
+def import_best(exports: Exports) -> Variants:
+    misfits: list[Variants] = []
     for captured in exports:
-        chosen = _import(captured, compilation.weights)
-        if chosen.takes_the_examples:
-            break
-        misfits.append(chosen)
-    else:
-        chosen = misfits[0]
-    compilation.remarks += chosen.served.remarks
-    return chosen
+        variants = _import_variants(captured)
+        if any(_takes(x, captured) for x in variants.imported):
+            return variants
+        misfits.append(variants)
+    return misfits[0]
 
 
-def compare_with_the_model(imported: Imported) -> list[Remark]:
-    first, served = imported.captured, imported.served
-    remarks = require_agreement(first, served.smallest)
-    for variant in (region.captured for region in served.variants):
-        remarks += require_agreement(variant)
-    return remarks
+def compare_with_the_model(first: Imported) -> None:
+    """The other variants have been compared already, since one that differs is only left out."""
+    first.remarks.extend(require_agreement(first.captured, first.smallest))
 
 
-def _import(captured: Captured, weights: Weights) -> Imported:
-    interface = Interface(captured)
-    sizes = Sizes(captured, interface.inputs)
-    served = served_sizes(captured, interface.inputs, sizes)
-    function = import_graph(captured, interface.inputs, sizes, served, weights)
-    function.sizes = SizesAttr(tuple(sizes.ranges.values()))
-    variants = [region.captured.program for region in served.variants]
-    signature, given = interface.signature(function, sizes, variants), captured.given
-    fits = given is None or _takes(
-        signature, function, [given.leaves[x.leaf].shape for x in interface.inputs]
-    )
-    return Imported(captured, ModuleOp([function]), signature, served, fits)
+def _import_variants(first: Captured) -> Variants:
+    _ = first.core  # it comes first, since decomposing may fix a size
+    interface = Interface(first)
+    sizes = Sizes(first, interface.inputs)
+    regions = Regions(first, interface.inputs, Space(sizes, interface.inputs))
+
+    def imported(variant: Region) -> Imported:
+        captured, served, weights = variant.captured, served_by(variant, regions, sizes), Weights()
+        stored = StoredTensors(captured.core, [x.captured.core for x in regions.variants], weights)
+        function = import_graph(captured.core, Interface(captured).inputs, served, stored)
+        signature = Interface(captured).signature(function, served, interface.axes(sizes))
+        smallest = served.smallest and regions.shapes_at(served.smallest)
+        result = Imported(
+            captured, ModuleOp([function]), signature, weights, served.remarks, smallest or None
+        )
+        if captured is not first:
+            compare_with_the_model(result)
+        return result
+
+    found: list[Imported] = []
+    while len(found) < len(regions.variants):
+        variant = regions.variants[len(found)]
+        try:
+            found.append(imported(variant))
+        except CompileError as error:
+            if variant.captured is first:
+                raise
+            regions.drop(variant, error)
+            found.clear()  # their messages have promised it
+    sizes.require_declared_ranges([x.signature.sizes for x in found])
+    return Variants(found, regions.traces)
 
 
-def _takes(signature: Signature, function: FuncOp, shapes: list[tuple[int, ...]]) -> bool:
+def _takes(variant: Imported, first: Captured) -> bool:
+    """Whether it serves the examples as they were given."""
+    if first.given is None:
+        return True
+    shapes = [tuple(x.shape) for x in first.given.leaves if torch.is_tensor(x)]
     try:
-        sizes = {Var(size.name, is_size=True): n for size, n in signature.solve(shapes).items()}
+        solved = variant.signature.solve(shapes)
     except InputError:
         return False
-    known = (op for op in function.block.ops if isinstance(op, RequireOp) and op.is_known_ahead)
-    return all(op.slack.data[0].evaluate(sizes) >= 0 for op in known)
+    sizes = {Var(size.name, is_size=True): n for size, n in solved.items()}
+    required = (op for op in FuncOp.of(variant.module).block.ops if isinstance(op, RequireOp))
+    return all(op.slack.data[0].evaluate(sizes) >= 0 for op in required if op.is_known_ahead)

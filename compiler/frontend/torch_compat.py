@@ -89,6 +89,16 @@ SET_GRAD = _C._set_grad_enabled
 ENTER_AUTOCAST, EXIT_AUTOCAST = autocast_mode._enter_autocast, autocast_mode._exit_autocast
 
 
+# What `torch.istft` and the functions of `torch.nn.utils.rnn` come down to.
+ISTFT = torch.istft, _TORCH._VF.istft
+PACK_SEQUENCES, PAD_SEQUENCES = _TORCH._pack_padded_sequence, _TORCH._pad_packed_sequence
+
+
+def assume(condition: Any) -> None:
+    """The trace may rely on it, and the compiled function checks it."""
+    _TORCH._check(condition)
+
+
 def nesting_change(target: Any) -> int:
     """1 for the node with which a `vmap` or a `jvp` begins, and -1 for that with which it ends."""
     name = getattr(target, "__name__", "")
@@ -398,6 +408,36 @@ def sizes_rounded_by(round_size: Callable[..., Any]) -> AbstractContextManager[N
 def fake_subclasses_made_by(make: Callable[..., Any]) -> AbstractContextManager[None]:
     """`as_subclass` fails on a fake tensor."""
     return _patched(FakeTensor, "as_subclass", lambda _, *args: make(*args))
+
+
+@contextmanager
+def packed_batches_unchecked() -> Iterator[None]:
+    """A recurrent layer calls `int` on the number of packed sequences, only to check its state."""
+
+    def check(original: Any, layer: Any, input: Any, hidden: Any, batch_sizes: Any) -> None:
+        layer.check_input(input, batch_sizes) if batch_sizes is not None else original(
+            layer, input, hidden, None
+        )
+
+    with ExitStack() as patches:
+        for kind in (torch.nn.RNNBase, torch.nn.LSTM):
+            patches.enter_context(_patched(kind, "check_forward_args", check))
+        yield
+
+
+@contextmanager
+def seeding_replaced(replacement: Callable[[], None]) -> Iterator[None]:
+    """A trace shows no call of `manual_seed` or `set_rng_state`, which would reach the real generator."""
+
+    def replace(_: Any, *__: Any) -> torch.Generator:
+        replacement()
+        return torch.default_generator
+
+    with (
+        _patched(torch.random, "_manual_seed_impl", replace),
+        _patched(torch, "set_rng_state", replace),
+    ):
+        yield
 
 
 def dynamo_switched(is_on: bool) -> AbstractContextManager[None]:

@@ -42,7 +42,9 @@ class Rehearsal(Function):
     def __init__(self, program: Program, threads: int, probe: int | None = None) -> None:
         flat = program.signature.flattened()
         imports = None if probe is None else {to_llvm.PROBE: probe}
-        super().__init__(replace(program, signature=flat), threads, imports)
+        super().__init__(
+            replace(program, signature=flat, variants=(), key_offset=None), threads, imports
+        )
 
     @property
     def state(self) -> np.ndarray:

@@ -1,7 +1,7 @@
-"""All that a compilation leaves besides the code."""
+"""All that the compilation of one variant leaves besides the code."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from xdsl.dialects.builtin import ModuleOp
@@ -10,7 +10,6 @@ from ...dialects import kernel
 from ...dialects.graph import FuncOp, ops_in
 from ...lowering.compilation import Remark
 from ...lowering.target import Target
-from ...lowering.to_llvm import kernel_calls
 from ...lowering.to_loops import is_run
 from ..reading import parse_listing
 from ..stages import Stage
@@ -23,11 +22,16 @@ class Record:
     """It keeps the stages as text, which is far smaller than ops, and parses them on demand."""
 
     name: str
-    stages: Mapping[str, Stage]
-    remarks: Sequence[Remark]
     target: Target
     origin: Origin | None
     """None for a function that was compiled from a stage."""
+    variant: int = 0
+    stages: Mapping[str, Stage] = field(default_factory=dict)
+    remarks: Sequence[Remark] = ()
+    kernel_names: Sequence[str] = ()
+    """The function for each kernel call in `@main`."""
+    offsets: Mapping[str, int] = field(default_factory=dict)
+    """Where each weight and each state lies in its block, which variants and targets share."""
     is_reused: bool = False
     """Whether it came from the cache."""
 
@@ -54,5 +58,4 @@ class Record:
         ops = [
             op for op in ops_in(self.plan.block) if isinstance(op, kernel.KernelOp) and is_run(op)
         ]
-        names = (call.callee.string_value() for call in kernel_calls(self.loops))
-        return [Kernel(op, name) for op, name in zip(ops, names, strict=True)]
+        return [Kernel(op, name) for op, name in zip(ops, self.kernel_names, strict=True)]

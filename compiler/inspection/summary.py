@@ -28,14 +28,14 @@ class Summary:
 
 def summarise(program: Program, threads: int, record: Record) -> Summary:
     """From the text of the stages, since parsing one would keep a prompt waiting."""
-    signature, applied = program.signature, sum(remark.applied for remark in record.remarks)
+    signature, applied = program.widest_signature, sum(remark.applied for remark in record.remarks)
     inputs = map(describe, signature.inputs)
-    sizes = (f"{size.name} in {size.least} to {size.most or 'inf'}" for size in signature.sizes)
-    first, loops = (record.stages[name].listing for name in ("import", "expand-math"))
-    operators = sum(n for name, n in first.op_counts.items() if name.startswith("aten."))
-    calls = re.findall(
-        r"^ *(?:%\S+ = )?(?:func.call|native.parallel) @([a-z]+_\d+)\(", loops.text, re.M
+    sizes = (
+        f"{size.name} in {size.least} to {'inf' if size.most is None else size.most}"
+        for size in signature.sizes
     )
+    first, calls = record.stages["import"].listing, record.kernel_names
+    operators = sum(n for name, n in first.op_counts.items() if name.startswith("aten."))
     plan = record.plan_stage.listing.text if record.plan_stage else ""
     arena = re.search(r"^ *graph.func .* arena\((.*)\) {$", plan, re.M)
     facts = {
@@ -44,6 +44,7 @@ def summarise(program: Program, threads: int, record: Record) -> Summary:
         "outputs": ", ".join(f"{dtype_name(x.dtype)} of rank {x.rank}" for x in signature.outputs),
         "kernels": f"{len(calls)}, in {len(set(calls))} function(s)"
         + (f", from {operators} operator(s)" if operators else ""),
+        "variants": str(1 + len(program.variants)) if program.variants else "",
         "rewrites": f"{applied} fired, {len(record.remarks) - applied} declined",
         "weights": _in_units(program.weights.nbytes),
         "arena": arena

@@ -22,11 +22,10 @@ from ...errors import Error, InputError
 from ...lowering.compilation import Compilation
 from ...lowering.expand_math import ExpandMath
 from ...lowering.homes import is_found
-from ...lowering.plan_memory import padded_bytes
 from ...lowering.to_loops import is_run
 from ...runtime.memory import address_of
 from ...runtime.program import Program
-from ..assembly import lay_out
+from ..assembly import place_as_in
 from ..frontend.comparison.expected import expected_of
 from ..frontend.entry import exported, import_best
 from ..listing import first_line_of, print_module
@@ -70,12 +69,13 @@ def verify(
             "large one alive.\nKeep it in a variable."
         )
     inputs = inputs_of(program.signature, args, kwargs)
-    verifier = _Verifier(program, threads, record, inputs)
     examples = origin.arguments or ((), None)
     with exported(model, *examples, origin.dynamic_shapes) as exports:
-        imported = import_best(exports, verifier.compilation)
-    if print_module(imported.module) != record.stages["import"].listing.text:
+        variants = import_best(exports).imported[record.variant :]
+    if not variants or print_module(variants[0].module) != record.stages["import"].listing.text:
         raise Error(_CHANGED)
+    verifier, imported = _Verifier(program, threads, record, inputs), variants[0]
+    verifier.compilation.weights = imported.weights
     verifier.compilation.example = example_of(program.signature, imported.captured.arguments)
     expected = expected_of(imported, program.signature, args, kwargs)
     return verifier.follow(imported.module, origin.steps, expected)
@@ -86,7 +86,7 @@ class _Verifier:
         self, program: Program, threads: int, record: Record, inputs: Sequence[np.ndarray]
     ) -> None:
         self.program, self.threads, self.inputs = program, threads, inputs
-        self.sizes = sizes_of(program.signature, inputs)
+        self.offsets, self.sizes = record.offsets, sizes_of(program.signature, inputs)
         self.compilation = Compilation(target=record.target)
 
     def follow(
@@ -125,10 +125,9 @@ class _Verifier:
 
         plan = graph.FuncOp.of(module.clone())
         to_loops.apply(self.compilation, module)
-        block = lay_out(module, "weights", weights)  # those for other targets follow
-        if not np.array_equal(block, self.program.weights[: len(block)]):
+        if not place_as_in(self.program, self.offsets, module, weights):
             raise Error(_CHANGED)
-        state, plain = lay_out(module, "state", weights), module.clone()
+        state, plain = self.program.state, module.clone()
         ExpandMath(keep_libm=True).apply(self.compilation, plain)
         yield to_loops.name, self._execute(plain, plan, state)
         expand_math.apply(self.compilation, module)
@@ -167,10 +166,9 @@ class _Verifier:
         except InputError as error:
             return _Run(plan, {}, stopped=Stopped(plan, f"the call fails: {error}"))
         written: dict[SSAValue, np.ndarray] = dict(zip(plan.block.args, inputs, strict=True))
-        address = address_of(function.state)
         for op in plan.states:
+            address = address_of(function.state) + self.offsets[op.key.data]
             written[op.result] = self._tensor_at(address, op.result.type)
-            address += padded_bytes(op.result.type).evaluate({})
         return _Run(plan, {}, [*(written[write.target] for write in plan.writes), *results])
 
     def _tensor_at(self, address: int, type: TensorType) -> np.ndarray:

@@ -71,8 +71,8 @@ class FuncOp(IRDLOperation):
     def verify_(self) -> None:
         if not isinstance(self.block.last_op, ReturnOp):
             raise VerifyException("the body must end in graph.return")
-        if any(size.least < 1 for size in self.sizes.data):
-            raise VerifyException("a dynamic size starts at 1 or more")
+        if any(size.least < 1 and size.most != 0 for size in self.sizes.data):
+            raise VerifyException("a dynamic size starts at 1 or more, unless it is always 0")
         declared = {size.name for size in self.sizes.data}
         for op in (self, *ops_in(self.block)):
             if isinstance(op, SizeOp | RepeatOp):

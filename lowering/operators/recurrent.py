@@ -21,10 +21,12 @@ def recurrent(
     biases: Sequence[Tensor],
     cell: str,
     reverse: bool,
+    mask: Tensor | None = None,
 ) -> list[Tensor]:
     """Gives the outputs, as `[time, batch, features]` like the input, and the last state.
 
     The weights and the biases are for the input and for the state. A third weight projects.
+    Where `mask[time, batch]` is false, the state stays as it is.
     """
     steps, batch, _ = input.shape
     width, dtype = state[-1].shape[1], b.result.dtype
@@ -67,6 +69,12 @@ def recurrent(
         )
         if len(weights) == 3:
             output = linear(output, 2)
+        if mask is not None:
+            pairs = zip([output, *kept], [hidden, *memory], strict=True)
+            output, *kept = (
+                b.map(new.shape, lambda n, j: mask[time, n].select(new[n, j], old[n, j]), dtype)
+                for new, old in pairs
+            )
         outputs = b.scatter("distinct", outputs, output.shape, lambda *i: ([time, *i], output[i]))
         return [outputs, output, *kept]
 

@@ -18,7 +18,7 @@ from torch.export import Dim
 import stepwell
 from stepwell.compiler.cache import lookup
 from stepwell.compiler.cache.folder import Folder
-from stepwell.compiler.frontend.capture import captured as capture
+from stepwell.compiler.frontend import entry
 
 Pair = namedtuple("Pair", "first second")
 KEYS = [str(n) * 64 for n in range(4)]
@@ -38,7 +38,7 @@ def is_reused(model, *args, **options):
 def test_a_hit_only_exports_and_tells_the_same_story(tmp_path):
     model, x = net()
     cold = stepwell.compile(model, x, dynamic_shapes=BATCH)
-    with patch.object(capture, "decompose", side_effect=AssertionError):
+    with patch.object(entry, "import_graph", side_effect=AssertionError):
         warm = stepwell.compile(model, torch.randn_like(x), dynamic_shapes=BATCH, threads=1)
     assert "taken from the cache" in repr(warm)
     assert "taken from the cache" not in repr(cold)

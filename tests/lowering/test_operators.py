@@ -13,6 +13,7 @@ from torch import nn
 
 from stepwell.compiler.frontend.comparison.in_pytorch import check_shapes
 from stepwell.compiler.frontend.decompositions.table import decompositions
+from stepwell.compiler.frontend.torch_compat import is_composite
 from stepwell.compiler.wellformed import check_module
 from stepwell.dialects.graph import FuncOp
 from stepwell.lowering.operators import LOWERINGS
@@ -131,9 +132,9 @@ def test_every_core_operator_compiles():
         for op in overloads
         if torch.Tag.core in op.tags
         and op not in table
+        and not is_composite(op)
         and not {str(op), str(op.overloadpacket)} & LOWERINGS.keys()
     }
-    random = {"rand", "randn", "randperm"}
     numbers = {"_local_scalar_dense", "sym_numel", "sym_storage_offset"}  # the frontend reads them
-    # Export makes resize_ functional.
-    assert {name for name in lacking if "backward" not in name} == random | numbers | {"resize_"}
+    # The decomposition makes resize_ functional.
+    assert {name for name in lacking if "backward" not in name} == numbers | {"resize_"}

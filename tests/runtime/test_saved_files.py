@@ -181,7 +181,7 @@ def with_version(data, version):
         (lambda data: data[:-1], "is truncated"),
         (lambda data: data + b"\0", "is damaged"),
         (lambda data: b"PK\3\4" + data, "is not a Stepwell file"),
-        (lambda data: with_version(data, 2), "is from a newer Stepwell: it has format version 2"),
+        (lambda data: with_version(data, 3), "is from a newer Stepwell: it has format version 3"),
     ],
 )
 def test_the_error_says_what_is_wrong_with_a_file(file, spoil, message, options):
@@ -268,7 +268,7 @@ def test_a_bad_list_of_targets_is_refused(target):
 def test_the_layout_is_as_documented(file):
     data = file.read_bytes()
     magic, version, length, total, header_crc, crc = struct.unpack_from("<8sIIQII", data)
-    assert (magic, version, total, crc) == (b"STEPWELL", 1, len(data), zlib.crc32(data[:28]))
+    assert (magic, version, total, crc) == (b"STEPWELL", 2, len(data), zlib.crc32(data[:28]))
     header = data[32 : (end := 32 + length)]
     assert zlib.crc32(header) == header_crc
     for section in json.loads(header)["sections"]:

@@ -27,6 +27,7 @@ from .exporting import export, exports
 from .failures import explained
 from .functions import FunctionModule
 from .limits import check_size, tracing_no_further
+from .records import as_instances
 from .training import refuse_training_modules, refuse_training_ops
 
 
@@ -65,7 +66,7 @@ class Captured:
     @property
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         """The examples as they were given, by position and by name."""
-        return self.given.arguments if self.given else self.program.example_inputs
+        return as_instances(self.given.arguments) if self.given else self.program.example_inputs
 
     @property
     def requests(self) -> list[AxisRequests] | None:

@@ -12,7 +12,8 @@ from torch.export import Dim
 
 from ....errors import CompileError
 from ....runtime.arrays import is_laid_out_plainly
-from ..torch_compat import DerivedDim, map_dynamic_shapes, pytree
+from ..torch_compat import DerivedDim, assume, map_dynamic_shapes, pytree
+from .records import as_records, shapes_for_records
 
 # For one tensor: axis -> a string, a Dim or one of Dim's hints.
 AxisRequests: TypeAlias = dict[int, Any]
@@ -31,6 +32,7 @@ class Examples:
 
     @property
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """As export takes them, with records."""
         return pytree.tree_unflatten(self.leaves, self.structure)
 
     @property
@@ -38,8 +40,8 @@ class Examples:
         return any(getattr(dim, "type", None) is Dim.AUTO.type for _, _, dim in self._axes())
 
     def without_size_one(self) -> "Examples":
-        """Export takes an axis of size 1 for a constant, so a dynamic one is lengthened."""
-        ones = {_root(leaf, axis, dim) for leaf, axis, dim in self._axes() if leaf.shape[axis] == 1}
+        """Export takes an axis of size 0 or 1 for a constant, so a dynamic one is lengthened."""
+        ones = {_root(leaf, axis, dim) for leaf, axis, dim in self._axes() if leaf.shape[axis] <= 1}
         return self._grown(ones, 1) if ones else self
 
     def longer(self, steps: int, positions: Container[int] | None = None) -> "Examples":
@@ -66,7 +68,7 @@ class Examples:
             for axis, name in (x for x in axes.items() if isinstance(x[1], str)):
                 size = first.setdefault((name, example.shape[axis]), own := leaf.shape[axis])
                 if size is not own:
-                    torch._check(own == size)
+                    assume(own == size)
 
     def _axes(self) -> Iterator[tuple[torch.Tensor, int, Any]]:
         for leaf, axes in zip(self.leaves, self.requests, strict=True):
@@ -77,7 +79,7 @@ class Examples:
         for leaf, axis, dim in (x for x in self._axes() if _root(*x) in roots):
             scale = dim.fn(1) - dim.fn(0) if isinstance(dim, DerivedDim) else 1
             (least, most), old = asked_range(dim), leaf.shape[axis]
-            new = np.clip(old + steps * scale, min(least, old), max(most, old))
+            new = np.clip(max(old, 1) + steps * scale, min(max(least, 1), old or 1), max(most, old))
             shapes[id(leaf)][axis] = int(new)
         leaves = [resized(x, shapes[id(x)]) if id(x) in shapes else x for x in self.leaves]
         return replace(self, leaves=leaves)
@@ -85,15 +87,17 @@ class Examples:
 
 def asked_range(request: Any) -> tuple[int, float]:
     least, most = getattr(request, "min", None), getattr(request, "max", None)
-    return int(least or 1), int(most) if most is not None and most < 2**62 else math.inf
+    return 1 if least is None else int(least), int(
+        most
+    ) if most is not None and most < 2**62 else math.inf
 
 
 def resized(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Cut short, or lengthened by starting over."""
+    """Cut short, or lengthened by starting over. An empty one becomes zeros."""
     for axis, (old, new) in enumerate(zip(example.shape, shape, strict=True)):
         if old and new != old:
             example = example.index_select(axis, torch.arange(new) % old)
-    return example
+    return example if example.shape == tuple(shape) else example.new_zeros(shape)
 
 
 def _is_dynamic(request: Any) -> bool:
@@ -118,7 +122,7 @@ def prepare_examples(
 ) -> Examples:
     if isinstance(args, Mapping) or not isinstance(kwargs, Mapping | None):
         raise CompileError("Give positional examples as a tuple in args, and named ones in kwargs.")
-    given = positional(args), dict(kwargs or {})
+    given = as_records((positional(args), dict(kwargs or {})))
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *given)
     args, kwargs = examples = pytree.tree_map(own_copy, given)
@@ -170,7 +174,7 @@ def _by_name(bound: inspect.BoundArguments, shapes: Any) -> tuple[dict[str, Any]
         return named, shapes
     shapes = dict(shapes)
     shapes |= shapes.pop(rest) if rest in shapes and rest not in named else {}
-    return named, pytree.tree_map(lambda _: None, named) | shapes  # what is left out is static
+    return named, dict.fromkeys(named) | shapes  # what is left out is static
 
 
 def _read_requests(
@@ -193,7 +197,7 @@ def _read_requests(
         dict(named) if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
     )
     try:
-        return map_dynamic_shapes(convert, inputs, dynamic_shapes)
+        return map_dynamic_shapes(convert, inputs, shapes_for_records(inputs, dynamic_shapes))
     except Exception as error:
         reason = str(error).splitlines()[0]
         raise CompileError(

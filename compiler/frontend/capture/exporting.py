@@ -11,16 +11,17 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 
+from ....errors import CompileError
 from ..decompositions import custom_operators
 from ..decompositions.counting import masks_broadcast
-from ..decompositions.recurrent import layers_as_loops
+from ..fx.calls import draws_random_numbers
 from ..fx.layouts import formula_of
 from ..fx.locations import blame, full_stack_traces
 from ..shapes.decisions import Decisions
 from ..shapes.expressions import as_python
 from ..state.carrying import CarriedState, State, TraceAgain
 from ..state.isolation import Original
-from ..torch_compat import is_constraint_violation, other_threads_untraced
+from ..torch_compat import is_constraint_violation, other_threads_untraced, seeding_replaced
 from .equal_calls import equal_calls_traced_once
 from .examples import Examples
 from .functions import spell_out_keywords
@@ -102,16 +103,17 @@ def export(original: Original, examples: Examples, state: State) -> Trace:
 
 
 def _export_a_copy(original: Original, examples: Examples, state: State) -> Trace:
-    decisions = Decisions()
+    decisions, seeded = Decisions(), list[bool]()
     with (
         original.copy_to_trace() as copy,
         other_threads_untraced(),
         full_stack_traces(),
-        layers_as_loops(module := copy.module),
         masks_broadcast(),
         equal_calls_traced_once(),
         decisions.recorded(),
+        seeding_replaced(lambda: seeded.append(True)),
     ):
+        module = copy.module
         carried = CarriedState(
             module, copy.outside, original.borrower, state, examples.tie_named_axes
         )
@@ -126,4 +128,9 @@ def _export_a_copy(original: Original, examples: Examples, state: State) -> Trac
                 blame(error, decisions.line_that_fixed_a_size())
             raise
         copy.reached.extend(custom_operators(program).values())
+    if seeded and draws_random_numbers(program):
+        raise CompileError(
+            "The model seeds PyTorch's generator, and compiled code draws other numbers from a seed.\n"
+            "Keep such fixed numbers in a buffer, or seed outside the model."
+        )
     return Trace(program, examples, carried.state, decisions)

@@ -26,7 +26,7 @@ _REMEDIES = {
     ),
     r"numpy|data pointer|tolist": "Export cannot follow NumPy or the like. Use torch operators.",
     r"Cache|not a known type|Unsupported input type|register_pytree": (
-        "Pass and return tensors, in tuples, lists or dicts. For a Hugging Face model, set "
+        "Pass and return tensors, in tuples, lists, dicts or dataclasses. For a Hugging Face model, set "
         "use_cache=False."
     ),
     r"": (

@@ -6,10 +6,27 @@ from typing import Any
 
 import torch
 from torch.fx.experimental import proxy_tensor
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ..decompositions import fourier, packed, recurrent
 from ..decompositions.table import aten
-from ..torch_compat import recorded_autocast_blocks, sizes_rounded_by
+from ..torch_compat import (
+    ISTFT,
+    PACK_SEQUENCES,
+    PAD_SEQUENCES,
+    packed_batches_unchecked,
+    recorded_autocast_blocks,
+    sizes_rounded_by,
+)
+
+# Export cannot trace these, or would unroll them.
+_TRACEABLE: dict[Any, Any] = {
+    **recurrent.LAYERS,
+    **dict.fromkeys(ISTFT, fourier.istft),
+    PACK_SEQUENCES: packed.pack,
+    PAD_SEQUENCES: packed.pad,
+}
 
 
 class _AsInEager(TorchFunctionMode):
@@ -25,7 +42,14 @@ class _AsInEager(TorchFunctionMode):
             return args[0].detach()  # export loses a write through .data
         if func is torch.Tensor.contiguous:
             return _contiguous(*args, **kwargs)
-        if (dtype := _autocast()) == self._recorded_autocast() or func.__name__ == "__get__":
+        if func is torch.Tensor.__getitem__ and (batch := packed.known_batch(*args)) is not None:
+            return batch
+        if func is functional.scaled_dot_product_attention and "is_causal" in kwargs:
+            kwargs = kwargs | {"is_causal": bool(kwargs["is_causal"])}  # as from `length > 1`
+        func = _TRACEABLE.get(func, func)
+        if (dtype := _autocast()) == self._recorded_autocast() or getattr(
+            func, "__name__", ""
+        ) == "__get__":
             return func(*args, **kwargs)
         with torch.autocast("cpu", dtype, enabled=dtype is not None):
             return func(*args, **kwargs)
@@ -76,5 +100,5 @@ def _rounded(size: Any, digits: int | None = None) -> Any:
 
 @contextmanager
 def traced_as_in_eager() -> Iterator[None]:
-    with sizes_rounded_by(_rounded), autocast_restored(), _AsInEager():
+    with sizes_rounded_by(_rounded), autocast_restored(), packed_batches_unchecked(), _AsInEager():
         yield

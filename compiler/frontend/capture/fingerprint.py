@@ -18,6 +18,7 @@ from ..fx.core import number
 from ..fx.numbering import digest_of
 from ..torch_compat import HigherOrderOperator, OpOverload, pytree, saved_guards
 from .captured import Captured
+from .records import as_records
 
 # What these mean is fixed by the versions of PyTorch and Stepwell.
 _NAMESPACES = {"aten", "prims", "stepwell"}
@@ -128,7 +129,7 @@ def digests_of(tensors: Iterable[torch.Tensor]) -> list[object]:
 
 
 def digests_of_examples(captured: Captured) -> list[object]:
-    return digests_of(filter(torch.is_tensor, pytree.tree_leaves(captured.arguments)))
+    return digests_of(filter(torch.is_tensor, pytree.tree_leaves(as_records(captured.arguments))))
 
 
 def _shapes(leaves: list[Any] | None) -> object:

@@ -20,6 +20,7 @@ from ....runtime.quotas import usable_bytes
 from ..capture.captured import Captured
 from ..capture.examples import own_copy, resized
 from ..capture.faithful import autocast_restored
+from ..capture.records import as_instances, as_records
 from ..fx.core import CoreGraph
 from ..fx.locations import user_line_of
 from ..fx.storage import memory_of
@@ -66,7 +67,7 @@ def require_agreement(
             for leaves in calls:
                 args, kwargs = _arguments(captured.program, inputs := list(map(own_copy, leaves)))
                 with autocast_restored():
-                    results = pytree.tree_leaves(model(*args, **kwargs))
+                    results = pytree.tree_leaves(as_records(model(*args, **kwargs)))
                 expected.append(_snapshot(results) + _as_left(inputs, leaves))
                 del args, kwargs, inputs, results  # or two copies of the inputs would be alive
     except Exception as error:
@@ -100,7 +101,7 @@ def require_agreement(
 def _disagreement(how: str) -> CompileError:
     return CompileError(
         f"The graph that torch.export captured is not the model: {how}.\n"
-        "Export cannot follow NumPy, random numbers, the time, an iterator, an input's own "
+        "Export cannot follow NumPy, the random module, the time, an iterator, an input's own "
         "__torch_function__ or a branch on torch.compiler.is_exporting(). Compute such a value "
         "outside the model and pass it in, and use plain tensors."
     )
@@ -145,7 +146,7 @@ def _stirred(example: Any) -> Any:
 
 def _arguments(program: ExportedProgram, leaves: list[Any]) -> Any:
     assert program.call_spec.in_spec is not None
-    return pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+    return as_instances(pytree.tree_unflatten(leaves, program.call_spec.in_spec))
 
 
 def _snapshot(results: Sequence[Any]) -> list[Any]:

@@ -1,14 +1,16 @@
 """Runs the model itself in PyTorch, and leaves it as it was."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from ..capture.captured import Captured, tracing
 from ..capture.faithful import autocast_restored
+from ..fx.calls import draws_random_numbers
 from ..state.isolation import Original
-from ..torch_compat import dynamo_switched, warnings_ignored
+from ..torch_compat import dynamo_switched, seeding_replaced, warnings_ignored
+from .fixed_noise import FixedNoise
 
 
 @contextmanager
@@ -19,5 +21,6 @@ def running_eagerly(captured: Captured) -> Iterator[torch.nn.Module]:
     """
     with tracing(), autocast_restored(), dynamo_switched(is_on=False), warnings_ignored():
         original = captured.original or Original(captured.program.module())
-        with original.copy_to_run() as model:
+        noise = FixedNoise() if draws_random_numbers(captured.program) else nullcontext()
+        with original.copy_to_run() as model, noise, seeding_replaced(lambda: None):
             yield model

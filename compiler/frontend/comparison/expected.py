@@ -13,6 +13,7 @@ from ....errors import InputError
 from ....runtime.arrays import from_torch
 from ....runtime.signature import Signature
 from ..capture.examples import own_copy
+from ..capture.records import as_instances, as_records
 from ..entry import Imported
 from ..state.slots import slots_of
 from ..torch_compat import pytree
@@ -27,13 +28,13 @@ def expected_of(
     call, specs = captured.program.call_spec.in_spec, captured.program.graph_signature
     assert call is not None
     # An exported program takes its arguments only in the manner in which the examples came.
-    given = pytree.tree_map(own_copy, signature.bind(args, kwargs))
+    given = as_instances(pytree.tree_map(own_copy, as_records(signature.bind(args, kwargs))))
     count, names = call.child(0).num_children, list(signature.parameters)
     args, kwargs = [given[name] for name in names[:count]], {x: given[x] for x in names[count:]}
     inputs = signature.leaves(args, kwargs)
     try:
         with running_eagerly(captured) as model:
-            results = pytree.tree_leaves(model(*args, **kwargs))
+            results = pytree.tree_leaves(as_records(model(*args, **kwargs)))
     except Exception as error:
         raise InputError(
             f"The model itself fails on these inputs, in PyTorch: {error!r}"

@@ -1,6 +1,6 @@
 """From an exported graph to core operators: PyTorch's decompositions, and more like them."""
 
-from . import counting, general, linalg, recurrent, transformer
+from . import counting, general, linalg, random, recurrent, transformer
 from .custom import custom_operators
 from .decomposer import decompose
 
@@ -10,6 +10,7 @@ __all__ = [
     "decompose",
     "general",
     "linalg",
+    "random",
     "recurrent",
     "transformer",
 ]

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_compat import fake_kernel_replaced
+from ..torch_compat import assume, fake_kernel_replaced
 from .table import aten, decomposes
 
 
 def _as_size(count: Tensor) -> Any:
     size = count.item()
-    torch._check(size >= 0)
+    assume(size >= 0)
     return size
 
 

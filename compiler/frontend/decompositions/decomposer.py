@@ -104,6 +104,9 @@ class _Decomposer:
     def _arguments(self) -> list[Any]:
         program, tied = self._program, dict[Hashable, Any]()
         tensors, self._inputs = {**program.state_dict, **program.constants}, list[Node]()
+        first_names = {
+            place_of(x): name for name, x in reversed(tensors.items()) if torch.is_tensor(x)
+        }
 
         def stored(name: str, tensor: Any, example: Any) -> Any:
             if not isinstance(example, FakeTensor) and torch.is_tensor(example):
@@ -115,7 +118,7 @@ class _Decomposer:
                 return None  # an object of a custom class, whose operators are unsupported
             if (place := place_of(tensor)) not in tied:
                 self._stored[node := self._root.add("placeholder", name, (), {}, example)] = Stored(
-                    name, tensor
+                    name, tensor, first_names.get(place, name)
                 )
                 tied[place] = Value(example, node, requires_grad=example.requires_grad)
             return Tensor(tied[place])
@@ -147,7 +150,7 @@ class _Decomposer:
 
     def _constant(self, step: Step) -> Node:
         node = self._f.add("get_attr", "constant", (), {}, step.example)
-        self._stored[node] = Stored("constant", step.args[0])
+        self._stored[node] = Stored("constant", step.args[0], "constant")
         return node
 
     def _walk(self, module: GraphModule, arguments: Sequence[Any]) -> Any:

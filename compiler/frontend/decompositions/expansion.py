@@ -122,7 +122,7 @@ class Recorder(TorchDispatchMode):
             return result
         if self._owners[self._ref(result).n] < self._operands or result.layout is not torch.strided:
             return result
-        if hints_of(result.stride()) == hints_of(traced.stride()):
+        if result.ndim != traced.ndim or hints_of(result.stride()) == hints_of(traced.stride()):
             return result
         return self.fresh(result, result.new_empty_strided(result.shape, traced.stride()))
 

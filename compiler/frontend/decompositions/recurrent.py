@@ -4,21 +4,20 @@ PyTorch's decompositions unroll them, which fixes the length and makes the graph
 """
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from . import packed
 from .table import LIBRARY, decomposes
 
 _CELLS = {getattr(torch, cell): cell for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 
 LIBRARY.define(
     "recurrent(Tensor input, Tensor[] state, Tensor[] weights, Tensor[] biases, str cell, "
-    "bool reverse) -> Tensor[]"
+    "bool reverse, Tensor? mask=None) -> Tensor[]"
 )
 
 
@@ -36,8 +35,18 @@ def _in_pytorch(
     biases: list[Tensor],
     cell: str,
     reverse: bool,
+    mask: Tensor | None = None,
 ) -> list[Tensor]:
     """For the comparison with the model, and for `verify`."""
+    if mask is not None:
+        outputs = input.new_empty(len(input), *state[0].shape)
+        for time in range(len(input))[:: -1 if reverse else 1]:
+            _, *new = _in_pytorch(input[time, None], state, weights, biases, cell, False)
+            state = [
+                torch.where(mask[time, :, None], *pair) for pair in zip(new, state, strict=True)
+            ]
+            outputs[time] = state[0]
+        return [outputs, *state]
     first, parameters = [part[None] for part in state], [*weights[:2], *biases, *weights[2:]]
     outputs, *last = getattr(torch, cell)(
         input.flip(0) if reverse else input,
@@ -64,6 +73,7 @@ def _layers(
     train: bool,
     bidirectional: bool,
     batch_first: bool,
+    mask: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     first, directions = hx if cell == "lstm" else [hx], 1 + bidirectional
     each, lasts = len(params) // (num_layers * directions), []
@@ -80,6 +90,7 @@ def _layers(
                 own[2:after_biases],
                 cell,
                 n % directions == 1,
+                mask,
             )
             outputs.append(output)
             lasts.append(last)
@@ -91,14 +102,18 @@ for cell in _CELLS.values():
     decomposes(f"{cell}.input")(partial(_layers, cell))
 
 
-class _LayersAsLoops(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _CELLS and len(args) == 9 and isinstance(args[3], bool):  # else it is packed
-            return _layers(_CELLS[func], *args)
-        return func(*args, **(kwargs or {}))
+def _padded_or_packed(cell: str, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    if isinstance(args[3], bool):
+        return _layers(cell, *args, **kwargs)
+    data, batch_sizes, *rest = args
+    is_there = packed.mask_of(batch_sizes, packed.batch_of(batch_sizes))
+    outputs, *last = _layers(
+        cell, packed.unpack(data, is_there), *rest, batch_first=False, mask=is_there
+    )
+    return outputs.flatten(0, 1)[
+        torch.nonzero_static(is_there.flatten(), size=data.shape[0])[:, 0]
+    ], *last
 
 
-def layers_as_loops(model: torch.nn.Module) -> AbstractContextManager[Any]:
-    """While tracing: export runs the unrolled form already, to find the results' shapes."""
-    has_layers = any(isinstance(module, torch.nn.RNNBase) for module in model.modules())
-    return _LayersAsLoops() if has_layers else nullcontext()
+# For the trace, in which export would run the unrolled form already, to find the results' shapes.
+LAYERS = {function: partial(_padded_or_packed, cell) for function, cell in _CELLS.items()}

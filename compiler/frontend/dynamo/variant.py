@@ -56,7 +56,9 @@ class Variant:
         inputs = self._inputs(args)
         compiled = compile(_Model(plan, args), inputs, dynamic_shapes=dynamic, **options)
         self._function = Function(compiled._program, options.get("threads"))  # without the stages
-        self.writes_weights = len(compiled._program.state) > 0
+        self.writes_weights = len(compiled._program.state) > 8 * (
+            compiled._program.key_offset is not None
+        )
         for (_, argument), input in zip(self._passed, compiled._signature.inputs, strict=True):
             if input.written and argument.why_not_written:
                 raise CompileError(f"The model writes to a tensor {argument.why_not_written}")

@@ -1,10 +1,12 @@
 """Reads what an fx node calls, and the dtypes that it works in."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -32,6 +34,20 @@ def name_of(node: Node) -> str:
 
 def graph_modules(program: ExportedProgram) -> list[GraphModule]:
     return [module for module in program.graph_module.modules() if isinstance(module, GraphModule)]
+
+
+def draws_random_numbers(program: ExportedProgram) -> bool:
+    """Attention and dropout are tagged as random, too, but are so only in training."""
+    targets = {node.target for module in graph_modules(program) for node in module.graph.nodes}
+    tagged = (x for x in targets if torch.Tag.nondeterministic_seeded in getattr(x, "tags", ()))
+    return any(not re.search("dropout|attention|rrelu", str(x)) for x in tagged)
+
+
+def user_inputs(program: ExportedProgram) -> list[Node]:
+    """One for each leaf of the arguments."""
+    nodes = program.graph.find_nodes(op="placeholder")
+    specs = program.graph_signature.input_specs
+    return [x for x, spec in zip(nodes, specs, strict=True) if spec.kind is InputKind.USER_INPUT]
 
 
 def outputs_of(nodes: Graph) -> Sequence[Any]:

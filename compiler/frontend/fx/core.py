@@ -18,6 +18,8 @@ class Stored:
 
     name: str
     tensor: torch.Tensor
+    first_name: str
+    """Of several names for one tensor, the one that is the same in all traces."""
 
 
 @dataclass(frozen=True)

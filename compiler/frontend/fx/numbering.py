@@ -113,16 +113,23 @@ class Numbering:
         for target in (written := written_by(node)):
             self._last_writes[memory_of(target)] = number
         is_in_place = len(written) == 1 and memory_of(node) == memory_of(written[0])
-        if is_in_place and self._type(node) == self._type(written[0]):
+        if is_in_place and self._is_typed_as(node, written[0]):
             self._numbers[node] = self._numbers[written[0]]
-        elif name_of(node) in _PERHAPS_IDENTITIES and self._type(node) == self._type(operands[0]):
+        elif name_of(node) in _PERHAPS_IDENTITIES and self._is_typed_as(node, operands[0]):
             if memory_of(node) != memory_of(operands[0]):
                 self._last_writes[memory_of(node)] = self._last_writes.get(memory_of(operands[0]))
             self._numbers[node] = self._numbers[operands[0]]
 
-    def _type(self, node: Node) -> Hashable:
+    def type(self, node: Node) -> Hashable:
         tensor = node.meta.get("val")
-        return (tensor.dtype, self.value(tensor.shape)) if torch.is_tensor(tensor) else node
+        return (
+            (tensor.dtype, self.value(tensor.shape))
+            if torch.is_tensor(tensor)
+            else self.value(node)
+        )
+
+    def _is_typed_as(self, node: Node, other: Node) -> bool:
+        return torch.is_tensor(node.meta.get("val")) and self.type(node) == self.type(other)
 
     def _number(self, key: Hashable, is_varying: bool) -> int:
         number = self._table.setdefault(key, len(self._table))

@@ -22,6 +22,8 @@ class GraphBuilder:
     def __init__(self) -> None:
         self.block = Block()
         self.node: Node | None = None
+        self.rounds: tuple[Expr, ...] = ()
+        """The counters of the loops that `block` lies in."""
         self._found_names: set[str] = set()
 
     @property
@@ -29,12 +31,13 @@ class GraphBuilder:
         return Source() if self.node is None else source_of(self.node)
 
     @contextmanager
-    def inside(self, block: Block) -> Iterator[None]:
-        outside, self.block = (self.block, self.node), block
+    def inside(self, block: Block, counter: str | None = None) -> Iterator[None]:
+        outside, self.block = (self.block, self.node, self.rounds), block
+        self.rounds += () if counter is None else (index.size(counter),)
         try:
             yield
         finally:
-            self.block, self.node = outside
+            self.block, self.node, self.rounds = outside
 
     def append(self, op: Operation) -> Sequence[SSAValue]:
         op.location = self.source.location

@@ -78,14 +78,14 @@ class ControlFlow:
                 (goes_on,) = self.inline(test, [*values, *constants])
                 return [g.cast(goes_on, DType.bool), *values]
 
-        initial = with_condition(first)
+        initial, counter = with_condition(first), g.new_size_name("round")
         block = Block(arg_types=list(map(type_of, initial)))
-        with g.inside(block), self.numbers.scope():
+        with g.inside(block, counter), self.numbers.scope():
             following = with_condition(self.inline(body, [*block.args[1:], *constants]))
             if [value.type for value in following] != list(block.arg_types):
                 raise Unsupported("a value that changes its shape")
             g.append(graph.YieldOp(following))
-        return g.append(graph.RepeatOp(g.new_size_name("round"), None, initial, block))[1:]
+        return g.append(graph.RepeatOp(counter, None, initial, block))[1:]
 
     def scan(self, node: Node) -> Sequence[SSAValue]:
         body, first, sequences, constants = cast(Any, node.args)
@@ -108,7 +108,7 @@ class ControlFlow:
         stacked = map(self.numbers.type, node.meta["val"][carried:])
         initial = [*first, *(g.call("empty", t.dtype, t.shape, size=t.shape) for t in stacked)]
         block = Block(arg_types=list(map(type_of, initial)))
-        with g.inside(block), self.numbers.scope():
+        with g.inside(block, counter), self.numbers.scope():
             items = [
                 g.call(
                     "select", type_of(x).dtype, shape_of(x)[1:], input=x, dim=0, index=size(counter)

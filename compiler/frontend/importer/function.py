@@ -3,9 +3,10 @@
 import operator
 import re
 from collections.abc import Sequence
+from itertools import count
 from typing import Any
 
-import sympy
+import numpy as np
 import torch
 from torch.fx import Graph, Node
 from xdsl.dialects.builtin import NameLoc, NoneAttr, StringAttr
@@ -18,12 +19,10 @@ from ....dialects.source import inherit
 from ....dialects.syntax import identifier
 from ....dialects.tensor import DType, shape_of, type_of
 from ....errors import CompileError
-from ....lowering.compilation import Weights
-from ..capture.captured import Captured
+from ....runtime import seeds
 from ..fx.calls import SYMBOLIC, MissingOperand, Unsupported, name_of, named_arguments
 from ..fx.core import CoreGraph
 from ..fx.locations import lend_sources, list_places, source_of, source_of_model
-from ..shapes.branches import Region
 from ..shapes.expressions import as_python
 from ..shapes.inputs import TensorInput
 from ..shapes.served import Served
@@ -37,7 +36,6 @@ from .numbers import Numbers
 from .operators import append_operator, used_arguments
 from .stored import StoredTensors
 from .strides import import_strided
-from .variants import Outputs, Variant, choose
 
 # These compute nothing. What they assert is in the types and the ranges of the sizes.
 _ASSERTIONS = {
@@ -49,36 +47,27 @@ _MOST_PLACES_LISTED = 4
 
 
 def import_graph(
-    captured: Captured,
-    inputs: Sequence[TensorInput],
-    sizes: Sizes,
-    served: Served,
-    weights: Weights,
+    core: CoreGraph, inputs: Sequence[TensorInput], served: Served, stored: StoredTensors
 ) -> graph.FuncOp:
-    stored = StoredTensors(
-        [core := captured.core, *(x.captured.core for x in served.variants)], weights
-    )
-    importer = _Importer(core, sizes, stored, GraphBuilder())
+    importer = _Importer(core, served.sizes, stored)
     for input in inputs:
         importer.add_input(input)
     importer.add_requirements(served)
-    variants = [importer.variant(region, inputs) for region in served.variants]
-    importer.finish(choose(importer.g, variants, importer.add_body))
-    function = graph.FuncOp(importer.g.block, [])
+    importer.add_body()
+    function = graph.FuncOp(importer.g.block, list(served.sizes.ranges.values()))
     inherit(function, source_of_model(core.graph.nodes).location)
     return function
 
 
 class _Importer:
-    def __init__(
-        self, core: CoreGraph, sizes: Sizes, stored: StoredTensors, g: GraphBuilder
-    ) -> None:
-        self.core, self.sizes, self.stored, self.g = core, sizes, stored, g
+    def __init__(self, core: CoreGraph, sizes: Sizes, stored: StoredTensors) -> None:
+        self.core, self.sizes, self.stored, self.g = core, sizes, stored, GraphBuilder()
         self.numbers = Numbers(self.g, sizes)
         self.control = ControlFlow(self.g, self.numbers, self._argument, self._inline)
         self.values: dict[Node, Any] = {}
         self.problems: dict[str, dict[str, None]] = {}
-        self._entry, self._arguments = g.block, self.values
+        self._entry, self._streams = self.g.block, count()
+        self._has_empty_sizes = any(size.most == 0 for size in sizes.ranges.values())
 
     def add_input(self, input: TensorInput) -> None:
         block = self.g.block
@@ -94,45 +83,25 @@ class _Importer:
         for slack, message in self.sizes.relations:
             self.g.block.add_op(graph.RequireOp(slack, message))
         conditions = [(code, f"The exported graph needs {x}") for code, x in self.sizes.guards()]
-        conditions += [(as_python(condition), x) for condition, x in served.requirements]
-        seen: set[Expr] = set()  # each layer's cache brings the same ones
-        for code, message in conditions:
-            slack = self._slack(code, message)
+        numbers, seen = Numbers(self.g, served.first_sizes), set[Expr]()
+        for code, message in (*conditions, *served.requirements):
+            try:
+                slack = numbers.slack(code)
+            except Unsupported:
+                raise CompileError(
+                    f"{message}, which Stepwell cannot check.\nCompile those axes with static sizes."
+                ) from None
             if slack not in seen and not self.sizes.holds_in_range(slack):
                 seen.add(slack)
                 self.g.block.add_op(graph.RequireOp(slack, message))
 
-    def _slack(self, code: str, message: str) -> Expr:
-        try:
-            return self.numbers.slack(code)
-        except Unsupported:
-            raise CompileError(
-                f"{message}, which Stepwell cannot check.\nCompile those axes with static sizes."
-            ) from None
-
-    def variant(self, region: Region, inputs: Sequence[TensorInput]) -> Variant:
-        core, sizes = region.captured.core, self.sizes.with_symbols(region.symbols)
-        other = _Importer(core, sizes, self.stored, self.g)
-        other._arguments = {}
-
-        def build() -> Outputs:
-            self.refuse_problems()
-            for own, its in ((self.core.inputs[x.leaf], core.inputs[x.leaf]) for x in inputs):
-                other._arguments[its] = value = self.values[own]
-                other.values[its] = self.g.reshape(value, other.numbers.type(its.meta["val"]).shape)
-            return other.add_body()
-
-        code = as_python(sympy.And(*region.conditions))
-        nodes = (*self.core.graph.nodes, *core.graph.nodes)
-        self.g.node = next((x for x in reversed(nodes) if source_of(x).line), None)
-        return Variant(self._slack(code, f"The model takes another path if {code}"), build)
-
-    def add_body(self) -> Outputs:
+    def add_body(self) -> None:
         lend_sources(self.core.graph.nodes)
         self.add_calls(self.core.graph)
-        outputs = self._outputs()
+        last = self._outputs()
         self.refuse_problems()
-        return outputs
+        self._keep_old_values(last)
+        self.g.block.add_ops(last)
 
     def add_calls(self, nodes: Graph) -> None:
         for node in (node for node in nodes.nodes if node.op == "call_function"):
@@ -170,6 +139,8 @@ class _Importer:
                 return self.control.scan(node)
             case "map_impl":
                 return self.control.map_items(node)
+            case "aten.random_key":
+                return self._random_key()
             case "aten.as_strided" | "aten.as_strided_scatter":
                 return import_strided(self.g, self.numbers, node, self._argument)
             case "aten._assert_scalar":
@@ -186,8 +157,26 @@ class _Importer:
         types = list(map(self.numbers.type, example if several else [example]))
         if isinstance(number := arguments.get(_FILLS.get(name, "")), SSAValue):
             return self.g.call("_to_copy", types[0].dtype, types[0].shape, input=number)
+        if self._has_empty_sizes and not several and types[0].elements == 0:
+            # Nothing has to be computed for it, and so no weight is kept for it.
+            return self.g.call("empty", types[0].dtype, types[0].shape, size=types[0].shape)
         results = append_operator(self.g, node, arguments, types) if types else []
         return results if several else results[0]
+
+    def _random_key(self) -> SSAValue:
+        """One for this operator alone, and for this round of each loop that it is in.
+
+        A call's key of 0, which only comparisons use, gives the key 0 for all of them.
+        """
+        g, state = self.g, self.stored.state(seeds.KEY, np.zeros((), np.int64))
+        if state.parent is None:
+            state.location = g.source.location
+            self._entry.add_op(state)
+        key: SSAValue = state.result
+        for stream in (next(self._streams), *g.rounds):
+            counter = g.call("scalar_tensor", DType.i64, [], s=stream)
+            key = g.call("threefry", DType.i64, [], input=key, other=counter)
+        return g.call("mul", DType.i64, [], input=key, other=g.cast(state.result, DType.bool))
 
     def _assert_sizes(self, node: Node) -> None:
         condition = node.args[0].meta["val"] if isinstance(node.args[0], Node) else node.args[0]
@@ -217,7 +206,7 @@ class _Importer:
         self.g.node, (results,) = outer, nodes.output_node().args
         return list(map(self._result, pytree.tree_leaves(results)))
 
-    def _outputs(self) -> Outputs:
+    def _outputs(self) -> list[Operation]:
         results: list[SSAValue] = []
         writes: list[graph.WriteOp] = []
         returned = (x for x in self.core.results if isinstance(x, Node))
@@ -233,12 +222,7 @@ class _Importer:
                     self._problem(str(what), str(self.g.source))
             except MissingOperand:
                 pass
-        return Outputs(results, writes)
-
-    def finish(self, outputs: Outputs) -> None:
-        last = [*outputs.writes, graph.ReturnOp(outputs.results)]
-        self._keep_old_values(last)
-        self.g.block.add_ops(last)
+        return [*writes, graph.ReturnOp(results)]
 
     def _result(self, node: Any) -> SSAValue:
         if not isinstance(node, Node) or _is_number(node):
@@ -248,7 +232,7 @@ class _Importer:
 
     def _write(self, target: Node, value: Node) -> graph.WriteOp:
         new, old = self._result(value), self._value(target)
-        write = graph.WriteOp(new, self._arguments.get(target, old))
+        write = graph.WriteOp(new, old)
         source = source_of(value)  # an input that is only stored has no line
         write.location = (source if source.line else source_of_model(value.graph.nodes)).location
         if new.type != old.type:

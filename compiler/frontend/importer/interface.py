@@ -7,21 +7,22 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 from xdsl.ir import SSAValue
 
 from ....dialects.graph import FuncOp
 from ....dialects.index import Expr
-from ....dialects.tensor import shape_of, type_of
+from ....dialects.tensor import type_of
 from ....errors import CompileError, InputError
 from ....runtime.arrays import has_own_operators
 from ....runtime.signature import DynamicAxis, Input, Signature, Size
 from ....runtime.trees import Branch, Constant, Leaf, Number, Tree, leaves_of
 from ...assembly import outputs_of
 from ..capture.captured import Captured
+from ..capture.records import Record
 from ..fx.storage import addressed_inputs, reshaped_inputs
 from ..shapes.inputs import TensorInput
+from ..shapes.served import Served
 from ..shapes.sizes import Sizes, as_affine
 from ..torch_compat import pytree
 
@@ -56,29 +57,34 @@ class Interface:
             spec.arg for spec in specs.output_specs if spec.kind is OutputKind.USER_OUTPUT
         ]
 
+    def axes(self, sizes: Sizes) -> list[list[Expr]]:
+        """The extents of each input. Those of the first variant stand for all."""
+        return [
+            [
+                sizes.own_sizes.get((x.leaf, n)) or sizes.of(extent)
+                for n, extent in enumerate(x.node.meta["val"].shape)
+            ]
+            for x in self.inputs
+        ]
+
     def signature(
-        self, function: FuncOp, sizes: Sizes, variants: Sequence[ExportedProgram]
+        self, function: FuncOp, served: Served, axes: Sequence[Sequence[Expr]]
     ) -> Signature:
         named = {
-            size.name: Size(size.name, size.least, size.most) for size in sizes.ranges.values()
+            name: Size(name, size.least, size.most, served.limits.get(name, ""))
+            for name, size in served.sizes.ranges.items()
         }
         written = {write.target for write in function.writes}
-        addressed, reshaped = (
-            set().union(*map(leaves_in, (self._program, *variants)))
-            for leaves_in in (addressed_inputs, reshaped_inputs)
-        )
+        addressed, reshaped = addressed_inputs(self._program), reshaped_inputs(self._program)
 
-        def describe(input: TensorInput, value: SSAValue) -> Input:
-            extents = (
-                sizes.own_sizes.get((input.leaf, n), x) for n, x in enumerate(shape_of(value))
-            )
+        def describe(input: TensorInput, value: SSAValue, extents: Sequence[Expr]) -> Input:
             shape = tuple(_axis(extent, named) for extent in extents)
             uses = value in written, input.leaf in addressed, input.leaf in reshaped
             kind = type(self._examples[input.leaf]) if self._examples else object
             subclass = kind.__name__ if has_own_operators(kind) else ""
             return Input(input.name, type_of(value).dtype.numpy, shape, *uses, subclass)
 
-        inputs = list(map(describe, self.inputs, function.block.args))
+        inputs = list(map(describe, self.inputs, function.block.args, axes))
         outputs = outputs_of(function)
         result = _tree(self._out_spec, map(_result_leaf, self._results))
         return Signature(
@@ -122,6 +128,10 @@ def _leaf(argument: Any) -> Tree:
 def _tree(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
     if spec.is_leaf():
         return next(leaves)
+    if spec.type is Record:
+        form, children = spec.context, [_tree(child, leaves) for child in spec.children()]
+        keys, names = (form.names, ()) if form.is_mapping else (None, form.names)
+        return Branch(form.kind, children, keys, form.values_of, form.instance, names)
     node, context = pytree.SUPPORTED_NODES[spec.type], spec.context
 
     def take_apart(value: Any) -> Sequence[Any]:

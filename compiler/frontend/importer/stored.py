@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from torch.fx import Node
 
 from ....dialects import graph
@@ -12,13 +13,12 @@ from ..fx.core import CoreGraph
 
 
 class StoredTensors:
-    """Those of all the graphs of one model."""
-
-    def __init__(self, graphs: Sequence[CoreGraph], weights: Weights) -> None:
-        self._weights = weights
-        self.tensors = {node: x for core in graphs for node, x in core.stored.items()}
-        written = (node for core in graphs for node in core.writes if node in self.tensors)
-        self._written = {self.tensors[node].name for node in written}
+    def __init__(self, core: CoreGraph, variants: Sequence[CoreGraph], weights: Weights) -> None:
+        """What any variant writes is state in all."""
+        self.tensors, self._weights = core.stored, weights
+        self._written = {
+            x.stored[node].first_name for x in variants for node in x.writes if node in x.stored
+        }
         self._tied: dict[tuple[object, ...], graph.StoredOp] = {}
         self._by_key: dict[str, graph.StoredOp] = {}
 
@@ -28,12 +28,15 @@ class StoredTensors:
         if part:
             return self._weights.add(f"{name}.{part}", from_torch(getattr(tensor, part)))
         memory = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-        if name in self._written:
-            weight = self._weights.add(name, from_torch(tensor))
-            state = graph.StateOp(weight.key.data, weight.result.type)
-            state.result.name_hint = identifier(name)
-            return self._by_key.setdefault(weight.key.data, state)
+        if (first_name := self.tensors[node].first_name) in self._written:
+            return self.state(first_name, from_torch(tensor))
         if memory not in self._tied:
             weight = self._weights.add(name, from_torch(tensor))
             self._tied[memory] = self._by_key.setdefault(weight.key.data, weight)
         return self._tied[memory]
+
+    def state(self, name: str, first_value: np.ndarray) -> graph.StoredOp:
+        weight = self._weights.add(name, first_value)
+        state = graph.StateOp(weight.key.data, weight.result.type)
+        state.result.name_hint = identifier(name)
+        return self._by_key.setdefault(weight.key.data, state)

@@ -1,25 +1,28 @@
 """Sorts out which of a trace's assumptions about sizes its graph needs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import sympy
 
 from ....dialects.source import Source
 from ..capture.captured import Captured
-from ..fx.calls import graph_modules
-from ..fx.core import graphs_in
 from .decisions import Decision
 from .expressions import evaluate
 from .operators import Objection, Operators
 from .space import Condition, Point, Space, Values
 
+_MOST_SIZES_TRIED_ALONE = 8
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Assumption:
     condition: Condition
     source: Source
+    is_branch: bool
+    """Whether the model's own code has asked."""
     why: str = ""
     """What goes wrong where it fails, if that was looked into."""
 
@@ -28,30 +31,32 @@ class Assumption:
 class Assumptions:
     needed: list[Assumption]
     open_branches: list[Assumption]
-    """The model's own branches that go the other way at small sizes."""
+    """The model's own branches that go the other way at small sizes, perhaps to the same graph."""
+    objection: Callable[[Point], Objection | None] = lambda _: None
+    """The first operator that does something else there than in the trace."""
+
+    @property
+    def all(self) -> list[Assumption]:
+        return [*self.open_branches, *self.needed]
 
 
-def assumptions_of(
-    captured: Captured, space: Space, symbols: Mapping[Any, Any] | None = None
-) -> Assumptions:
-    """`symbols` gives the formula in `space` for each symbol, if the trace has its own."""
-    graphs = [*(x.graph for x in graph_modules(captured.program)), *graphs_in(captured.core.graph)]
-    needed, branches, doubted = sort_decisions(_decisions(captured, space, symbols), space)
+def assumptions_of(captured: Captured, space: Space, symbols: Mapping[Any, Any]) -> Assumptions:
+    """`symbols` gives the formula in `space` for each symbol of the trace."""
+    formulas = {str(symbol): formula for symbol, formula in symbols.items()}
 
     def values(point: Point) -> Values:
-        found = space.values(point)
-        own = {str(x): evaluate(formula, found) for x, formula in (symbols or {}).items()}
-        return Values(found | own)
+        known = space.values(point)
+        return Values(lambda name: evaluate(formulas[name], known))
 
-    operators = Operators(graphs, values(space.example))
-    objections: dict[Point, Objection | None] = {}
-
-    def objection(point: Point) -> Objection | None:
-        if point not in objections:
-            objections[point] = operators.objection(values(point))
-        return objections[point]
-
+    objection = cache(lambda point: operators.objection(values(point)))
+    operators = Operators(captured, values(space.example))
+    needed, branches, doubted = _sorted(_decisions(captured, symbols), space)
     given = [x.condition for x in needed]
+    if len(space.names) > _MOST_SIZES_TRIED_ALONE:
+        corners = list(space.mixed_corners())
+        if all(space.all_hold(given, x) and objection(x) is None for x in corners):
+            doubted = [x for x in doubted if not _keeps_out_one(x.condition)]
+
     witnesses = {x: space.counterexamples(x.condition, given) for x in doubted}
     # The narrowest first. Once it is kept, it cannot be blamed on one that fails more widely.
     doubted.sort(key=lambda x: (len(witnesses[x]), str(x.condition)))
@@ -61,18 +66,24 @@ def assumptions_of(
     for assumption, end in [*((x, 0) for x in doubted), *far]:
         points = [x for x in witnesses[assumption] if space.all_hold(given, x)]
         if points and (found := objection(points[end])) is not None:
-            needed.append(Assumption(assumption.condition, found.source, found.why))
+            needed.append(Assumption(assumption.condition, found.source, False, found.why))
             given.append(assumption.condition)
-    return Assumptions(needed, branches)
+    return Assumptions(needed, branches, objection)
 
 
-def sort_decisions(
+def branches_of(captured: Captured, space: Space, symbols: Mapping[Any, Any]) -> Assumptions:
+    """For a trace whose graph is not used: what has steered the model to it."""
+    firm, branches, _ = _sorted([x for x in _decisions(captured, symbols) if x.is_branch], space)
+    return Assumptions(firm, branches)
+
+
+def _sorted(
     decisions: Sequence[Decision], space: Space
 ) -> tuple[list[Assumption], list[Assumption], list[Assumption]]:
     """Those that stand, then the model's branches and the operators' questions that may not."""
     firm, branches, doubted = list[Assumption](), list[Assumption](), list[Assumption]()
     for decision in (x for x in decisions if not space.proves(x.condition)):
-        assumption = Assumption(decision.condition, decision.source)
+        assumption = Assumption(decision.condition, decision.source, decision.is_branch)
         if decision.is_guard and not space.is_about_small_sizes(decision.condition):
             firm.append(assumption)
         else:
@@ -80,18 +91,21 @@ def sort_decisions(
     return firm, branches, doubted
 
 
-def renamed(decisions: Sequence[Decision], symbols: Mapping[Any, Any]) -> list[Decision]:
-    return [replace(x, condition=x.condition.xreplace(symbols)) for x in decisions]
+def _keeps_out_one(condition: Condition) -> bool:
+    return isinstance(condition, sympy.Ne) and condition.lhs.is_Symbol and condition.rhs == 1
 
 
-def _decisions(
-    captured: Captured, space: Space, symbols: Mapping[Any, Any] | None
-) -> list[Decision]:
-    """With the one that every trace starts from: that no size is 1."""
-    known = space.symbols if symbols is None else symbols.keys()
-    decisions = [x for x in captured.decisions if x.condition.free_symbols <= known]
-    asked = {x.condition for x in decisions}
-    for condition in (sympy.Ne(symbol, 1) for symbol in sorted(known, key=str)):
-        if condition not in asked:
+def _decisions(captured: Captured, symbols: Mapping[Any, Any]) -> list[Decision]:
+    """With what a trace takes for granted: that no size is 1, or outside the range that it got."""
+    decisions = [x for x in captured.decisions if x.condition.free_symbols <= symbols.keys()]
+    asked, ranges = {x.condition for x in decisions}, captured.program.range_constraints
+    for symbol in sorted(symbols, key=str):
+        if (condition := sympy.Ne(symbol, 1)) not in asked:
             decisions.append(Decision(condition, False, False, Source()))
-    return renamed(decisions, symbols or {})
+        if symbol in ranges and ranges[symbol].upper < 2**62:
+            beyond = {symbol: ranges[symbol].upper + 1}
+            if not any(
+                x.is_guard and x.condition.xreplace(beyond) is sympy.false for x in decisions
+            ):
+                decisions.append(Decision(symbol <= ranges[symbol].upper, False, True, Source()))
+    return [replace(x, condition=x.condition.xreplace(symbols)) for x in decisions]

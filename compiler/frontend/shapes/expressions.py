@@ -13,10 +13,13 @@ from functools import lru_cache, reduce
 from types import CodeType
 from typing import Any
 
+import sympy
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from ....dialects.index import Expr, at_most, ceil_div, equal, maximum, minimum, unequal
 from ..fx.calls import SYMBOLIC, Unsupported
+from ..fx.layouts import formula_of
 from ..torch_compat import PythonPrinter
 
 
@@ -38,6 +41,11 @@ def _compiled(formula: Any) -> CodeType:
 
 def evaluate(formula: Any, values: Mapping[str, Any]) -> Any:
     return eval(_compiled(formula), dict(SYMPY_INTERP), values)
+
+
+def shape_of(node: Node) -> list[Any]:
+    """As SymPy formulas."""
+    return [sympy.sympify(formula_of(extent)) for extent in node.meta["val"].shape]
 
 
 def function_name(call: ast.Call) -> str:

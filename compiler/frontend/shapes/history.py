@@ -16,6 +16,7 @@ import torch
 from ....errors import CompileError
 from ..capture.captured import Captured
 from ..capture.examples import Examples, own_copy
+from ..capture.records import as_instances, as_records
 from ..comparison.eager import running_eagerly
 from ..fx.locations import list_places
 from ..fx.storage import written_state
@@ -58,12 +59,13 @@ def _shapes(examples: Examples) -> list[torch.Size]:
 def _operands(captured: Captured, calls: Sequence[Examples]) -> list[Any]:
     """The numbers in the last call that follow from neither the inputs nor the carried state."""
     with running_eagerly(captured) as model:
-        *earlier, (args, kwargs) = (pytree.tree_map(own_copy, x.arguments) for x in calls)
+        copies = [pytree.tree_map(own_copy, x.arguments) for x in calls]
+        *earlier, (args, kwargs) = map(as_instances, copies)
         for arguments in earlier:
             model(*arguments[0], **arguments[1])
-        with _Operands([args, kwargs, *_carried(captured, model)], model) as operands:
+        with _Operands([copies[-1], *_carried(captured, model)], model) as operands:
             result = model(*args, **kwargs)
-        operands.note(result)
+        operands.note(as_records(result))
     return operands.found
 
 

@@ -5,27 +5,33 @@ matters if it changes a shape, as for `squeeze` and a slice, or an error, or wha
 No data is involved, so nothing can agree by chance.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from ....dialects.source import Source
-from ..fx.calls import SYMBOLIC
+from ..capture.captured import Captured
+from ..fx.calls import SYMBOLIC, graph_modules
+from ..fx.core import graphs_in
 from ..fx.locations import source_of
 from ..fx.storage import memory_of, telling_reshapes
 from ..torch_compat import OpOverload, pytree
 from .expressions import evaluate
 from .space import Values
 
+_FAILS = "then fails"
+
 
 @dataclass(frozen=True)
 class Objection:
     why: str
     source: Source
+    fails_the_model: bool
+    """Whether the model itself makes this call, and it raises an error."""
 
 
 @dataclass(frozen=True)
@@ -48,18 +54,21 @@ class _Call:
 
 
 class Operators:
-    def __init__(self, graphs: Sequence[Graph], example: Mapping[str, Any]) -> None:
-        self._graphs, self._example = graphs, example
+    def __init__(self, captured: Captured, example: Mapping[str, Any]) -> None:
+        self._own = [x.graph for x in graph_modules(captured.program)]
+        self._graphs, self._example = [*self._own, *graphs_in(captured.core.graph)], example
         self._known: dict[Hashable, str | None] = {}
 
-    def objection(self, values: Mapping[str, Any]) -> Objection | None:
+    def objection(self, values: Values) -> Objection | None:
         """The first operator that does something else at these sizes than its node says."""
-        with_little_data = Values(values, from_data=1)  # a count is often bounded by a size
+        with_little_data = replace(values, from_data=1)  # a count is often bounded by a size
         for call, node in self._calls.items():
             why = self._fault(call, with_little_data) and self._fault(call, values)
             # One that fails at the example too needs data, which these tensors lack.
             if why and not self._fault(call, self._example):
-                return Objection(why, source_of(node))
+                return Objection(
+                    why, source_of(node), why.endswith(_FAILS) and node.graph in self._own
+                )
         return None
 
     @cached_property
@@ -99,7 +108,7 @@ def _fault_of(call: _Call) -> str | None:
         args, kwargs = pytree.tree_unflatten(operands, call.structure)
         results = pytree.tree_leaves(call.operator(*args, **kwargs))
     except Exception:
-        return f"{call.operator} then fails"
+        return f"{call.operator} {_FAILS}"
     if len(results) != len(call.results):
         return f"{call.operator} then gives {len(results)} result(s)"
     for result, promised in zip(results, call.results, strict=True):

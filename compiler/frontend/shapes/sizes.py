@@ -16,6 +16,7 @@ from ....dialects.graph import SizeRange
 from ....dialects.index import Expr, Var, equal
 from ....dialects.syntax import size_name
 from ....errors import CompileError
+from ....runtime.signature import Size
 from ..capture.captured import Captured
 from ..capture.examples import asked_range
 from ..fx.calls import Unsupported
@@ -64,11 +65,12 @@ def _label(request: Any) -> str | None:
 
 
 class Sizes:
-    """The ranges start at 2 or more, which is what export assumes. See shapes/served.py."""
+    """The ranges are those that export has assumed, until served.py has found the true ones."""
 
     def __init__(self, captured: Captured, inputs: Sequence[TensorInput]) -> None:
         self.ranges: dict[str, SizeRange] = {}
         self.least_wanted: dict[str, int] = {}
+        self.most_wanted: dict[str, float] = {}
         self.meanings: dict[str, Expr] = {}
         """For each of export's symbols."""
         self.own_sizes: dict[tuple[int, int], Expr] = {}
@@ -78,6 +80,7 @@ class Sizes:
         self._program, self._inputs = captured.program, inputs
         self._is_exported = captured.module is None
         self._name_of_label: dict[object, str] = {}
+        self._declared: dict[str, tuple[int, float]] = {}
         self._examples: dict[str, tuple[int, str]] = {}
 
         axes = list(_dynamic_axes(captured, inputs))
@@ -92,6 +95,15 @@ class Sizes:
                     self._declare(symbol, symbol, axis.request, axis.name)
         for axis in axes:
             self._relate(axis, formulas.get(axis), axes)
+        # An axis like `n + 1` would outlive a size of 0, and the IR takes every size for positive.
+        shifted = {
+            x.name
+            for axis in axes
+            for x in self._extent(axis).variables
+            if self._extent(axis).terms[-1][0] == ()
+        }
+        wanted = (name for name, least in self.least_wanted.items() if least == 0)
+        self.may_be_empty = [] if self.relations else [x for x in wanted if x not in shifted]
 
     def _name_as_asked(self, axis: _Axis, examples: list[Any] | None) -> None:
         if isinstance(axis.request, DerivedDim) and len(axis.size.free_symbols) == 1:
@@ -118,19 +130,16 @@ class Sizes:
 
         size, (least, most) = self.ranges[known], self._bounds(symbol)
         asked_least, asked_most = asked_range(request)
-        if isinstance(request, Dim) and (
-            least > max(asked_least, 2) > 2 or most < asked_most < math.inf
-        ):
-            raise CompileError(
-                f'The model allows "{label}" only from {least} to {most}.\n'
-                "Declare a range within that."
-            )
+        if isinstance(request, Dim):
+            self._declared[known] = asked_least, asked_most
         most = min(size.most or math.inf, most, asked_most)
         least = max(size.least, least, asked_least)
         self.ranges[known] = SizeRange(known, least, None if most == math.inf else int(most))
         # Without the model, there is no telling a higher start from one that its author chose.
         wanted = least if self._is_exported and least > 2 else asked_least
-        self.least_wanted[known] = max(self.least_wanted.get(known, 1), wanted)
+        self.least_wanted[known] = max(self.least_wanted.get(known, 0), wanted)
+        wanted_most = most if self._is_exported else asked_most
+        self.most_wanted[known] = min(self.most_wanted.get(known, math.inf), wanted_most)
         return index.size(known)
 
     def _new_size(self, name: str, least: int) -> str:
@@ -186,11 +195,25 @@ class Sizes:
                 f"{input}. Axes that may differ need different names."
             )
 
-    def with_symbols(self, symbols: Mapping[Any, Any]) -> "Sizes":
-        """For another trace, whose symbols are these formulas."""
+    def of_variant(self, symbols: Mapping[Any, Any], ranges: Mapping[str, SizeRange]) -> "Sizes":
+        """For a trace whose symbols are these formulas, which serves these ranges."""
         other = copy.copy(self)
         other.meanings = {str(symbol): self.of(formula) for symbol, formula in symbols.items()}
+        other.ranges = self.ranges | dict(ranges)
         return other
+
+    def require_declared_ranges(self, variants: Sequence[Sequence[Size]]) -> None:
+        """A `Dim` with an end of its own is a promise to serve that."""
+        for name, (asked_least, asked_most) in self._declared.items():
+            served = [size for sizes in variants for size in sizes if size.name == name]
+            least = min(size.least for size in served)
+            most = max(math.inf if size.most is None else size.most for size in served)
+            if least > asked_least > 2 or most < asked_most < math.inf:
+                raise CompileError(
+                    f'The model allows "{name}" only from {least} to {most}. '
+                    f"{served[0].limit}".strip()
+                    + "\nDeclare a range within that."
+                )
 
     def of(self, extent: int | torch.SymInt) -> Expr:
         """An extent that follows from the inputs' by integer arithmetic."""
@@ -226,7 +249,7 @@ class Sizes:
         bounded = {
             Var(size.name, is_size=True): index.axis(size.name, size.most) + 1
             for size in self.ranges.values()
-            if size.most is not None
+            if size.most
         }
         return index.at_most(0, slack.substitute(bounded))
 

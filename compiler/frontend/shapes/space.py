@@ -6,14 +6,15 @@ A condition is a SymPy formula in export's symbols. A point gives each named siz
 import copy
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from bisect import bisect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import product
 from typing import Any, TypeAlias
 
 import sympy
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-from ....dialects.index import Var
 from ..torch_compat import ValueRanges, bound_sympy, int_oo
 from .expressions import as_python, evaluate
 from .inputs import TensorInput
@@ -26,33 +27,47 @@ Point: TypeAlias = tuple[int, ...]
 # How far above their least values sizes are searched. What fails only in the first half is a
 # condition on small sizes.
 _STEPS = [*range(40), *sorted({round(40 * 1.06**n) for n in range(68)})]
+_FAR_STEPS = [(1 << n) + more for n in range(11, 20) for more in (0, 1)]
 _SMALL = 1024
 _MOST_SIZES_COMBINED, _MOST_CASES = 4, 400
 
 
-class Values(dict[str, Any]):
-    """The values of export's symbols. Each size that depends on data is `from_data`."""
+@dataclass(frozen=True)
+class Values(Mapping[str, Any]):
+    """The values of export's symbols, each found when it is read, since there may be hundreds."""
 
-    def __init__(self, known: Mapping[str, Any], from_data: int = 3) -> None:
-        super().__init__(known)
-        self._from_data = from_data
+    find: Callable[[str], Any]
+    from_data: int = 3
+    """That of each size that depends on data."""
 
-    def __missing__(self, name: str) -> Any:
-        if re.fullmatch(r"[a-z]+\d+", name) and name not in SYMPY_INTERP:
-            return self._from_data
-        raise KeyError(name)
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self.find(name)
+        except KeyError:
+            if re.fullmatch(r"[a-z]+\d+", name) and name not in SYMPY_INTERP:
+                return self.from_data
+            raise
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(())
+
+    def __len__(self) -> int:
+        return 0
 
 
 class Space:
     def __init__(self, sizes: Sizes, inputs: Sequence[TensorInput]) -> None:
         self._sizes, self.names = sizes, list(sizes.least_wanted)
-        self.least: Point = tuple(sizes.least_wanted.values())
-        self._most = [sizes.ranges[name].most or math.inf for name in self.names]
+        self._positions = {name: n for n, name in enumerate(self.names)}
+        self.least: Point = tuple(max(least, 1) for least in sizes.least_wanted.values())
+        self._most = [sizes.most_wanted[name] for name in self.names]
+        self.empty = frozenset[int]()
+        """The positions of the sizes that are 0 throughout. No other ever is."""
+        self.may_be_empty = {self._positions[name] for name in sizes.may_be_empty}
         shapes = [x for input in inputs for x in input.node.meta["val"].shape]
         dynamic = [extent for extent in shapes if not isinstance(extent, int)]
         self.symbols = {symbol for extent in dynamic for symbol in extent.node.expr.free_symbols}
         self._fixed: Sequence[Condition] = ()
-        self._values: dict[Point, Values] = {}
         self._holds: dict[tuple[Condition, Point], bool] = {}
         traced: dict[str, int] = {}
         for extent in dynamic:
@@ -65,14 +80,63 @@ class Space:
         """The part in which `fixed` holds, for a trace at another point."""
         part = copy.copy(self)
         part.example, part._fixed = example, fixed
+        part.empty = frozenset(n for n, value in enumerate(example) if value == 0)
+        part.least = tuple(least * (n not in part.empty) for n, least in enumerate(self.least))
+        part._most = [0 if n in part.empty else most for n, most in enumerate(self._most)]
         return part
 
+    def admits(self, point: Point) -> bool:
+        return all(a <= x <= b for a, x, b in zip(self.least, point, self._most, strict=True))
+
+    @property
+    def ranges(self) -> dict[str, tuple[int, int | None]]:
+        ends = zip(self.names, self.least, self._most, strict=True)
+        return {name: (a, None if b == math.inf else int(b)) for name, a, b in ends}
+
+    def narrowed(self, conditions: Sequence[Condition]) -> "Space":
+        """With each range cut to where the conditions on that size alone can hold."""
+        part, own = copy.copy(self), dict[int, list[Condition]]()
+        for condition in conditions:
+            if len(sizes := self.sizes_in(condition)) == 1:
+                own.setdefault(sizes[0], []).append(condition)
+        for n, listed in own.items():
+            least = part.least[n]
+            while least < self.example[n] and not self.all_hold(listed, self._with(n, least)):
+                least += 1
+            most = min(self._most[n], *(self._last_that_holds(x, n) for x in listed))
+            part.least = (*part.least[:n], least, *part.least[n + 1 :])
+            part._most = [*part._most[:n], most, *part._most[n + 1 :]]
+        return part
+
+    def _last_that_holds(self, condition: Condition, n: int) -> float:
+        """Infinite unless it is proved to fail from there on."""
+        values = range(self.example[n], 1 << 40)
+        end = values[0] + bisect(
+            values, False, key=lambda x: not self.holds(condition, self._with(n, x))
+        )
+        beyond = copy.copy(self)
+        beyond.least = (*self.least[:n], end, *self.least[n + 1 :])
+        is_bound = values[0] < end <= min(values[-1], self._most[n])
+        return (
+            end - 1 if is_bound and beyond.proves(sympy.Not(condition), by_cases=True) else math.inf
+        )
+
+    def _with(self, n: int, value: int) -> Point:
+        return (*self.example[:n], value, *self.example[n + 1 :])
+
+    def mixed_corners(self) -> Iterator[Point]:
+        """A few points, in some of which any one size is at its least while any other is not."""
+        yield self.least
+        ends = list(enumerate(zip(self.least, self.example, strict=True)))
+        for bit, side in product(range(len(ends).bit_length()), (0, 1)):
+            yield tuple(pair[n >> bit & 1 == side] for n, pair in ends)
+
     def values(self, point: Point) -> Values:
-        if point not in self._values:
-            named = {Var(x, is_size=True): n for x, n in zip(self.names, point, strict=True)}
-            meanings = self._sizes.meanings.items()
-            self._values[point] = Values({x: int(size.evaluate(named)) for x, size in meanings})
-        return self._values[point]
+        def find(symbol: str) -> int:
+            size = self._sizes.meanings[symbol]
+            return int(size.evaluate({x: point[self._positions[x.name]] for x in size.variables}))
+
+        return Values(find)
 
     def holds(self, condition: Condition, point: Point) -> bool:
         if (condition, point) not in self._holds:
@@ -89,22 +153,27 @@ class Space:
         """Their positions in a point."""
         meanings = (self._sizes.meanings[str(symbol)] for symbol in condition.free_symbols)
         used = {variable.name for meaning in meanings for variable in meaning.variables}
-        return [n for n, name in enumerate(self.names) if name in used]
+        return sorted(self._positions[name] for name in used)
 
     def is_about_small_sizes(self, condition: Condition) -> bool:
         """Unlike `n % 3 != 0` or `n <= 512`, it fails only while all sizes are small."""
-        steps = (tuple(least + step for least in self.least) for step in _STEPS)
+        steps = (tuple(least and least + step for least in self.least) for step in _STEPS)
         failing = [n for n, point in enumerate(steps) if not self.holds(condition, point)]
         is_one_run = bool(failing) and failing[-1] - failing[0] == len(failing) - 1
         return is_one_run and _STEPS[failing[-1]] < _SMALL
 
-    def counterexamples(self, condition: Condition, given: Sequence[Condition]) -> list[Point]:
+    def counterexamples(
+        self, condition: Condition, given: Sequence[Condition], is_far: bool = False
+    ) -> list[Point]:
         """Some points at which it fails and `given` holds, the nearest to the example first."""
-        failing = (x for x in self._lines(self.sizes_in(condition)) if not self.holds(condition, x))
+        steps = _STEPS + _FAR_STEPS + _steps_near(condition, self.least) if is_far else _STEPS
+        failing = (
+            x for x in self._lines(self.sizes_in(condition), steps) if not self.holds(condition, x)
+        )
         points = [x for x in dict.fromkeys(failing) if self.all_hold([*self._fixed, *given], x)]
         return sorted(points, key=self._distance)
 
-    def _lines(self, moving: Sequence[int]) -> Iterator[Point]:
+    def _lines(self, moving: Sequence[int], steps: Sequence[int]) -> Iterator[Point]:
         """Each size from its least upwards, and all together. The others stay small, or usual."""
         is_few = len(self.names) <= _MOST_SIZES_COMBINED
         corners = product(*zip(self.example, self.least, strict=True))
@@ -112,7 +181,7 @@ class Space:
         lines = [[n] for n in moving] if 1 < len(moving) <= _MOST_SIZES_COMBINED else []
         for line in (*lines, moving):
             for start in dict.fromkeys(self._moved(x, line, 0) for x in starts):
-                yield from (self._moved(start, line, step) for step in _STEPS)
+                yield from (self._moved(start, line, step) for step in steps)
 
     def _moved(self, start: Point, line: Sequence[int], step: int) -> Point:
         point = list(start)
@@ -121,7 +190,7 @@ class Space:
         return tuple(point)
 
     def _distance(self, point: Point) -> float:
-        return sum(abs(math.log(a / b)) for a, b in zip(point, self.example, strict=True))
+        return sum(abs(math.log(a / b)) for a, b in zip(point, self.example, strict=True) if a != b)
 
     def proves(self, condition: Condition, by_cases: bool = False) -> bool:
         """Whether it holds at every point from `least` up."""
@@ -142,7 +211,7 @@ class Space:
         found = as_affine(self._sizes.meanings[str(symbol)])
         assert found is not None
         size, scale, offset = found
-        n = self.names.index(size.name)
+        n = self._positions[size.name]
         most = int_oo if self._most[n] == math.inf else scale * self._most[n] + offset
         return ValueRanges(scale * self.least[n] + offset, most)
 
@@ -154,6 +223,12 @@ class Space:
             return str(size) if str(size).isidentifier() else f"({size})"
 
         return re.sub(r"\bs\d+\b", named, as_python(condition))
+
+
+def _steps_near(condition: Condition, least: Point) -> list[int]:
+    """Those that lead to a number in the condition, as to the 4096 of `n != 4096`."""
+    numbers = (abs(int(x)) + more for x in condition.atoms(sympy.Integer) for more in (0, 1, -1))
+    return sorted({x - start for x in numbers for start in set(least) if start < x < 1 << 40})
 
 
 def _verdict(condition: Condition, ranges: dict[Any, ValueRanges[Any]]) -> bool | None:

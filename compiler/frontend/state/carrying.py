@@ -17,6 +17,7 @@ import torch
 from ....errors import CompileError
 from ....runtime.arrays import has_own_operators
 from ..capture.faithful import traced_as_in_eager
+from ..capture.records import as_instances, as_records
 from ..capture.subclasses import stand_in, subclasses_followed, without_stand_ins
 from ..fx.storage import SHARES_MEMORY, overlap
 from ..torch_compat import (
@@ -175,7 +176,8 @@ class CarriedState:
         """Calls the model, and then copies what it has assigned into the buffers."""
         before = before or self._slots()
         with traced_as_in_eager(), subclasses_followed() if self._subclassed else nullcontext():
-            result = self._forward(*arguments[0], **arguments[1])
+            args, kwargs = as_instances(arguments)
+            result = as_records(self._forward(*args, **kwargs))
         result = without_stand_ins(result) if self._subclassed else result
         after = self._slots()
         carried = (x for x in (*self._registered, *sorted(self.state.assigned)) if x in before)

@@ -6,6 +6,7 @@ that serve the model meanwhile.
 
 from abc import ABCMeta
 from collections.abc import Container
+from dataclasses import is_dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -56,6 +57,8 @@ class CodeCopier(Copier):
             return False
         if any("__init_subclass__" in vars(base) for base in kind.__mro__[:-1]):
             return False
+        if is_dataclass(kind) and not issubclass(kind, torch.nn.Module):
+            return False  # an argument or a result may be one
         is_ordinary = issubclass(kind, torch.nn.Module) or is_plain_class(kind)
         return is_ordinary and all(map(self._can_copy, type.__subclasses__(kind)))
 
