@@ -4,7 +4,7 @@ import gc
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +14,16 @@ from ..errors import CompileError
 from ..lowering import target as targets
 from ..lowering.compilation import Compilation
 from ..lowering.target import Target
-from ..lowering.to_llvm import kernel_calls
-from ..runtime import seeds
 from ..runtime.forks import COMPILING
 from ..runtime.pool import check_threads
-from ..runtime.program import Build, Program, Variant
-from .assembly import Block, needs_of
+from ..runtime.program import Program
+from .assembly import needs_of
+from .building import Job, build
 from .cache import transcript
 from .cache.folder import Folder
 from .cache.lookup import Lookup
 from .compiled import CompiledFunction
-from .dump import Dump, DumpWriter, folder_of_variant
+from .dump import Dump
 from .frontend.capture.examples import positional
 from .frontend.entry import Imported, compare_with_the_model, exported, import_best
 from .frontend.huggingface.recipes import Recipe
@@ -78,7 +77,7 @@ def compile(
     steps = [*own_steps, *_enabled_steps(disable, precision)]
     with COMPILING, _rare_collections(), Progress(len(steps)) as progress:
         progress.begin("import")
-        job = _Job(_in_order(target), steps, dump, progress)
+        job = Job(_in_order(target), steps, dump, progress)
         if is_stage(model):
             _check_resuming(Path(model), dynamic_shapes, dump)
             examples = positional(args), kwargs or {}
@@ -99,24 +98,15 @@ def compile_known(
     steps = _enabled_steps((), precision)
     with COMPILING, _rare_collections(), Progress(len(steps)) as progress:
         progress.begin("import")
-        job = _Job(_in_order(None), steps, None, progress)
+        job = Job(_in_order(None), steps, None, progress)
         lookup = Lookup(Folder.of_user() if identity else None, job.targets, steps, identity)
         given = recipe.model, recipe.args, recipe.kwargs, recipe.dynamic_shapes
         program, records = _from_model(given, job, lookup, is_foreign=False)
     return CompiledFunction(program, threads, records)
 
 
-@dataclass(frozen=True)
-class _Job:
-    targets: Sequence[Target]
-    """The first is the one that runs here, and whose stages are shown."""
-    steps: Sequence[Step]
-    dump: str | os.PathLike[str] | None
-    progress: Progress
-
-
 def _from_model(
-    given: tuple[Any, Any, Any, Any], job: _Job, lookup: Lookup, is_foreign: bool
+    given: tuple[Any, Any, Any, Any], job: Job, lookup: Lookup, is_foreign: bool
 ) -> tuple[Program, list[Record]]:
     model, args, kwargs, dynamic_shapes = given
     blank, recorder = Record(name_of(model), job.targets[0], None), Recorder()
@@ -149,13 +139,13 @@ def _from_model(
     translations = list(map(translation, variants.imported))
     translations[0] = replace(translations[0], recorder=recorder)  # which has timed the frontend
     del exports, variants, first  # the exported graphs
-    program, records = _build(translations, blank, job)
+    program, records = build(translations, blank, job)
     lookup.keep(program, records)
     return program, records
 
 
 def _from_stage(
-    stage: Path, examples: tuple[Any, Any], job: _Job, keeps_target: bool
+    stage: Path, examples: tuple[Any, Any], job: Job, keeps_target: bool
 ) -> tuple[Program, list[Record]]:
     dumped, recorder = Dump.beside(stage), Recorder()
     chosen = [targets.named(dumped.target)] if keeps_target else job.targets
@@ -166,53 +156,7 @@ def _from_stage(
         check_fit(module, dumped, other)
     translation = Translation(module, signature, compilation, job.progress, True, recorder)
     blank = Record(name_of(stage), chosen[0], None)
-    return _build([translation], blank, replace(job, targets=chosen, steps=steps))
-
-
-def _build(
-    translations: Sequence[Translation], blank: Record, job: _Job
-) -> tuple[Program, list[Record]]:
-    """`translations` has one for each variant, for the first target."""
-    job.progress.passes = (len(job.steps) + 2) * len(job.targets) * len(translations) - 2
-    weights, state, variants, records = (
-        Block("weights"),
-        Block("state"),
-        list[Variant](),
-        list[Record](),
-    )
-    for n, first in enumerate(translations):
-        if job.dump is not None:
-            folder = folder_of_variant(Path(job.dump), n)
-            first.recorder.on_stage = DumpWriter(folder, first.signature, first.compilation).write
-        if n > 0:
-            first.recorder.restart_clock()
-        builds = dict[Target, Build]()
-        for translation in [first, *map(first.copy_for, job.targets[1:])]:
-            module, compilation = translation.module, translation.compilation
-            translation.run_passes(job.steps, verify_all=job.dump is not None)
-            offsets = weights.take(module, compilation.weights) | state.take(
-                module, compilation.weights
-            )
-            builds[compilation.target] = translation.generate_code()
-            if translation is first:
-                names = [call.callee.string_value() for call in kernel_calls(module)]
-                records.append(
-                    replace(
-                        blank,
-                        stages=first.recorder.stages,
-                        remarks=compilation.remarks,
-                        kernel_names=names,
-                        offsets=offsets,
-                        variant=n,
-                    )
-                )
-        variants.append(
-            Variant(first.signature, [builds[x] for x in targets.fastest_first(job.targets)])
-        )
-    (own, *others), key_offset = variants, state.offset_of(seeds.KEY)
-    return Program(
-        own.signature, own.builds, weights.filled(), state.filled(), others, key_offset
-    ), records
+    return build([translation], blank, replace(job, targets=chosen, steps=steps))
 
 
 @contextmanager

@@ -138,7 +138,7 @@ class Expr:
             lhs, rhs = atom.lhs.fold(variable, functions), atom.rhs.fold(variable, functions)
             return functions[atom.function](lhs, rhs)
 
-        return sum(math.prod(map(value, monomial), start=c) for monomial, c in self.terms)
+        return _total([math.prod(map(value, monomial), start=c) for monomial, c in self.terms])
 
     def evaluate(self, values: Mapping[Var, Any]) -> Any:
         """The value for given integers, or for NumPy arrays of them."""
@@ -147,7 +147,10 @@ class Expr:
     def substitute(self, values: Mapping[Var, Expr]) -> Expr:
         if not any(variable in values for variable in self.variables):
             return self
-        return _recombine(Expr.of(self.fold(lambda v: values.get(v, Expr.of(v)), _SYMBOLIC)))
+        plain = {x for x in self.terms if all(type(v) is Var and v not in values for v in x[0])}
+        changing = Expr(tuple(x for x in self.terms if x not in plain))
+        changed = Expr.of(changing.fold(lambda v: values.get(v, Expr.of(v)), _SYMBOLIC))
+        return _recombine(Expr.sum([*changed.terms, *plain]))
 
     def rename(self, names: Mapping[Var, Var]) -> Expr:
         """Swap variables for others, without simplifying."""
@@ -207,6 +210,14 @@ class Expr:
 
 Index: TypeAlias = Expr | int
 Shape: TypeAlias = tuple[Expr, ...]
+
+
+def _total(addends: Sequence[Any]) -> Any:
+    """One addition after another would sort a long sum again and again."""
+    if len(addends) > 2 and all(isinstance(x, Expr | int) for x in addends):
+        if any(isinstance(x, Expr) for x in addends):
+            return Expr.sum(term for x in addends for term in Expr.of(x).terms)
+    return sum(addends)
 
 
 @lru_cache(maxsize=1 << 14, typed=True)
@@ -333,9 +344,8 @@ def _least(expr: Expr) -> int | None:
         if (least := _least_of_size(atom)) is None:
             return None
         shifted[atom] = Expr.of(atom) + least
-    terms = dict(
-        sum((product(map(shifted.__getitem__, m)) * c for m, c in lower.terms), Expr()).terms
-    )
+    expanded = [product(map(shifted.__getitem__, m)) * c for m, c in lower.terms]
+    terms = dict(Expr.of(_total(expanded)).terms)
     constant = terms.pop((), 0)
     return constant if all(coefficient > 0 for coefficient in terms.values()) else None
 
@@ -357,7 +367,7 @@ def _least_of_size(atom: Atom) -> int | None:
 
 def _bound(expr: Expr, upper: bool) -> Expr | None:
     """A bound in terms of sizes alone."""
-    total = Expr()
+    addends: list[Expr] = []
     for monomial, coefficient in expr.terms:
         varying = [atom for atom in monomial if not atom.is_size]
         # A product moves with one factor only while the others are not negative.
@@ -367,8 +377,8 @@ def _bound(expr: Expr, upper: bool) -> Expr | None:
         bounds = [_bound_atom(atom, upper == (coefficient > 0)) for atom in monomial]
         if any(bound is None for bound in bounds):
             return None
-        total += product(bound for bound in bounds if bound is not None) * coefficient
-    return total
+        addends.append(product(bound for bound in bounds if bound is not None) * coefficient)
+    return Expr.of(_total(addends))
 
 
 def _bound_atom(atom: Atom, upper: bool) -> Expr | None:

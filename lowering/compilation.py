@@ -117,6 +117,10 @@ class Compilation(Context):
     remarks: list[Remark] = field(default_factory=list)
     example: Sample | None = None
     """What a lower precision is measured on."""
+    earlier_widths: Mapping[str, int] = field(default_factory=dict)
+    """The panels in which other variants have packed each weight, which this one has to share."""
+    widths: dict[str, int] = field(default_factory=dict)
+    """Those that this one has chosen."""
 
     def __post_init__(self) -> None:
         theirs = builtin.Builtin, arith.Arith, math.Math, func.Func, scf.Scf, memref.MemRef

@@ -11,6 +11,7 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import i64
 from xdsl.ir import SSAValue
 
+from ..dialects.index import Expr, size
 from ..dialects.kernel import (
     AttendOp,
     BandsOp,
@@ -27,7 +28,7 @@ from ..dialects.kernel import (
 from ..dialects.syntax import ExprsAttr
 from ..dialects.tensor import shape_of
 from .axes import is_depthwise
-from .loop_builder import INDEX, THREADS, LoopBuilder, Tasks, buffer_for, buffer_type
+from .loop_builder import INDEX, MOST_TERMS, THREADS, LoopBuilder, Tasks, buffer_for, buffer_type
 from .schedules.attention import schedule_attention
 from .schedules.bands import schedule_bands
 from .schedules.body import KernelFunction
@@ -47,7 +48,7 @@ from .target import Target
 class Scheduled:
     function: func.FuncOp
     tasks: Tasks | None
-    sizes: Sequence[str]
+    sizes: Sequence[Expr]
     """Its last parameters."""
     helpers: Sequence[func.FuncOp]
 
@@ -80,8 +81,11 @@ class KernelFunctions:
             parameters.append(("out", buffer_for(kernel.result)))
         else:
             parameters.append(("report", buffer_type(i64)))
-        sizes = [*self._sizes, *_found_sizes(kernel), *[THREADS] * may_have_one_query(kernel)]
-        b = LoopBuilder(parameters, sizes)
+        # With many sizes, a kernel gets only what it reads. One with a helper passes all on to that.
+        gets_all = len(self._sizes) <= MOST_TERMS or may_have_one_query(kernel)
+        given, on_request = (self._sizes, ()) if gets_all else ((), set(self._sizes))
+        sizes = [*given, *_found_sizes(kernel), *[THREADS] * may_have_one_query(kernel)]
+        b = LoopBuilder(parameters, sizes, on_request)
         b.location = kernel.location
         *buffers, output = (argument for argument in b.entry.args if argument.type != INDEX)
         named, number = dict(zip(inputs, buffers, strict=True)), len(self._scheduled)
@@ -92,7 +96,7 @@ class KernelFunctions:
         else:
             kind, results = _run_schedule(f), []
         function = b.function(f"{kind}_{number}", results, private=True)
-        return Scheduled(function, b.task_split, sizes, f.helpers)
+        return Scheduled(function, b.task_split, [*map(size, sizes), *b.requested], f.helpers)
 
 
 def _run_schedule(f: KernelFunction) -> str:

@@ -4,7 +4,8 @@ Positions stay symbolic `Expr`s until they reach a load or a store. That is how 
 tell a contiguous vector access from a broadcast or a gather.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
@@ -34,6 +35,8 @@ HALVES = f16, bf16
 UNROLL = "unroll"
 # A kernel that shares out work by itself takes the number of threads like a size.
 THREADS = "%threads"
+# A longer sum is computed from one that is known, if there is such.
+MOST_TERMS = 8
 
 
 @cache
@@ -70,8 +73,12 @@ class LoopBuilder(Emitter):
     """Builds one function. Its last parameters hold the dynamic sizes."""
 
     def __init__(
-        self, parameters: Sequence[tuple[str | None, Attribute]], sizes: Sequence[str]
+        self,
+        parameters: Sequence[tuple[str | None, Attribute]],
+        sizes: Sequence[str],
+        on_request: Container[str] = (),
     ) -> None:
+        """A size that is `on_request`, or a long sum of such, becomes a parameter when it is read."""
         super().__init__([*parameters, *((identifier(name), INDEX) for name in sizes)])
         self.task_split: Tasks | None = None
         self.sizes = sizes
@@ -79,6 +86,9 @@ class LoopBuilder(Emitter):
         values = self.entry.args[len(parameters) :]
         self._variables: dict[Var, SSAValue] = dict(zip(variables, values, strict=True))
         self._known: dict[Expr, SSAValue] = {}
+        self._on_request, self._long_sums = on_request, deque[Expr](maxlen=4)
+        self.requested: dict[Expr, SSAValue] = {}
+        """The parameters that follow those for `sizes`."""
 
     # Indices
 
@@ -99,6 +109,12 @@ class LoopBuilder(Emitter):
         expr = Expr.of(expr)
         if expr.constant is not None:
             return self.constant(expr.constant, INDEX)
+        if expr not in self._known and len(expr.terms) > MOST_TERMS:
+            if (known := self._known_part(expr)) is not None:
+                rest = expr - known
+                value = self.requested.get(known) or self._known[known]
+                self._known[expr] = value if rest == 0 else self.add(value, self.index(rest))
+            self._long_sums.append(expr)
         if expr not in self._known:
             terms = [
                 reduce(
@@ -112,9 +128,26 @@ class LoopBuilder(Emitter):
             )
         return self._known[expr]
 
+    def _known_part(self, expr: Expr) -> Expr | None:
+        """Where hundreds of ragged inputs are joined, each offset would be a sum of hundreds."""
+        outer = Expr(tuple(x for x in expr.terms if x[0] and all(map(self._is_on_request, x[0]))))
+        if len(outer.terms) > MOST_TERMS:
+            self._request(outer)
+            return outer
+        recent = (x for x in reversed(self._long_sums) if x in self._known)
+        return next((x for x in recent if len((expr - x).terms) < len(expr.terms) // 2), None)
+
+    def _is_on_request(self, atom: Atom) -> bool:
+        return all(x.is_size and x.name in self._on_request for x in Expr.of(atom).variables)
+
+    def _request(self, expr: Expr) -> SSAValue:
+        if expr not in self.requested:
+            self.requested[expr] = self.entry.insert_arg(INDEX, len(self.entry.args))
+        return self.requested[expr]
+
     def _atom(self, atom: Atom) -> SSAValue:
         if isinstance(atom, Var):
-            return self._variables[atom]
+            return self._variables.get(atom) or self._request(Expr.of(atom))
         lhs = self.index(atom.lhs)
         if atom.function in ("min", "max"):
             op = arith.MinSIOp if atom.function == "min" else arith.MaxSIOp
@@ -291,7 +324,7 @@ class LoopBuilder(Emitter):
         return self.emit(memref.CastOp.get(buffer, buffer_type(buffer.type.element_type))).dest
 
     def _varies(self, offset: Expr) -> bool:
-        return any(lanes_of(self._variables[variable]) for variable in offset.variables)
+        return any(not x.is_size and lanes_of(self._variables[x]) for x in offset.variables)
 
     def _start_if_contiguous(self, offset: Expr, lanes: Lanes) -> SSAValue | None:
         start = offset - lanes.lane

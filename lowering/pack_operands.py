@@ -69,6 +69,8 @@ class PackRightFactor(Rewrite):
         self, op: ProductOp, matrices: WeightMatrices, width: int, rewriter: PatternRewriter
     ) -> SSAValue:
         name, per_word = weight_name(op.rhs.source), op.per_word if isinstance(op, DotOp) else None
+        layout = repr((name, per_word, *matrices.key))
+        width = self.compilation.widths[layout] = self.compilation.earlier_widths.get(layout, width)
         if (key := (name, width, per_word, *matrices.key)) not in self.packed_weights:
             panels = _in_panels(matrices.read(), width)
             if per_word is not None:

@@ -211,10 +211,10 @@ class _Main:
         buffer.name_hint = tensor.name_hint
 
     def _arguments(
-        self, kernel: KernelOp, output: SSAValue, sizes: Sequence[str]
+        self, kernel: KernelOp, output: SSAValue, sizes: Sequence[Expr]
     ) -> list[SSAValue]:
         inputs = (self.buffers[tensor] for tensor in kernel.inputs())
-        return [*inputs, output, *(self.b.index(size(name)) for name in sizes)]
+        return [*inputs, output, *map(self.b.index, sizes)]
 
     def _run(self, kernel: TensorOp) -> None:
         b, scheduled = self.b, self.kernels.of(kernel)

@@ -26,7 +26,7 @@ def require_writable(
     written: Sequence[int], values: Sequence[Any], inputs: Sequence[Input]
 ) -> None:
     """The graph was made for separate inputs, so a write must not show through another."""
-    plain = [value._neg_view() if _is_negated(value) else value for value in values]
+    plain = [_without_negation(value) if _is_negated(value) else value for value in values]
     views = list(map(as_view, plain, inputs))
     for n in written:
         if fault := _fault(values[n], views[n]):
@@ -64,6 +64,10 @@ def _overlaps_itself(view: np.ndarray) -> bool:
         return False
     corners = (view[(0,) * axis] for axis in range(view.ndim))
     return any(_overlap(corner[:1], corner[1:]) for corner in corners)
+
+
+def _without_negation(tensor: Any) -> Any:
+    return sys.modules["torch"].ops.aten._neg_view(tensor)
 
 
 def _is_negated(value: Any) -> bool:

@@ -14,6 +14,8 @@ from ..listing import Listing
 from ..saved_sources import plain_sources, read_sources
 from ..stages import Stage
 
+_FACTS = "kernel_names", "offsets", "earlier_widths"
+
 
 def packed(record: Record) -> bytes:
     """The late stages are left out, since each follows from the one before."""
@@ -24,19 +26,14 @@ def packed(record: Record) -> bytes:
             listings[id(listing)] = listing.text, plain_sources(listing), listing.op_counts
         at = None if stage.name in LATE else list(listings).index(id(stage.listing))
         listed.append((stage.name, stage.summary, stage.seconds, at))
-    plain = (
-        listed,
-        list(listings.values()),
-        list(map(astuple, record.remarks)),
-        record.kernel_names,
-        record.offsets,
-    )
+    facts = {name: getattr(record, name) for name in _FACTS}
+    plain = listed, list(listings.values()), list(map(astuple, record.remarks)), facts
     return zlib.compress(json.dumps(plain).encode(), level=1)
 
 
 def unpacked(data: Any, blank: Record) -> Record:
     """`blank` has what an entry does not keep."""
-    listed, listings, remarks, kernel_names, offsets = json.loads(zlib.decompress(data))
+    listed, listings, remarks, facts = json.loads(zlib.decompress(data))
 
     @cache  # stages that changed nothing share a listing
     def listing(at: int) -> Listing:
@@ -51,11 +48,4 @@ def unpacked(data: Any, blank: Record) -> Record:
             make = partial(listing, at)
         stages[name] = Stage(name, summary, seconds, make)
     remarks = [Remark(*fields) for fields in remarks]
-    return replace(
-        blank,
-        stages=stages,
-        remarks=remarks,
-        kernel_names=kernel_names,
-        offsets=offsets,
-        is_reused=True,
-    )
+    return replace(blank, stages=stages, remarks=remarks, is_reused=True, **facts)

@@ -411,13 +411,16 @@ def fake_subclasses_made_by(make: Callable[..., Any]) -> AbstractContextManager[
 
 
 @contextmanager
-def packed_batches_unchecked() -> Iterator[None]:
+def packed_batches_uncounted() -> Iterator[None]:
     """A recurrent layer calls `int` on the number of packed sequences, only to check its state."""
 
     def check(original: Any, layer: Any, input: Any, hidden: Any, batch_sizes: Any) -> None:
-        layer.check_input(input, batch_sizes) if batch_sizes is not None else original(
-            layer, input, hidden, None
-        )
+        if batch_sizes is not None:
+            batch = pytree.tree_leaves(hidden)[0].shape[1]
+            input = input.new_empty(
+                *((batch, 1) if layer.batch_first else (1, batch)), *input.shape[1:]
+            )
+        original(layer, input, hidden, None)
 
     with ExitStack() as patches:
         for kind in (torch.nn.RNNBase, torch.nn.LSTM):

@@ -32,6 +32,8 @@ class Record:
     """The function for each kernel call in `@main`."""
     offsets: Mapping[str, int] = field(default_factory=dict)
     """Where each weight and each state lies in its block, which variants and targets share."""
+    earlier_widths: Mapping[str, int] = field(default_factory=dict)
+    """As in its `Compilation`."""
     is_reused: bool = False
     """Whether it came from the cache."""
 

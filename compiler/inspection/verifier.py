@@ -87,7 +87,7 @@ class _Verifier:
     ) -> None:
         self.program, self.threads, self.inputs = program, threads, inputs
         self.offsets, self.sizes = record.offsets, sizes_of(program.signature, inputs)
-        self.compilation = Compilation(target=record.target)
+        self.compilation = Compilation(target=record.target, earlier_widths=record.earlier_widths)
 
     def follow(
         self, module: ModuleOp, steps: Sequence[Step], expected: Sequence[np.ndarray]

@@ -84,6 +84,41 @@ def test_c_and_cpp_give_the_bits_that_python_gives(compiled, folder, compiler, s
         assert torch.equal(tensor_of(line), compiled(x[:batch]).flatten())
 
 
+@pytest.mark.parametrize("compiler", ["cc", "c++"])
+def test_variants_and_random_numbers(tmp_path, compiler):
+    def body(m, x):
+        m.calls.add_(1)
+        return (x.view(-1, 4) if x.shape[0] > 1 else x).squeeze(0) * torch.rand(()) + m.calls
+
+    shapes = [({0: torch.export.Dim("n")},)]
+    function = stepwell.compile(Model(body, calls=torch.zeros(())), torch.ones(6, 2), None, shapes)
+    function.export_c(tmp_path)
+    x, counts = torch.randn(6, 2), (6, 1, 0, 4)
+    body = """int counts[] = {6, 1, 0, 4, 3};
+    model_seed(&session, 7);
+    for (int k = 0; k < 5; k++) {
+        model_inputs in = {counts[k], x};
+        if (model_run(&session, &in, &out)) { puts(session.error); continue; }
+        PRINT(out.out_output.shape, out.out_output.rank);
+        PRINT(out.out_output.data, 2 * counts[k]);
+        model_free(&out);
+    }"""
+    build(tmp_path, body, compiler, top=array("x", x))
+    *lines, error = run(tmp_path)
+    function.seed(7)
+    for shape, values, count in zip(lines[::2], lines[1::2], counts, strict=True):
+        assert torch.equal(tensor_of(values).view(json.loads(shape)), function(x[:count]))
+    assert error.startswith("The model at test_c_export.py") and "x.view(-1, 4)" in error
+
+
+def test_variants_with_other_results_cannot_share_a_struct(tmp_path):
+    function = stepwell.compile(
+        lambda x: x if x.shape[0] > 1 else x.long(), torch.ones(3), None, BATCH
+    )
+    with pytest.raises(ArtifactError, match="other tensors or dtypes"):
+        function.export_c(tmp_path)
+
+
 def test_state_writes_sizes_from_data_and_errors(tmp_path):
     def body(m, ids, counter):
         torch._check(ids.shape[0] % 2 == 0)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch.fx.experimental import proxy_tensor
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..decompositions import fourier, packed, recurrent
@@ -15,7 +14,7 @@ from ..torch_compat import (
     ISTFT,
     PACK_SEQUENCES,
     PAD_SEQUENCES,
-    packed_batches_unchecked,
+    packed_batches_uncounted,
     recorded_autocast_blocks,
     sizes_rounded_by,
 )
@@ -44,8 +43,6 @@ class _AsInEager(TorchFunctionMode):
             return _contiguous(*args, **kwargs)
         if func is torch.Tensor.__getitem__ and (batch := packed.known_batch(*args)) is not None:
             return batch
-        if func is functional.scaled_dot_product_attention and "is_causal" in kwargs:
-            kwargs = kwargs | {"is_causal": bool(kwargs["is_causal"])}  # as from `length > 1`
         func = _TRACEABLE.get(func, func)
         if (dtype := _autocast()) == self._recorded_autocast() or getattr(
             func, "__name__", ""
@@ -100,5 +97,5 @@ def _rounded(size: Any, digits: int | None = None) -> Any:
 
 @contextmanager
 def traced_as_in_eager() -> Iterator[None]:
-    with sizes_rounded_by(_rounded), autocast_restored(), packed_batches_unchecked(), _AsInEager():
+    with sizes_rounded_by(_rounded), autocast_restored(), packed_batches_uncounted(), _AsInEager():
         yield

@@ -16,11 +16,10 @@ from ..torch_compat import assume
 from .table import LIBRARY, aten, decomposes
 
 # Each call gives another key, which the import derives from that of the whole function's call.
-LIBRARY.define("random_key() -> Tensor")
+LIBRARY.define("random_key(Tensor zero) -> Tensor")
 LIBRARY.define("threefry(Tensor input, Tensor other) -> Tensor")
-LIBRARY.impl("random_key", lambda: torch.zeros((), dtype=torch.int64), "CompositeExplicitAutograd")
+LIBRARY.impl("random_key", torch.zeros_like, "CompositeExplicitAutograd")
 LIBRARY.impl("threefry", torch.add, "Meta")
-RANDOM_KEY: Any = torch.ops.stepwell.random_key.default
 
 
 @torch.library.impl(LIBRARY, "threefry", "CPU")
@@ -41,7 +40,8 @@ def _in_pytorch(key: Tensor, counter: Tensor) -> Tensor:
 
 
 def _bits(size: Sequence[int]) -> Tensor:
-    return torch.ops.stepwell.threefry(RANDOM_KEY(), torch.arange(math.prod(size)).view(size))
+    key = torch.ops.stepwell.random_key(torch.zeros((), dtype=torch.int64))
+    return torch.ops.stepwell.threefry(key, torch.arange(math.prod(size)).view(size))
 
 
 def _fraction(bits: Tensor, dtype: torch.dtype) -> Tensor:

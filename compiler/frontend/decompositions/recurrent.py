@@ -106,7 +106,9 @@ def _padded_or_packed(cell: str, *args: Any, **kwargs: Any) -> tuple[Tensor, ...
     if isinstance(args[3], bool):
         return _layers(cell, *args, **kwargs)
     data, batch_sizes, *rest = args
-    is_there = packed.mask_of(batch_sizes, packed.batch_of(batch_sizes))
+    batch = (rest[0][0] if cell == "lstm" else rest[0]).shape[1]
+    aten._assert_async.msg(batch_sizes[:1] == batch, "the state is for another number of sequences")
+    is_there = packed.mask_of(batch_sizes, batch)
     outputs, *last = _layers(
         cell, packed.unpack(data, is_there), *rest, batch_first=False, mask=is_there
     )

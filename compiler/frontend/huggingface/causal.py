@@ -18,7 +18,6 @@ from contextlib import contextmanager
 from functools import cache
 from itertools import islice
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -110,12 +109,13 @@ class Step(nn.Module):
             torch.tensor([prompt]),
             {"output_logits": True, "return_dict_in_generate": True},
         )
-        with (
-            self._running("in transformers' generate, given only text"),
-            patch.object(self.model, "generation_config", plain),
-        ):
-            result = self.model.generate(ids, attention_mask=torch.ones_like(ids), **asked)
-            return [logits[0].numpy() for logits in result.logits]
+        own, self.model.generation_config = self.model.generation_config, plain
+        try:
+            with self._running("in transformers' generate, given only text"):
+                result = self.model.generate(ids, attention_mask=torch.ones_like(ids), **asked)
+                return [logits[0].numpy() for logits in result.logits]
+        finally:
+            self.model.generation_config = own
 
     def switches(self) -> list[int]:
         """The lengths past which a call rotates all of its positions by other frequencies."""

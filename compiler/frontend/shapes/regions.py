@@ -15,6 +15,7 @@ import sympy
 
 from ....errors import CompileError
 from ..capture.captured import Captured
+from ..capture.failures import shortened
 from ..fx.calls import user_inputs
 from .assumptions import Assumption, Assumptions, assumptions_of, branches_of
 from .equivalence import are_same
@@ -103,6 +104,11 @@ class Regions:
                 self.found.append(new)
         except _Refused as why:
             region.refused[assumption] = str(why)
+        # Several assumptions may keep out the same sizes.
+        for other, why in list(region.refused.items()) if not assumption.is_branch else ():
+            both = region.space.counterexamples(assumption.condition, [sympy.Not(other.condition)])
+            if any(not any(x.holds(point) for x in self.found) for point in both):
+                region.refused.setdefault(assumption, why)
 
     def _uncovered(self, region: Region, assumption: Assumption) -> list[Point]:
         """Sizes that break it, the nearest first. If possible, they break nothing else."""
@@ -182,7 +188,7 @@ class Regions:
             other = first.traced_at(shapes)
         except CompileError as error:
             self.traces.append((shapes, None))
-            raise _Refused(_first_line(error)) from None
+            raise _Refused(_first_line(error.__cause__ or error)) from None
         self.traces.append((shapes, other))
         return other
 
@@ -216,8 +222,8 @@ def _fixes_more(new: Region, old: Region) -> bool:
     return len(new.pins) > len(old.pins)
 
 
-def _first_line(error: CompileError) -> str:
+def _first_line(error: BaseException) -> str:
     """With the second, if it only leads up to that."""
     first, _, rest = str(error).partition("\n")
     second = rest.partition("\n")[0].strip() if first.endswith(":") else ""
-    return f"{first} {second}".strip().rstrip(":.")
+    return shortened(f"{first} {second}").rstrip(":.")

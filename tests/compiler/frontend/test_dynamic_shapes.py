@@ -52,23 +52,17 @@ def test_a_derived_size():
         compiled(r(11), r(22))
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: x.squeeze().sum(0),
-        lambda x: x[:2] * 2,
-        lambda x: x[1],
-    ],
-)
-def test_size_one_is_refused_where_the_graph_does_not_hold(function):
+@pytest.mark.parametrize("function", [lambda x: x.squeeze().sum(0), lambda x: x[:2] * 2])
+def test_size_one_gets_a_variant_where_the_graph_does_not_hold(function):
     compiled = stepwell.compile(function, torch.zeros(5, 3), None, [{0: "batch"}])
-    assert_matches(compiled, function, r(4, 3))
-    with pytest.raises(InputError, match=r"x has 1 at axis 0.*compiled for [23] or more"):
+    for batch in (1, 2, 4):
+        assert_matches(compiled, function, r(batch, 3))
+
+
+def test_size_one_is_refused_where_the_model_fails_and_a_remark_says_why():
+    compiled = stepwell.compile(lambda x: x[1].exp(), r(5, 3), None, [{0: "batch"}])
+    with pytest.raises(InputError, match=r"x has 1 at axis 0.*compiled for 2 or more"):
         compiled(r(1, 3))
-
-
-def test_a_remark_says_why_size_one_is_left_out():
-    compiled = stepwell.compile(lambda x: x.squeeze().exp(), r(5, 3), None, [{0: "batch"}])
     (remark,) = (remark for remark in compiled.remarks if remark.stage == "import")
     assert not remark.applied
     assert '"batch" cannot be 1' in remark.message
@@ -87,7 +81,7 @@ def test_a_condition_that_export_assumed_is_checked(saved, tmp_path):
         )
         compiled = stepwell.compile(tmp_path / "m.pt2")
     else:
-        compiled = stepwell.compile(model, r(6), None, shapes)
+        compiled = stepwell.compile(torch.export.export(model, (r(6),), dynamic_shapes=shapes))
     assert_stages_parse_back(compiled)
     with pytest.raises(InputError, match=r"needs .*% 3.* but got \w+ = 7"):
         compiled(r(7))
@@ -185,7 +179,7 @@ def test_a_range_that_the_model_cannot_serve():
         return x + torch.arange(50)[: x.shape[0]]
 
     assert "n in 1 to 50" in stepwell.compile(function, r(9), None, [[Dim("n")]]).stages["import"]
-    with pytest.raises(CompileError, match='allows "n" only from 2 to 50'):
+    with pytest.raises(CompileError, match='allows "n" only from 0 to 50'):
         stepwell.compile(function, r(9), None, [[Dim("n", max=60)]])
 
 

@@ -1,11 +1,9 @@
 """A size is served only by a graph that holds for it, whatever the example's data."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Model, assert_equal_to_rounding, assert_matches, assert_stages_parse_back
+from support import Model, assert_equal_to_rounding, assert_matches
 from torch import nn
 
 import stepwell
@@ -16,7 +14,7 @@ BATCH, BOTH = [{0: "batch"}], [{0: "batch", 1: "seq"}]
 
 
 def has_variants(compiled):
-    return "graph.if" in compiled.stages["import"]
+    return bool(compiled.variants)
 
 
 def centred(x):
@@ -38,7 +36,6 @@ def centred(x):
 def test_a_branch_at_small_sizes_is_compiled_too(function):
     compiled = stepwell.compile(function, torch.zeros(20, 3), None, BATCH)
     assert has_variants(compiled)
-    assert "graph.require" not in compiled.stages["import"]
     for batch in (1, 2, 3, 4, 7, 8, 10, 16, 17, 50):
         assert_matches(compiled, function, r(batch, 3))
 
@@ -60,23 +57,6 @@ def test_ids_that_are_all_alike_hide_no_branch():
     compiled = stepwell.compile(pool, torch.ones(2, 32, dtype=torch.long), None, BOTH)
     for shape in ((2, 8), (1, 1), (1, 17)):
         assert_matches(compiled, pool, torch.randint(50, shape))
-
-
-def test_decoding_and_prefill_share_their_state(tmp_path):
-    def body(m, x):
-        window = torch.cat([m.past, x], 2) if x.shape[2] == 1 else F.pad(x, (3, 0))
-        m.past.copy_(window[:, :, -3:])
-        return m.conv(window)
-
-    model = Model(body, conv=nn.Conv1d(8, 8, 4, groups=8), past=torch.zeros(1, 8, 3))
-    compiled = stepwell.compile(model, r(1, 8, 6), None, [({2: "seq"},)])
-    assert_stages_parse_back(compiled)
-    assert compiled.verify(r(1, 8, 1))
-    compiled.save(tmp_path / "f.stepwell")
-    for function in (compiled, stepwell.load(tmp_path / "f.stepwell")):
-        eager = copy.deepcopy(model).requires_grad_(False)
-        for x in (r(1, 8, n) for n in (6, 1, 1, 2, 1)):
-            assert_equal_to_rounding(function(x), eager(x))
 
 
 def test_only_one_path_may_write_to_an_input():
@@ -106,17 +86,8 @@ def test_a_branch_inside_a_small_size_is_found():
         return x * 5 if x.shape[0] == 1 and x.shape[1] > 100 else x * 2
 
     compiled = stepwell.compile(function, r(4, 9), None, BOTH)
-    for shape in ((1, 1), (1, 100), (2, 101)):
+    for shape in ((1, 1), (1, 100), (2, 101), (1, 101)):
         assert_matches(compiled, function, r(shape))
-    with pytest.raises(InputError, match=r"test_small_sizes.py:\d+ needs .*seq <= 100"):
-        compiled(r(1, 101))
-
-
-def test_a_branch_with_another_kind_of_result_is_refused():
-    compiled = stepwell.compile(lambda x: x[0] if x.shape[0] == 1 else x * 2, r(4, 3), None, BATCH)
-    assert '"batch" cannot be 1: the model then returns other shapes' in str(compiled.remarks[0])
-    with pytest.raises(InputError, match="compiled for 2 or more"):
-        compiled(r(1, 3))
 
 
 def test_a_path_may_not_read_what_only_another_stores():
@@ -137,11 +108,8 @@ def test_a_slice_that_two_small_sizes_cut_short_together():
         return x.flatten()[:3] * 2
 
     compiled = stepwell.compile(function, r(4, 5), None, BOTH)
-    for shape in ((1, 3), (3, 1), (2, 2)):
+    for shape in ((1, 3), (3, 1), (2, 2), (1, 2), (2, 1), (1, 1)):
         assert_matches(compiled, function, r(shape))
-    for shape in ((1, 2), (2, 1), (1, 1)):
-        with pytest.raises(InputError, match="needs"):
-            compiled(r(shape))
 
 
 def test_a_branch_inside_a_cond_is_found():
