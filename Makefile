@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST_ARGS := tests --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo classify test lint sweep fuzz soak conformance zoo bench bench-rewrites bench-dynamic bench-generation bench-precision bench-memory bench-scaling bench-compile bench-size bench-report bench-startup bench-ways-in
+.PHONY: demo classify test test-versions lint sweep fuzz soak conformance zoo bench bench-rewrites bench-dynamic bench-generation bench-precision bench-memory bench-scaling bench-compile bench-size bench-report bench-startup bench-ways-in
 
 demo: .venv/demo
 	$(BIN)/python examples/semantic_search.py
@@ -11,7 +12,18 @@ classify: .venv/demo .venv/media
 	$(BIN)/python examples/classify_picture.py $(or $(ARGS),.venv/media/sklearn/datasets/images/*.jpg)
 
 test: .venv/dev
-	$(BIN)/pytest tests --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+# The tests on the oldest and on the newest pair of Python and PyTorch, each in an environment of
+# its own. For another pair: make test-versions PAIRS=3.12:2.15
+PAIRS ?= 3.11:2.13 3.13:2.16
+test-versions:
+	for pair in $(PAIRS); do \
+		bin=build/python-$${pair%:*}-torch-$${pair#*:}/bin; \
+		python$${pair%:*} -m venv $${bin%/bin} && \
+		$$bin/pip install --quiet "torch==$${pair#*:}.*" --editable '.[dev]' && \
+		PATH=$$PWD/$$bin:$$PATH $$bin/pytest $(PYTEST_ARGS) || exit; \
+	done
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -44,6 +44,7 @@ from torch.fx import Graph, Node, _symbolic_trace, graph_module
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.proxy import TracerBase
+from torch.nn.modules import batchnorm, dropout
 from torch.nn.modules import module as nn_module
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
@@ -208,6 +209,8 @@ def fake_view(like: FakeTensor, base: FakeTensor | None, length: Any) -> FakeTen
     return FakeTensor(mode, view, like.fake_device)
 
 
+# The classes of all ranks have only these in common.
+BatchNorm, Dropout = batchnorm._BatchNorm, dropout._DropoutNd
 MODULE_TABLES = "_parameters", "_buffers", "_modules"
 
 

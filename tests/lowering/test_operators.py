@@ -137,4 +137,4 @@ def test_every_core_operator_compiles():
     }
     numbers = {"_local_scalar_dense", "sym_numel", "sym_storage_offset"}  # the frontend reads them
     # The decomposition makes resize_ functional.
-    assert {name for name in lacking if "backward" not in name} == numbers | {"resize_"}
+    assert {name for name in lacking if "backward" not in name} <= numbers | {"resize_"}

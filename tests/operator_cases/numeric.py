@@ -53,6 +53,10 @@ BESSEL = """i0e i1 i1e modified_bessel_i0 modified_bessel_i1 modified_bessel_k0 
     scaled_modified_bessel_k0 scaled_modified_bessel_k1 spherical_bessel_j0"""
 
 CASES = {
+    "generator": lambda: (
+        lambda key, counter: torch.ops.stepwell.threefry(key, counter),
+        *(torch.randint(-(1 << 62), 1 << 62, shape) for shape in ([3, 1], [21])),
+    ),
     "functions": lambda: (each(FUNCTIONS), torch.cat([special(), torch.arange(-3, 4) / 2])),
     "more-functions": lambda: (
         lambda x: (x.cosh(), F.elu(x, 0.7), F.selu(x), x.round(decimals=2), x.round(decimals=-1)),

@@ -132,6 +132,7 @@ def tracing() -> Iterator[None]:
         dynamo_switched(is_on=True),
         warnings_ignored(".*LeafSpec"),  # about torch's own code
         warnings_ignored("The tensor attribute"),  # state/ judges those
+        warnings_ignored("Pickle, copy, and deepcopy"),  # state/ does so to an `itertools.count`
     ):
         yield
 

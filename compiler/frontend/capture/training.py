@@ -2,13 +2,11 @@
 
 import torch
 from torch.export import ExportedProgram
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 
 from ....errors import CompileError
 from ..fx.calls import graph_modules, named_arguments
 from ..fx.locations import list_places, source_of
-from ..torch_compat import OpOverload
+from ..torch_compat import BatchNorm, Dropout, OpOverload
 
 _MOST_LISTED = 5
 
@@ -19,9 +17,7 @@ def refuse_training_modules(model: torch.nn.Module) -> None:
             f"{type(module).__name__} {path}".strip()
             for path, module in model.named_modules()
             if module.training
-            and (
-                isinstance(module, _BatchNorm) or (isinstance(module, _DropoutNd) and module.p > 0)
-            )
+            and (isinstance(module, BatchNorm) or (isinstance(module, Dropout) and module.p > 0))
         ]
     )
 

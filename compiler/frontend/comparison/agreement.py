@@ -101,9 +101,9 @@ def require_agreement(
 def _disagreement(how: str) -> CompileError:
     return CompileError(
         f"The graph that torch.export captured is not the model: {how}.\n"
-        "Export cannot follow NumPy, the random module, the time, an iterator, an input's own "
-        "__torch_function__ or a branch on torch.compiler.is_exporting(). Compute such a value "
-        "outside the model and pass it in, and use plain tensors."
+        "Export cannot follow NumPy, random numbers from outside PyTorch, the time, an iterator, "
+        "an input's own __torch_function__ or a branch on torch.compiler.is_exporting(). Compute "
+        "such a value outside the model and pass it in, and use plain tensors."
     )
 
 

@@ -21,6 +21,17 @@ def lift_fresh_copy(input: Tensor) -> Tensor:
     return input.clone()
 
 
+@decomposes("angle.default")
+def angle(input: Tensor) -> Any:
+    """From PyTorch 2.16 on, that of -0.0 is pi."""
+    if not input.is_floating_point() or not _HAS_SIGNED_ZEROS:
+        return NotImplemented
+    return torch.atan2(torch.zeros_like(input), input)
+
+
+_HAS_SIGNED_ZEROS = bool(torch.tensor(-0.0, device="cpu").angle())
+
+
 @decomposes("addbmm.default")
 def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, **factors: Any) -> Tensor:
     return torch.addmm(input, batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1), **factors)

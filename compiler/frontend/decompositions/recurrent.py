@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import packed
-from .table import LIBRARY, decomposes
+from .table import LIBRARY, aten, decomposes
 
 _CELLS = {getattr(torch, cell): cell for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 

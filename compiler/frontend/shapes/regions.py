@@ -104,11 +104,25 @@ class Regions:
                 self.found.append(new)
         except _Refused as why:
             region.refused[assumption] = str(why)
-        # Several assumptions may keep out the same sizes.
-        for other, why in list(region.refused.items()) if not assumption.is_branch else ():
-            both = region.space.counterexamples(assumption.condition, [sympy.Not(other.condition)])
-            if any(not any(x.holds(point) for x in self.found) for point in both):
-                region.refused.setdefault(assumption, why)
+        if not assumption.is_branch:  # it may keep out sizes that were refused for another
+            for point in region.space.counterexamples(assumption.condition, []):
+                if (
+                    _takes_its_branches(region, point, assumption)
+                    and (why := self._refusal(point)) is not None
+                ):
+                    region.refused.setdefault(assumption, why)
+
+    def _refusal(self, point: Point) -> str | None:
+        """Why nothing serves these sizes, if that has been found out."""
+        if any(region.holds(point) for region in self.found):
+            return None
+        for region in self.found:
+            for x, why in region.refused.items():
+                if not region.space.holds(x.condition, point) and _takes_its_branches(
+                    region, point, x
+                ):
+                    return why
+        return None
 
     def _uncovered(self, region: Region, assumption: Assumption) -> list[Point]:
         """Sizes that break it, the nearest first. If possible, they break nothing else."""
@@ -116,7 +130,7 @@ class Regions:
         broken = {
             point: sum(not space.holds(x.condition, point) for x in others)
             for point in space.counterexamples(assumption.condition, [], is_far=True)
-            if not any(x.holds(point) or _is_refused(x, point) for x in self.found)
+            if not any(x.holds(point) for x in self.found) and self._refusal(point) is None
         }
         least = min(broken.values(), default=0)
         return [point for point, count in broken.items() if count == least]
@@ -211,11 +225,6 @@ class Regions:
 def _takes_its_branches(region: Region, point: Point, but: Assumption) -> bool:
     branches = (x.condition for x in region.assumed.all if x.is_branch and x is not but)
     return region.space.admits(point) and region.space.all_hold([*region.pins, *branches], point)
-
-
-def _is_refused(region: Region, point: Point) -> bool:
-    broken = (x for x in region.refused if not region.space.holds(x.condition, point))
-    return any(_takes_its_branches(region, point, x) for x in broken)
 
 
 def _fixes_more(new: Region, old: Region) -> bool:

@@ -34,7 +34,7 @@ def refusal(paths: Iterable[str]) -> CompileError:
         f"A call of the model changes {places}, and a later call may depend on that. Only a "
         "tensor that the model holds can carry over, and it must keep its shape and its dtype.\n"
         "Create such a tensor before compiling, or pass the state in and return it. Draw random "
-        "numbers outside the model, and pass them in."
+        "numbers with PyTorch, or pass them in."
     )
 
 

@@ -34,12 +34,12 @@ def test_one_error_lists_every_unsupported_operator_with_its_line():
         def forward(self, x):
             y = torch.special.airy_ai(x).relu()
             z = helper(y)
-            return torch.rand_like(z) + z
+            return torch.poisson(z) + z
 
     message = refusal(Net(), r(4, 4))
     assert f"aten.special_airy_ai, at {line_of(Net.forward, 'airy')}" in message
     assert f"aten.linalg_matrix_exp, at {line_of(helper, 'matrix_exp')}" in message
-    assert line_of(Net.forward, "rand_like") in message
+    assert line_of(Net.forward, "poisson") in message
     assert "relu" not in message
 
 

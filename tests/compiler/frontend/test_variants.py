@@ -100,7 +100,7 @@ def test_each_variant_can_be_read_verified_profiled_and_resumed(tmp_path):
 
 def test_variants_share_their_weights():
     def body(m, x):
-        return m.fc(x) * 2 if x.shape[0] == 1 else m.fc(x) if x.shape[0] % 2 else m.fc(x).relu()
+        return m.fc(x).tanh() if x.shape[0] == 1 else m.fc(x) if x.shape[0] % 2 else m.fc(x).relu()
 
     model = Model(body, fc=nn.Linear(256, 384))
     compiled = stepwell.compile(model, r(4, 256), None, [({0: Dim("batch")},)])

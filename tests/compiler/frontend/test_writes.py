@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import HALVES, Model, assert_stages_parse_back, check_effects, count_kernels
+from support import (
+    HALVES,
+    Model,
+    assert_equal_to_rounding,
+    assert_stages_parse_back,
+    check_effects,
+    count_kernels,
+)
 from torch import nn
 
 import stepwell
@@ -397,12 +404,14 @@ def test_an_operator_with_nothing_to_do_keeps_the_old_value():
 
 
 @pytest.mark.parametrize("target", ["input", "buffer"])
-def test_a_size_at_which_a_copy_becomes_a_view_is_refused(target):
+def test_a_size_at_which_a_copy_becomes_a_view_has_its_own_graph(target):
     def model(m, x):
         written = x if target == "input" else m.table[:, : x.shape[1]]
         return written.t().reshape(-1).add_(1) * x.sum()
 
     shapes = [({1: torch.export.Dim("n", max=8)},)]
-    compiled = check_effects(Model(model, table=r(2, 9)), r(2, 3), dynamic_shapes=shapes)
-    with pytest.raises(stepwell.InputError, match="compiled for 2 to 8"):
-        compiled(r(2, 1))
+    reference = Model(model, table=r(2, 9))
+    compiled = stepwell.compile(reference, r(2, 3), None, shapes)
+    for x in (r(2, n) for n in (3, 1, 3, 1)):
+        ours = x.clone()
+        assert_equal_to_rounding((compiled(ours), ours), (reference(x), x))
