@@ -71,7 +71,7 @@ def needs_of(target: Target) -> Needs:
 
 
 class Block:
-    """The weights, or the state, of one or more builds and variants. What they lay out alike is held once."""
+    """The weights or the state of all builds and variants. What they lay out alike is held once."""
 
     def __init__(self, name: str) -> None:
         self._parameter, self._end = _PARAMETERS[name], 0

@@ -73,7 +73,7 @@ class CompiledFunction(Function):
     def _accepted(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Self, list[np.ndarray]]:
-        """The variant for a call, and its inputs. Refuses what a call would, before seconds are spent."""
+        """The variant for a call, and its inputs. What a call would refuse is refused at once."""
         try:
             inputs = inputs_of(self._signature, args, kwargs)
             layout = self._lay_out(tuple(array.shape for array in inputs))

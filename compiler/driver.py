@@ -161,7 +161,7 @@ def _from_stage(
 
 @contextmanager
 def _rare_collections() -> Iterator[None]:
-    """Compiling makes millions of objects that live on. Each full collection would visit them all."""
+    """Compiling makes millions of objects that live on, and each full collection visits all."""
     usual = gc.get_threshold()
     gc.set_threshold(usual[0] and max(usual[0], _OBJECTS_BETWEEN_COLLECTIONS), *usual[1:])
     try:

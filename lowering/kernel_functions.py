@@ -81,7 +81,7 @@ class KernelFunctions:
             parameters.append(("out", buffer_for(kernel.result)))
         else:
             parameters.append(("report", buffer_type(i64)))
-        # With many sizes, a kernel gets only what it reads. One with a helper passes all on to that.
+        # With many sizes, a kernel gets only what it reads. One with a helper passes all on.
         gets_all = len(self._sizes) <= MOST_TERMS or may_have_one_query(kernel)
         given, on_request = (self._sizes, ()) if gets_all else ((), set(self._sizes))
         sizes = [*given, *_found_sizes(kernel), *[THREADS] * may_have_one_query(kernel)]

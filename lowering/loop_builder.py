@@ -78,7 +78,7 @@ class LoopBuilder(Emitter):
         sizes: Sequence[str],
         on_request: Container[str] = (),
     ) -> None:
-        """A size that is `on_request`, or a long sum of such, becomes a parameter when it is read."""
+        """A size that is `on_request`, or a long sum of such, becomes a parameter when read."""
         super().__init__([*parameters, *((identifier(name), INDEX) for name in sizes)])
         self.task_split: Tasks | None = None
         self.sizes = sizes

@@ -67,7 +67,7 @@ def _compile(text: str, machine: llvm.TargetMachine) -> Compiled:
 
 
 def _unlocked(name: str) -> Any:
-    """llvmlite lets one thread into LLVM at a time. That is needless if each has its own context."""
+    """llvmlite lets one thread into LLVM at a time. Separate contexts need no lock."""
     return getattr(llvm.ffi.lib, f"LLVMPY_{name}")._cfn
 
 

@@ -30,7 +30,7 @@ _OPS_PER_MODULE = 1000
 
 
 def translate(module: ModuleOp, target: Target, probed: bool = False) -> Iterator[ir.Module]:
-    """Several modules, so that LLVM can work on all cores. How many depends on the program alone."""
+    """Several modules, so that LLVM can work on all cores. Only the program decides how many."""
     functions = {op.sym_name.data: op for op in module.ops if isinstance(op, func.FuncOp)}
     calls = kernel_calls(module)
     probes = {call: n for n, call in enumerate(calls)} if probed else {}

@@ -46,7 +46,7 @@ def export(
     check_one_target(len(program.builds))
     if len({(*x.output_names, *(y.dtype for y in x.outputs)) for x in program.signatures}) > 1:
         raise ArtifactError(
-            "At some sizes the model returns other tensors or dtypes, and C has one struct for all.\n"
+            "At some sizes the model returns other tensors or dtypes, but C has one struct.\n"
             "Compile for a range of sizes in which it returns the same ones."
         )
     stem = _made(folder) / name

@@ -58,8 +58,8 @@ def header_of(
         ]
         or ["char unused;"],
         "output_members": [
-            f"struct {{ {_type_of(x.dtype)} *data; int64_t shape[{x.rank or 1}]; int rank; }} {member};"
-            f" /* {dtype_name(x.dtype)} of rank {x.rank}{or_less} */"
+            f"struct {{ {_type_of(x.dtype)} *data; int64_t shape[{x.rank or 1}]; int rank; }}"
+            f" {member}; /* {dtype_name(x.dtype)} of rank {x.rank}{or_less} */"
             for x, member in outputs
         ]
         or ["char unused;"],
@@ -143,7 +143,8 @@ def _variant(n: int, variant: Program, functions: Sequence[str]) -> str:
     ]
     arrays = (f"{{{', '.join(map(str, [*column, 0]))}}}" for column in columns)
     found_start = FAULT_WORDS + len(variant.build.found_sizes)
-    return f"{{{', '.join([*functions, f'requirements_{n}', f'faults_{n}', str(found_start), *arrays])}}},"
+    members = *functions, f"requirements_{n}", f"faults_{n}", str(found_start), *arrays
+    return f"{{{', '.join(members)}}},"
 
 
 def _most(size: Size) -> int | str:

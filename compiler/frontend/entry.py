@@ -94,10 +94,9 @@ def _import_variants(first: Captured) -> Variants:
         stored = StoredTensors(captured.core, [x.captured.core for x in regions.variants], weights)
         function = import_graph(captured.core, Interface(captured).inputs, served, stored)
         signature = Interface(captured).signature(function, served, interface.axes(sizes))
-        smallest = served.smallest and regions.shapes_at(served.smallest)
-        result = Imported(
-            captured, ModuleOp([function]), signature, weights, served.remarks, smallest or None
-        )
+        smallest = regions.shapes_at(served.smallest) if served.smallest else None
+        module = ModuleOp([function])
+        result = Imported(captured, module, signature, weights, served.remarks, smallest)
         if captured is not first:
             compare_with_the_model(result)
         return result

@@ -215,7 +215,7 @@ MODULE_TABLES = "_parameters", "_buffers", "_modules"
 
 
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its parameters and its buffers. Export swaps the entries, and `register_buffer` runs hooks."""
+    """Its parameters and its buffers. Export swaps their entries, and the setters run hooks."""
     return module._parameters, module._buffers
 
 
@@ -433,7 +433,7 @@ def packed_batches_uncounted() -> Iterator[None]:
 
 @contextmanager
 def seeding_replaced(replacement: Callable[[], None]) -> Iterator[None]:
-    """A trace shows no call of `manual_seed` or `set_rng_state`, which would reach the real generator."""
+    """`manual_seed` and `set_rng_state` leave no node, and would reach the real generator."""
 
     def replace(_: Any, *__: Any) -> torch.Generator:
         replacement()

@@ -1,6 +1,7 @@
 """One direction of one layer of an LSTM, a GRU or a plain RNN, as a loop over time."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from xdsl.dialects import math as ops
 
@@ -69,13 +70,16 @@ def recurrent(
         )
         if len(weights) == 3:
             output = linear(output, 2)
-        if mask is not None:
-            pairs = zip([output, *kept], [hidden, *memory], strict=True)
-            output, *kept = (
-                b.map(new.shape, lambda n, j: mask[time, n].select(new[n, j], old[n, j]), dtype)
-                for new, old in pairs
-            )
+        output, *kept = map(partial(_where, mask, time), [output, *kept], [hidden, *memory])
         outputs = b.scatter("distinct", outputs, output.shape, lambda *i: ([time, *i], output[i]))
         return [outputs, output, *kept]
 
     return b.repeat(steps, [b.fill(b.result.shape, 0, dtype), *state], step)
+
+
+def _where(mask: Tensor | None, time: Expr, new: Tensor, old: Tensor) -> Tensor:
+    if mask is None:
+        return new
+    return new.builder.map(
+        new.shape, lambda n, j: mask[time, n].select(new[n, j], old[n, j]), new.dtype
+    )

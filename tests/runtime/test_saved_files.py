@@ -309,6 +309,28 @@ def test_a_file_of_version_1_still_runs():
         loaded(x, ids * 0 + 9, ours)
 
 
+def version_2_model():
+    """What version-2.stepwell holds: three variants, several object files, and random numbers."""
+
+    def body(m, x):
+        y = (x @ m.weight).tanh() + m.calls.add_(1)
+        return y.squeeze(0), torch.randint(1000, [3])
+
+    return Model(body, weight=torch.arange(24 * 16).cos().view(24, 16), calls=torch.tensor([0.5]))
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="it holds code for Linux")
+def test_a_file_of_version_2_still_runs():
+    file, model = VERSION_1.with_name("version-2.stepwell"), version_2_model()
+    assert file.read_bytes()[:12] == b"STEPWELL\2\0\0\0"
+    loaded = stepwell.load(file, 2)
+    for x in (torch.randn(batch, 24) for batch in (1, 0, 5000)):
+        loaded.seed(7)
+        y, drawn = loaded(x)
+        assert_equal_to_rounding(y, model(x)[0])
+        assert drawn.tolist() == [828, 219, 865]
+
+
 IN_A_CROWDED_PROCESS = """
 import ctypes, mmap, sys, numpy, stepwell
 load, libc, apart = stepwell.load, ctypes.CDLL(None), 3 << 30

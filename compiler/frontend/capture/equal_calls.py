@@ -17,9 +17,8 @@ from torch.fx.experimental.proxy_tensor import (
     get_proxy_slot,
 )
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.fx.node import map_aggregate
 
-from ..fx.calls import SYMBOLIC
+from ..fx.calls import SYMBOLIC, map_values
 from ..fx.layouts import key_of, layout_of, settings
 from ..torch_compat import (
     FakeTensor,
@@ -127,7 +126,7 @@ def _repeat(
             return fetch_sym_proxy(tracer)(x)
         return get_proxy_slot(x, tracer).proxy if isinstance(x, FakeTensor) else x
 
-    args, kwargs = map_aggregate(arguments, proxy_of)
+    args, kwargs = map_values(arguments, proxy_of)
     name = operator.overloadpacket.__name__
     proxy = tracer.create_proxy("call_function", operator, args, kwargs, name)
     with disable_proxy_modes_tracing():

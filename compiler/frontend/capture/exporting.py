@@ -103,7 +103,7 @@ def export(original: Original, examples: Examples, state: State) -> Trace:
 
 
 def _export_a_copy(original: Original, examples: Examples, state: State) -> Trace:
-    decisions, seeded = Decisions(), list[bool]()
+    decisions, seeded, seed = Decisions(), list[bool](), torch.initial_seed()
     with (
         original.copy_to_trace() as copy,
         other_threads_untraced(),
@@ -128,9 +128,9 @@ def _export_a_copy(original: Original, examples: Examples, state: State) -> Trac
                 blame(error, decisions.line_that_fixed_a_size())
             raise
         copy.reached.extend(custom_operators(program).values())
-    if seeded and draws_random_numbers(program):
+    if (seeded or torch.initial_seed() != seed) and draws_random_numbers(program.graph_module):
         raise CompileError(
-            "The model seeds PyTorch's generator, and compiled code draws other numbers from a seed.\n"
+            "The model seeds PyTorch's generator, whose numbers compiled code cannot repeat.\n"
             "Keep such fixed numbers in a buffer, or seed outside the model."
         )
     return Trace(program, examples, carried.state, decisions)

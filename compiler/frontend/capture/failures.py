@@ -26,8 +26,8 @@ _REMEDIES = {
     ),
     r"numpy|data pointer|tolist": "Export cannot follow NumPy or the like. Use torch operators.",
     r"Cache|not a known type|Unsupported input type|register_pytree": (
-        "Pass and return tensors, in tuples, lists, dicts or dataclasses. For a Hugging Face model, set "
-        "use_cache=False."
+        "Pass and return tensors, in tuples, lists, dicts or dataclasses. For a Hugging Face "
+        "model, set use_cache=False."
     ),
     r"": (
         "Check that the model runs on these examples in PyTorch, and that it uses only torch "

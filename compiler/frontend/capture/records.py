@@ -1,7 +1,7 @@
 """Lets arguments and results lie in dataclasses and in mappings such as a `BatchEncoding`.
 
 Export takes only classes that are registered with it, and to register the user's would change how
-the whole process treats them. So it sees a `Record` in their place, and the model sees the original.
+the whole process treats them. So export sees a `Record`, and the model sees its own class.
 """
 
 from collections import UserDict
@@ -28,7 +28,7 @@ class Form:
         return [instance[x] if self.is_mapping else getattr(instance, x) for x in self.names]
 
     def instance(self, values: Sequence[Any]) -> Any:
-        """A dataclass's `__init__` does not run, since the values have been through that already."""
+        """A dataclass's `__init__` does not run, since the values have been through that."""
         named = dict(zip(self.names, values, strict=True))
         if self.is_mapping:
             return self.kind(named)
@@ -44,15 +44,16 @@ class Record:
     values: list[Any]
 
 
+def _with_keys(record: Record) -> tuple[list[Any], Form]:
+    return [(pytree.SequenceKey(n), x) for n, x in enumerate(record.values)], record.form
+
+
 pytree.register_pytree_node(
     Record,
     lambda record: (record.values, record.form),
     lambda values, form: Record(form, list(values)),
     serialized_type_name="stepwell.Record",
-    flatten_with_keys_fn=lambda record: (
-        [(pytree.SequenceKey(n), value) for n, value in enumerate(record.values)],
-        record.form,
-    ),
+    flatten_with_keys_fn=_with_keys,
 )
 
 

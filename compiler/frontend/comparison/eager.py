@@ -21,6 +21,8 @@ def running_eagerly(captured: Captured) -> Iterator[torch.nn.Module]:
     """
     with tracing(), autocast_restored(), dynamo_switched(is_on=False), warnings_ignored():
         original = captured.original or Original(captured.program.module())
-        noise = FixedNoise() if draws_random_numbers(captured.program) else nullcontext()
+        noise = (
+            FixedNoise() if draws_random_numbers(captured.program.graph_module) else nullcontext()
+        )
         with original.copy_to_run() as model, noise, seeding_replaced(lambda: None):
             yield model

@@ -77,12 +77,12 @@ class _Run:
         if list(tensor.stride()) != strides:
             tensor = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
         *others, start = args
-        if node.target is aten.as_strided.default:
+        if name_of(node) == "aten.as_strided":
             return node.target(
                 tensor, *others, start - self._number(offset) + tensor.storage_offset()
             )
         result = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-        result.as_strided(*others[1:], start - self._number(offset)).copy_(others[0])
+        result.as_strided(others[1], others[2], start - self._number(offset)).copy_(others[0])
         return result
 
     def _learn(self, example: Any, value: Any) -> None:

@@ -24,11 +24,8 @@ def erase_dead_nodes(graph: Graph, sizes: ShapeEnv | None) -> None:
         for node in reversed(each.nodes):
             schema = schema_of(node.target)
             is_effect = node.op in ("placeholder", "output") or (schema and not schema.returns)
-            if not (
-                node.users
-                or is_effect
-                or any(map(gives_a_needed_number, node.meta.get("symbols", ())))
-            ):
+            finds = any(map(gives_a_needed_number, node.meta.get("symbols", ())))
+            if not (node.users or is_effect or finds):
                 each.erase_node(node)
             elif node.target is number:
                 needed |= getattr(formula_of(node.meta["val"]), "free_symbols", set())

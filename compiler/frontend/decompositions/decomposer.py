@@ -11,16 +11,14 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import OutputKind
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import rebind_unbacked
-from torch.fx.node import map_aggregate
 
 from ....errors import CompileError
 from ..fx.calls import SYMBOLIC, fake_mode_of, name_of, outputs_of
 from ..fx.core import CoreGraph, Stored, number
 from ..fx.layouts import key_of, layout_of, settings
-from ..fx.storage import SHARES_MEMORY, overlap, place_of
 from ..torch_compat import (
     FakeTensor,
     OpOverload,
@@ -28,13 +26,13 @@ from ..torch_compat import (
     fake_alias,
     is_composite,
     nesting_change,
-    pytree,
     with_symbolic_kernels,
 )
+from .arguments import Arguments
 from .custom import custom_operators
 from .dead_code import erase_dead_nodes
 from .expansion import Recorder, Step
-from .functional import FunctionalGraph, Tensor, Value, resolved
+from .functional import FunctionalGraph, Tensor, resolved
 from .table import WHOLE, decompositions
 from .wrappers import Wrapper
 
@@ -65,92 +63,39 @@ class _Decomposer:
         self._expansions: dict[Hashable, _Expansion] = {}
         self._layouts: dict[int, tuple[int, FakeTensor]] = {}
         self._distinct_layouts: dict[Hashable, int] = {}
-        self._stored: dict[Node, Stored] = {}
-        self._root = self._f = FunctionalGraph(self._call, self._constant)
+        self._f = FunctionalGraph(self._call, self._constant)
+        self._arguments = Arguments(program, self._f)
 
     def run(self) -> CoreGraph:
-        program, f = self._program, self._root
-        specs, given = program.graph_signature, self._arguments()
-        owners = [x.value for x in pytree.tree_leaves(given) if isinstance(x, Tensor)]
-        targets = {value: value.node for value in owners}
+        program, f, arguments = self._program, self._f, self._arguments
         self._mode.epoch += 1  # or `nonzero` would answer with the symbol of the first trace
         with with_symbolic_kernels(), self._mode:
-            results = self._walk(program.graph_module, given)
-            f.origin, returned = None, list[Any]()
-            named = {
-                x.target or x.arg.name: y for x, y in zip(specs.input_specs, given, strict=True)
-            }
-            traced = outputs_of(program.graph)
-            for spec, node, result in zip(
-                specs.output_specs, traced, f.nodes(results), strict=True
-            ):
-                if isinstance(node, Node) and not isinstance(result, Node | None):
-                    result = f.add("call_function", number, (), {}, result)  # it is known by now
-                if spec.kind is OutputKind.USER_OUTPUT:
-                    returned.append(result)
-                elif spec.target is not None:  # the program came functional already
-                    named[spec.target].value.node, named[spec.target].value.version = result, 1
-        if any(isinstance(x, Tensor) and x.value.example is not y for x, y in self._first):
-            raise CompileError(
-                "The model changes the shape or the strides of an input or of its own state.\n"
-                "Use the operator that has no underscore at its end."
-            )
-        writes = {node: value.node for value, node in targets.items() if value.version}
-        f.graph.output((*writes.values(), *returned))
+            outputs = self._walk(program.graph_module, list(arguments.given.values()))
+            f.origin = None
+            results = self._results(f.nodes(outputs))
+        f.graph.output((*(writes := arguments.writes()).values(), *results))
         erase_dead_nodes(f.graph, self._mode.shape_env)
-        self._refuse_shared_memory(writes)
-        return CoreGraph(f.graph, self._inputs, self._stored, returned, writes)
+        arguments.refuse_shared_memory(writes)
+        return CoreGraph(f.graph, arguments.inputs, arguments.stored, results, writes)
 
-    def _arguments(self) -> list[Any]:
-        program, tied = self._program, dict[Hashable, Any]()
-        tensors, self._inputs = {**program.state_dict, **program.constants}, list[Node]()
-        first_names = {
-            place_of(x): name for name, x in reversed(tensors.items()) if torch.is_tensor(x)
-        }
-
-        def stored(name: str, tensor: Any, example: Any) -> Any:
-            if not isinstance(example, FakeTensor) and torch.is_tensor(example):
-                return Wrapper.of(
-                    example,
-                    lambda x: stored(f"{name}.{x}", getattr(tensor, x), getattr(example, x)),
-                )
-            if not torch.is_tensor(tensor):
-                return None  # an object of a custom class, whose operators are unsupported
-            if (place := place_of(tensor)) not in tied:
-                self._stored[node := self._root.add("placeholder", name, (), {}, example)] = Stored(
-                    name, tensor, first_names.get(place, name)
-                )
-                tied[place] = Value(example, node, requires_grad=example.requires_grad)
-            return Tensor(tied[place])
-
-        given: list[Any] = []
-        placeholders = program.graph.find_nodes(op="placeholder")
-        # Of the names for one tensor, the graph reads one. The others must not name its node.
-        pairs = list(zip(program.graph_signature.input_specs, placeholders, strict=True))
-        for spec, node in (x for x in pairs if x[0].target and x[1].users):
-            stored(str(spec.target), tensors.get(spec.target), node.meta["val"])
-        for spec, node in pairs:
-            if spec.kind is InputKind.USER_INPUT:
-                self._inputs.append(
-                    self._root.add("placeholder", node.name, (), {}, node.meta["val"])
-                )
-                given.append(self._root.tensors_of(self._inputs[-1]))
-            else:
-                given.append(
-                    spec.target and stored(spec.target, tensors.get(spec.target), node.meta["val"])
-                )
-        self._first = [(x, x.value.example) for x in given if isinstance(x, Tensor)]
-        return given
-
-    def _refuse_shared_memory(self, writes: Mapping[Node, Node]) -> None:
-        used = [x for node, x in self._stored.items() if node.users or node in writes]
-        for written in (self._stored[node] for node in writes if node in self._stored):
-            if any(x is not written and overlap(written.tensor, x.tensor) for x in used):
-                raise CompileError(SHARES_MEMORY)
+    def _results(self, outputs: Sequence[Any]) -> list[Any]:
+        """A program that came without writes lists their last values among its outputs."""
+        specs, results = self._program.graph_signature.output_specs, list[Any]()
+        for spec, traced, output in zip(
+            specs, outputs_of(self._program.graph), outputs, strict=True
+        ):
+            if isinstance(traced, Node) and not isinstance(output, Node | None):
+                output = self._f.add("call_function", number, (), {}, output)  # it is known by now
+            if spec.kind is OutputKind.USER_OUTPUT:
+                results.append(output)
+            elif spec.target is not None:
+                written = self._arguments.given[spec.target].value
+                written.node, written.version = output, 1
+        return results
 
     def _constant(self, step: Step) -> Node:
         node = self._f.add("get_attr", "constant", (), {}, step.example)
-        self._stored[node] = Stored("constant", step.args[0], "constant")
+        self._arguments.stored[node] = Stored("constant", step.args[0], "constant")
         return node
 
     def _walk(self, module: GraphModule, arguments: Sequence[Any]) -> Any:
@@ -182,12 +127,9 @@ class _Decomposer:
             return [None, *(results if isinstance(results, list | tuple) else [results])]
         if isinstance(target, OpOverload):
             return self._call(target, args, kwargs, node)
-        inner = map_aggregate(
-            (args, kwargs), lambda x: self._region(x) if isinstance(x, GraphModule) else x
-        )
-        return self._f.tensors_of(
-            self._f.add("call_function", target, *self._f.nodes(inner), example)
-        )
+        regions = [self._region(x) if isinstance(x, GraphModule) else x for x in args]
+        args, kwargs = self._f.nodes((regions, kwargs))
+        return self._f.tensors_of(self._f.add("call_function", target, args, kwargs, example))
 
     def _region(self, module: GraphModule) -> Node:
         """The body of a branch or a loop."""
@@ -242,11 +184,8 @@ class _Decomposer:
     def _layout(self, example: FakeTensor) -> int:
         """A small number for each distinct one. Formulas are slow to read and to hash."""
         if id(example) not in self._layouts:
-            distinct = self._distinct_layouts
-            self._layouts[id(example)] = (
-                distinct.setdefault(layout_of(example), len(distinct)),
-                example,
-            )
+            n = self._distinct_layouts.setdefault(layout_of(example), len(self._distinct_layouts))
+            self._layouts[id(example)] = n, example  # which keeps its id in use
         return self._layouts[id(example)][0]
 
     def _expand(

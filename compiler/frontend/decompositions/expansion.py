@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.fx.node import map_aggregate
 
-from ..fx.calls import SYMBOLIC, written_arguments
+from ..fx.calls import SYMBOLIC, map_values, written_arguments
 from ..fx.layouts import hints_of
 from ..torch_compat import (
     FakeTensor,
@@ -106,15 +105,15 @@ class Recorder(TorchDispatchMode):
         return self._call(operator, args, kwargs)
 
     def refs(self, value: Any) -> Any:
-        return map_aggregate(value, lambda x: self._ref(x) if torch.is_tensor(x) else x)
+        return map_values(value, lambda x: self._ref(x) if torch.is_tensor(x) else x)
 
-    def fresh(self, tensor: FakeTensor, layout: FakeTensor | None = None) -> FakeTensor:
+    def fresh(self, tensor: Any, layout: Any = None) -> FakeTensor:
         result = fake_alias(tensor if layout is None else layout)
         self._add(Step(Kind.FRESH, None, (self._ref(tensor),)), result)
         return result
 
     def with_strides_of(self, result: Any, traced: Any) -> Any:
-        """A decomposition may choose other strides than the operator, and later views rely on them."""
+        """A decomposition may choose other strides than its operator, which later views need."""
         if isinstance(result, list | tuple) and isinstance(traced, list | tuple):
             pairs = zip(result, traced, strict=True)
             return [x if self._is_view(x) else self.with_strides_of(x, y) for x, y in pairs]

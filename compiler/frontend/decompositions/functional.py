@@ -15,12 +15,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate
 
 from ....errors import CompileError
-from ..fx.calls import SYMBOLIC
+from ..fx.calls import SYMBOLIC, map_values
 from ..fx.core import number
 from ..fx.locations import source_of
 from ..torch_compat import FakeTensor
@@ -78,7 +76,7 @@ class FunctionalGraph:
         """The node's result: a tensor, a number, or a list of those."""
 
         def result(node: Node, part: int | None) -> Any:
-            if not torch.is_tensor(example := node.meta["val"]):
+            if not isinstance(example := node.meta["val"], FakeTensor):
                 return example
             version, requires_grad = (
                 (base.owner.version, base.requires_grad) if base else (0, False)
@@ -90,7 +88,7 @@ class FunctionalGraph:
         return [result(self._item(node, n), n) for n in range(len(node.meta["val"]))]
 
     def nodes(self, arguments: Any) -> Any:
-        return map_aggregate(arguments, self._node)
+        return map_values(arguments, self._node)
 
     def replay(self, steps: Sequence[Step], tensors: list[Tensor]) -> None:
         """`tensors` holds the operands, and gets the results of the steps."""
@@ -111,9 +109,8 @@ class FunctionalGraph:
 
     def _operator(self, step: Step, args: Any, kwargs: Any) -> Any:
         if step.kind is Kind.CALL:
-            node = self.add(
-                "call_function", step.operator, *self.nodes((args, kwargs)), step.example
-            )
+            args, kwargs = self.nodes((args, kwargs))
+            node = self.add("call_function", step.operator, args, kwargs, step.example)
             node.meta["symbols"] = step.symbols
             return self.tensors_of(node)
         base = args[0].value
@@ -163,7 +160,7 @@ class FunctionalGraph:
         return value.node
 
     def _write(self, target: Value, source: Value) -> None:
-        views: list[Value] = []  # from the owner to the target
+        views: list[Any] = []  # from the owner to the target
         while (view := views[0].base if views else target) and view.base is not None:
             views.insert(0, view)
         try:
@@ -177,32 +174,29 @@ class FunctionalGraph:
         target.owner.node = node
         target.owner.version += 1
 
-    def _written_back(self, views: list[Value], node: Node) -> Node:
+    def _written_back(self, views: list[Any], node: Node) -> Node:
         """The owner's value after the last of `views` has been given that of `node`."""
-        steps: list[Any] = [(x.view, x.part) for x in views]
-        inverses = [
-            inverse_of(step, x.base.example) for x, (step, _) in zip(views, steps, strict=True)
-        ]  # pyright: ignore
+        inverses: list[Any] = [inverse_of(x.view, x.base.example) for x in views]
         count = inverses.index(None) if None in inverses else len(views)
         if count < len(views):
-            require_distinct(views[-1].example, [step for step, _ in steps])
-            node = self._update(through_positions(steps[count:]), views[count], views[-1], node)
-        for view, inverse in reversed([*zip(views[:count], inverses, strict=False)]):
-            assert view.view is not None and inverse is not None
-            more = view.view.args[1:] if view.part is None else (view.part, *view.view.args[1:])
-            node = self._update(inverse, view, view, node, *more)
+            require_distinct(views[-1].example, [x.view for x in views])
+            inverse = through_positions([(x.view, x.part) for x in views[count:]])
+            node = self._update(inverse, views[count], Value(views[-1].example, node))
+        for value, inverse in reversed([*zip(views[:count], inverses, strict=False)]):
+            more = *([] if value.part is None else [value.part]), *value.view.args[1:]
+            node = self._update(inverse, value, Value(value.example, node), *more)
         return node
 
-    def _update(self, inverse: Any, view: Value, written: Value, node: Node, *more: Any) -> Node:
-        assert view.base is not None and view.view is not None
+    def _update(self, inverse: Any, view: Any, new: Value, *more: Any) -> Node:
+        """The new value of what `view` is a view of."""
         is_strided = view.view.operator is aten.as_strided.default
         old = self._laid_out(view.base) if is_strided else self._current(view.base)
-        operands = Tensor(Value(view.base.example, old)), Tensor(Value(written.example, node))
+        operands = Tensor(Value(view.base.example, old)), Tensor(new)
         return self._node(self._call(inverse, (*operands, *more), {}))
 
 
 def resolved(arguments: Any, tensors: Sequence[Tensor]) -> Any:
-    return map_aggregate(arguments, lambda x: tensors[x.n] if type(x) is Ref else x)
+    return map_values(arguments, lambda x: tensors[x.n] if type(x) is Ref else x)
 
 
 def _listed(result: Any) -> Sequence[Any]:

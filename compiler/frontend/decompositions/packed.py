@@ -23,12 +23,12 @@ def pack(input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Ten
     aten._assert_async.msg(
         are_valid, "the lengths must be sorted, and lie from 1 to the padded one"
     )
-    longest = lengths[0].item()
+    longest: Any = lengths[0].item()
     assume(longest >= 1)
     assume(longest <= steps)
     is_there = torch.arange(longest)[:, None] < lengths
     vars(batch_sizes := is_there.sum(1))[_BATCH] = batch
-    return padded.narrow(0, 0, longest)[is_there], batch_sizes  # pyright: ignore[reportArgumentType]
+    return padded.narrow(0, 0, longest)[is_there], batch_sizes
 
 
 def batch_of(batch_sizes: Tensor) -> Any:

@@ -1,12 +1,12 @@
-"""Tensors whose class wraps other tensors and runs each operator on those, as a quantised one does."""
+"""Tensors whose class runs each operator on other tensors inside it, as a quantised one does."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.fx.node import map_aggregate
 
+from ..fx.calls import map_values
 from ..torch_compat import FakeTensor
 
 
@@ -32,15 +32,15 @@ class Wrapper:
                 return Wrapper.of(x, lambda name: leaf(getattr(x, name)))
             return function(x)
 
-        return map_aggregate(tree, leaf)
+        return map_values(tree, leaf)
 
     @staticmethod
     def mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
         def leaf(x: Any) -> Any:
             is_wrapper = isinstance(x, Wrapper)
-            return replace(x, inner=map_aggregate(x.inner, leaf)) if is_wrapper else function(x)
+            return replace(x, inner=map_values(x.inner, leaf)) if is_wrapper else function(x)
 
-        return map_aggregate(tree, leaf)
+        return map_values(tree, leaf)
 
     @staticmethod
     def rebuilt(tree: Any, function: Callable[[Any], Any]) -> Any:
@@ -51,4 +51,4 @@ class Wrapper:
             context = like.__tensor_flatten__()[1]
             return type(like).__tensor_unflatten__(inner, context, like.shape, like.stride())
 
-        return map_aggregate(tree, leaf)
+        return map_values(tree, leaf)

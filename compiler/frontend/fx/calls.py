@@ -1,7 +1,7 @@
 """Reads what an fx node calls, and the dtypes that it works in."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.node import map_aggregate
 
 from ....dialects.tensor import DType
 from ..torch_compat import FakeTensor, FakeTensorMode, pytree, schema_of
@@ -32,15 +33,24 @@ def name_of(node: Node) -> str:
     return "aten" + name.removeprefix("stepwell") if name.startswith("stepwell.") else name
 
 
+def map_values(arguments: Any, function: Callable[[Any], Any]) -> Any:
+    """Applies `function` to the leaves of nested arguments, whatever they are."""
+    return map_aggregate(arguments, function)
+
+
 def graph_modules(program: ExportedProgram) -> list[GraphModule]:
     return [module for module in program.graph_module.modules() if isinstance(module, GraphModule)]
 
 
-def draws_random_numbers(program: ExportedProgram) -> bool:
+def is_random(target: Any) -> bool:
     """Attention and dropout are tagged as random, too, but are so only in training."""
-    targets = {node.target for module in graph_modules(program) for node in module.graph.nodes}
-    tagged = (x for x in targets if torch.Tag.nondeterministic_seeded in getattr(x, "tags", ()))
-    return any(not re.search("dropout|attention|rrelu", str(x)) for x in tagged)
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+    return is_tagged and not re.search("dropout|attention|rrelu|lstm|gru|rnn", str(target))
+
+
+def draws_random_numbers(module: torch.nn.Module) -> bool:
+    graphs = (x.graph for x in module.modules() if isinstance(x, GraphModule))
+    return any(is_random(node.target) for graph in graphs for node in graph.nodes)
 
 
 def user_inputs(program: ExportedProgram) -> list[Node]:

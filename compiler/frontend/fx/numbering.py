@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ....runtime.arrays import from_torch
 from ..torch_compat import is_fake, without_modes
-from .calls import SYMBOLIC, name_of
+from .calls import SYMBOLIC, draws_random_numbers, is_random, name_of
 from .storage import memory_of, written_by
 
 # Each of these gives its operand's values if it gives its operand's shape and dtype.
@@ -41,12 +41,14 @@ class Numbering:
         self._last_writes: dict[int | None, Hashable] = {}
         self._varying: set[Hashable] = set()
         """The numbers that depend on the inputs or on the state."""
+        self._draws = 0
+        """How many random operators the call has had. Each gives other numbers."""
         self._lasting: dict[int | None, Hashable] = {}
         """The memory of the inputs and of the model's own tensors."""
 
     def add_call(self, nodes: Iterable[Node], inputs: Mapping[Node, Hashable]) -> Hashable:
         """Numbers the nodes of one call. Returns what they write to inputs and to state."""
-        nodes = [node for node in nodes if node.op != "output"]
+        nodes, self._draws = [node for node in nodes if node.op != "output"], 0
         written = {memory_of(target) for node in nodes for target in written_by(node)}
         for node in nodes:
             if node in inputs or node.op == "placeholder":
@@ -109,7 +111,10 @@ class Numbering:
         key = node.target, self.value(node.args), self.value(sorted(node.kwargs.items()))
         operands = node.all_input_nodes
         read = (x for n in operands if not _is_size(n) for x in self.value(n))  # pyright: ignore
-        self._numbers[node] = number = self._number(key, not self._varying.isdisjoint(read))
+        if draws := is_random(node.target) or any(map(self._has_random_operators, operands)):
+            self._draws += 1
+        is_varying = draws or not self._varying.isdisjoint(read)
+        self._numbers[node] = number = self._number((key, draws and self._draws), is_varying)
         for target in (written := written_by(node)):
             self._last_writes[memory_of(target)] = number
         is_in_place = len(written) == 1 and memory_of(node) == memory_of(written[0])
@@ -127,6 +132,10 @@ class Numbering:
             if torch.is_tensor(tensor)
             else self.value(node)
         )
+
+    def _has_random_operators(self, node: Node) -> bool:
+        inner = self._constant_of(node) if node.op == "get_attr" else None
+        return isinstance(inner, GraphModule) and draws_random_numbers(inner)
 
     def _is_typed_as(self, node: Node, other: Node) -> bool:
         return torch.is_tensor(node.meta.get("val")) and self.type(node) == self.type(other)

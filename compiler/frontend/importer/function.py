@@ -89,7 +89,7 @@ class _Importer:
                 slack = numbers.slack(code)
             except Unsupported:
                 raise CompileError(
-                    f"{message}, which Stepwell cannot check.\nCompile those axes with static sizes."
+                    f"{message}, which Stepwell cannot check.\nGive those axes static sizes."
                 ) from None
             if slack not in seen and not self.sizes.holds_in_range(slack):
                 seen.add(slack)

@@ -26,7 +26,7 @@ from .space import Condition, Point, Space
 MOST_VARIANTS, MOST_TRACES = 8, 32
 # Each set of sizes that are 0 takes a variant of its own. These are small, and counted apart.
 MOST_EMPTY_SIZES = 4
-_MOST_EXAMPLE_ELEMENTS = 1 << 26
+_MOST_NEW_ELEMENTS = 1 << 26
 
 
 @dataclass(eq=False)
@@ -97,7 +97,11 @@ class Regions:
             while points := self._uncovered(region, assumption):
                 self._require_a_chance(region, assumption, points[0])
                 new = self._region_at(points[0], region.host or region)
-                if new.host is None and len(points) > MOST_VARIANTS and _fixes_more(new, region):
+                if (
+                    new.host is None
+                    and len(points) > MOST_VARIANTS
+                    and len(new.pins) > len(region.pins)
+                ):
                     if not any(map(new.holds, points[1:])):
                         raise _Refused("the model then needs a graph for each size")
                 new.cause = region, assumption
@@ -147,9 +151,9 @@ class Regions:
                 raise _Refused(objection.why)
 
     def _cover_empty_sizes(self, region: Region) -> None:
-        may_be_empty, example = self._space.may_be_empty, region.space.example
+        may_be_empty = self._space.may_be_empty
         for n in sorted(may_be_empty - region.space.empty - self.never_empty.keys()):
-            point = (*example[:n], 0, *example[n + 1 :])
+            point = region.space.example_with(n, 0)
             try:
                 if len(may_be_empty) > MOST_EMPTY_SIZES:
                     raise _Refused(f"more than {MOST_EMPTY_SIZES} sizes admit 0")
@@ -194,9 +198,7 @@ class Regions:
         if len(self.traces) == MOST_TRACES:
             raise _Refused(f"the model then needs more than {MOST_TRACES} traces")
         shapes, first = self.shapes_at(point), self.found[0].captured
-        if sum(map(math.prod, shapes.values())) > _MOST_EXAMPLE_ELEMENTS + sum(
-            map(math.prod, self.shapes_at(self._space.example).values())
-        ):
+        if self._elements_at(point) > self._elements_at(self._space.example) + _MOST_NEW_ELEMENTS:
             raise _Refused("the inputs are then too large to trace")
         try:
             other = first.traced_at(shapes)
@@ -205,6 +207,9 @@ class Regions:
             raise _Refused(_first_line(error.__cause__ or error)) from None
         self.traces.append((shapes, other))
         return other
+
+    def _elements_at(self, point: Point) -> int:
+        return sum(map(math.prod, self.shapes_at(point).values()))
 
     def _relate(self, other: Captured, point: Point) -> tuple[dict[Any, Any], list[Condition]]:
         """The formula for each symbol of the other trace, and the sizes that it has fixed."""
@@ -225,10 +230,6 @@ class Regions:
 def _takes_its_branches(region: Region, point: Point, but: Assumption) -> bool:
     branches = (x.condition for x in region.assumed.all if x.is_branch and x is not but)
     return region.space.admits(point) and region.space.all_hold([*region.pins, *branches], point)
-
-
-def _fixes_more(new: Region, old: Region) -> bool:
-    return len(new.pins) > len(old.pins)
 
 
 def _first_line(error: BaseException) -> str:

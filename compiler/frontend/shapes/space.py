@@ -101,7 +101,9 @@ class Space:
                 own.setdefault(sizes[0], []).append(condition)
         for n, listed in own.items():
             least = part.least[n]
-            while least < self.example[n] and not self.all_hold(listed, self._with(n, least)):
+            while least < self.example[n] and not self.all_hold(
+                listed, self.example_with(n, least)
+            ):
                 least += 1
             most = min(self._most[n], *(self._last_that_holds(x, n) for x in listed))
             part.least = (*part.least[:n], least, *part.least[n + 1 :])
@@ -112,7 +114,7 @@ class Space:
         """Infinite unless it is proved to fail from there on."""
         values = range(self.example[n], 1 << 40)
         end = values[0] + bisect(
-            values, False, key=lambda x: not self.holds(condition, self._with(n, x))
+            values, False, key=lambda x: not self.holds(condition, self.example_with(n, x))
         )
         beyond = copy.copy(self)
         beyond.least = (*self.least[:n], end, *self.least[n + 1 :])
@@ -121,7 +123,7 @@ class Space:
             end - 1 if is_bound and beyond.proves(sympy.Not(condition), by_cases=True) else math.inf
         )
 
-    def _with(self, n: int, value: int) -> Point:
+    def example_with(self, n: int, value: int) -> Point:
         return (*self.example[:n], value, *self.example[n + 1 :])
 
     def mixed_corners(self) -> Iterator[Point]:

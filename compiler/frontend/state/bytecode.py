@@ -44,7 +44,7 @@ def names_in(code: CodeType) -> Names:
             continue
         if place == "GLOBAL" or (place == "ATTR" and _may_be_a_namespace(last)):
             rebound.add(this.argval)
-        if place == "ATTR" and (last.opname, last.argval) != ("LOAD_FAST", "self"):
+        if place == "ATTR" and not ("LOAD_FAST" in last.opname and _loaded(last) == "self"):
             assigned.add(this.argval)
         if place == "DEREF" and this.argval in code.co_freevars:
             assigned.add(this.argval)
@@ -62,6 +62,11 @@ def with_inner(code: CodeType) -> Iterator[CodeType]:
         yield from with_inner(inner)
 
 
+def _loaded(load: dis.Instruction) -> object:
+    """From Python 3.13 on, one instruction may load two variables. This is the last."""
+    return load.argval[-1] if isinstance(load.argval, tuple) and load.argval else load.argval
+
+
 def _may_be_a_namespace(load: dis.Instruction) -> bool:
     """As in `Layer.table`, `type(self).table`, `cls.table` and `self.__class__.table`."""
-    return load.opname in ("LOAD_GLOBAL", "CALL") or load.argval in ("cls", "__class__")
+    return load.opname in ("LOAD_GLOBAL", "CALL") or _loaded(load) in ("cls", "__class__")

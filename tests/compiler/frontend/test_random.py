@@ -199,6 +199,25 @@ def test_fixed_noise_from_a_seed_in_the_model_is_refused():
         stepwell.compile(lambda x: torch.rand(4, generator=torch.Generator().manual_seed(3)), X[:4])
 
 
+def test_noise_that_the_first_call_keeps_is_refused():
+    def body(m, x):
+        if not hasattr(m, "noise"):
+            m.noise = torch.randn(4)
+        return x + m.noise
+
+    with pytest.raises(CompileError, match="changes noise"):
+        stepwell.compile(Model(body), X[:4])
+
+
+def test_paths_that_differ_only_in_what_they_draw_again():
+    def function(x):
+        first = torch.rand(3)
+        return first - (torch.rand(3) if x.shape[0] > 1 else first)
+
+    compiled = stepwell.compile(function, X[:4], None, [{0: "n"}])
+    assert compiled(X[:2]).all() and not compiled(X[:1]).any()
+
+
 def test_weights_that_are_no_distribution_are_refused():
     compiled = stepwell.compile(lambda p: p.multinomial(1), WEIGHTS)
     for weights in (WEIGHTS * 0, WEIGHTS - 1, WEIGHTS / 0):
