@@ -7,6 +7,7 @@ thread that entered the block sees it. Callers hold `COMPILING`, so blocks end i
 import linecache
 import logging
 import re
+import sys
 import threading
 import warnings
 import weakref
@@ -93,6 +94,8 @@ ENTER_AUTOCAST, EXIT_AUTOCAST = autocast_mode._enter_autocast, autocast_mode._ex
 # What `torch.istft` and the functions of `torch.nn.utils.rnn` come down to.
 ISTFT = torch.istft, _TORCH._VF.istft
 PACK_SEQUENCES, PAD_SEQUENCES = _TORCH._pack_padded_sequence, _TORCH._pad_packed_sequence
+# With this, `torch.distributions` checks its arguments in a Python `if`.
+IS_ALL_TRUE = _TORCH._is_all_true
 
 
 def assume(condition: Any) -> None:
@@ -406,6 +409,22 @@ def fake_kernel_replaced(operator: OpOverload, kernel: Callable[..., Any]) -> It
 def sizes_rounded_by(round_size: Callable[..., Any]) -> AbstractContextManager[None]:
     """`round(size, -1)` ignores its digits if the size is dynamic."""
     return _patched(torch.SymInt, "__round__", lambda _, *args: round_size(*args))
+
+
+@contextmanager
+def comparisons_answered_by(answer: Callable[[Any, str], Any]) -> Iterator[None]:
+    """A `bool` parameter, such as `is_causal`, refuses what a comparison of dynamic sizes gives.
+
+    `answer` gets that, and the file that has compared.
+    """
+
+    def compare(original: Any, *operands: Any) -> Any:
+        return answer(original(*operands), sys._getframe(2).f_code.co_filename)
+
+    with ExitStack() as patches:
+        for name in ("eq", "ne", "lt", "le", "gt", "ge"):
+            patches.enter_context(_patched(torch.SymInt, f"__{name}__", compare))
+        yield
 
 
 def fake_subclasses_made_by(make: Callable[..., Any]) -> AbstractContextManager[None]:

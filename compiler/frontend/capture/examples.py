@@ -50,6 +50,10 @@ class Examples:
         roots = {_root(leaf, axis, dim) for leaf, axis, dim in axes}
         return self._grown(roots, steps)
 
+    def with_distinct(self, names: Sequence[object]) -> "Examples":
+        """With each of these sizes lengthened by another amount."""
+        return self._grown(set(names), 1).with_distinct(names[1:]) if names else self
+
     def resized_to(self, shapes: Mapping[int, Sequence[int]]) -> "Examples":
         """With these shapes for some leaves. Export may fix a dynamic size, and does fix a 1."""
         leaves = [resized(x, shapes[n]) if n in shapes else x for n, x in enumerate(self.leaves)]
@@ -107,9 +111,13 @@ def _is_dynamic(request: Any) -> bool:
 
 def _root(leaf: torch.Tensor, axis: int, request: Any) -> object:
     """Equal for axes whose sizes are tied by `dynamic_shapes`."""
+    return name_of_size(request) or (id(leaf), axis)
+
+
+def name_of_size(request: Any) -> str | None:
     if isinstance(request, Dim):
         return getattr(request, "root", request).__name__
-    return request if isinstance(request, str) else (id(leaf), axis)
+    return request if isinstance(request, str) else None
 
 
 def positional(args: Any) -> tuple[Any, ...]:

@@ -6,6 +6,7 @@ Export fixes each size that is 1 in the example, those that it derives included.
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import sympy
 import torch
@@ -14,16 +15,16 @@ from torch.export import ExportedProgram
 from ....errors import CompileError
 from ..decompositions import custom_operators
 from ..decompositions.counting import masks_broadcast
-from ..fx.calls import draws_random_numbers
+from ..fx.calls import draws_random_numbers, user_inputs
 from ..fx.layouts import formula_of
 from ..fx.locations import blame, full_stack_traces
-from ..shapes.decisions import Decisions
+from ..shapes.decisions import Decisions, comparisons_decided
 from ..shapes.expressions import as_python
 from ..state.carrying import CarriedState, State, TraceAgain
 from ..state.isolation import Original
 from ..torch_compat import is_constraint_violation, other_threads_untraced, seeding_replaced
 from .equal_calls import equal_calls_traced_once
-from .examples import Examples
+from .examples import Examples, name_of_size
 from .functions import spell_out_keywords
 from .limits import TooLarge
 
@@ -53,6 +54,9 @@ def exports(original: Original, given: Examples) -> Iterator[Trace]:
         except Exception as error:
             errors.append(error)
             continue
+        if names := _names_found_equal(trace):
+            with suppress(Exception):  # the model may need them equal
+                yield export(original, examples.with_distinct(names), trace.state)
         larger = None
         if shrunk := _axes_that_shrink_to_one(trace):
             with suppress(Exception):
@@ -84,7 +88,28 @@ def _axes_that_shrink_to_one(trace: Trace) -> set[int]:
     return {position for position, extent in axes if extent in symbols}
 
 
+def _names_found_equal(trace: Trace) -> list[object]:
+    """The named sizes that the model has compared with another, and that the example made equal."""
+    equal, names = trace.decisions.sizes_found_equal(), dict[Any, dict[object, None]]()
+    for input, requests in zip(user_inputs(trace.program), trace.examples.requests, strict=True):
+        for axis, request in requests.items():
+            extent = formula_of(input.meta["val"].shape[axis])
+            if extent in equal and (name := name_of_size(request)):
+                names.setdefault(extent, {})[name] = None
+    return [name for same in names.values() for name in list(same)[1:]]
+
+
 def export(original: Original, examples: Examples, state: State) -> Trace:
+    try:
+        return _export_until_settled(original, examples, state)
+    except TypeError as error:
+        if "SymBool" not in str(error):
+            raise
+    with comparisons_decided():
+        return _export_until_settled(original, examples, state)
+
+
+def _export_until_settled(original: Original, examples: Examples, state: State) -> Trace:
     """Traces copies of the model, until one has shown nothing new about its state."""
     while True:
         try:

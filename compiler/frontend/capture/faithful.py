@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ..decompositions import fourier, packed, recurrent
 from ..decompositions.table import aten
 from ..torch_compat import (
+    IS_ALL_TRUE,
     ISTFT,
     PACK_SEQUENCES,
     PAD_SEQUENCES,
@@ -19,12 +20,19 @@ from ..torch_compat import (
     sizes_rounded_by,
 )
 
+
+def _asserted(are_valid: torch.Tensor) -> bool:
+    aten._assert_async.msg(are_valid.all(), "a distribution's parameters and values must be valid")
+    return True
+
+
 # Export cannot trace these, or would unroll them.
 _TRACEABLE: dict[Any, Any] = {
     **recurrent.LAYERS,
     **dict.fromkeys(ISTFT, fourier.istft),
     PACK_SEQUENCES: packed.pack,
     PAD_SEQUENCES: packed.pad,
+    IS_ALL_TRUE: _asserted,
 }
 
 

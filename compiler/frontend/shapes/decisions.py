@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 import sympy
+import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -18,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from ....dialects.source import Source
 from ..fx.calls import fake_mode_of
 from ..fx.locations import is_users, source_of
-from ..torch_compat import is_size_of_an_input, questions_observed
+from ..torch_compat import comparisons_answered_by, is_size_of_an_input, questions_observed
 
 # PyTorch asks through these where both answers lead to the same values.
 _EITHER_WAY = "guard_or_", "statically_known_"
@@ -59,6 +60,16 @@ class Decisions:
                 return source
         return None
 
+    def sizes_found_equal(self) -> set[sympy.Basic]:
+        """Those that a line of the model has compared, and that export has since taken for one."""
+        return {
+            sizes.replace(symbol)
+            for (sizes, condition, is_branch), source in self._found.items()
+            if is_branch and source.line and isinstance(condition, sympy.Eq)
+            for symbol in condition.free_symbols
+            if len(condition.free_symbols) > 1
+        }
+
     def listed(self, program: ExportedProgram) -> list[Decision]:
         """Those about the inputs' sizes. What depends on data is asserted in the graph."""
         if (sizes := fake_mode_of(program).shape_env) is None:
@@ -76,6 +87,16 @@ class Decisions:
             and all(map(is_size_of_an_input, condition.free_symbols))
             and (is_branch or (condition, True) not in found)
         ]
+
+
+def comparisons_decided() -> AbstractContextManager[None]:
+    """Each comparison of sizes in the model's own code becomes a branch, and gives a `bool`."""
+
+    def answer(result: Any, file: str) -> Any:
+        is_known = isinstance(result, torch.SymBool) and result.node.has_hint()
+        return bool(result) if is_known and is_users(file) else result
+
+    return comparisons_answered_by(answer)
 
 
 def _condition(question: sympy.Basic, answer: sympy.Basic) -> Any:

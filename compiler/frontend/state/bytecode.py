@@ -36,7 +36,8 @@ def names_in(code: CodeType) -> Names:
     for last, this in (x for inner in codes for x in pairwise(dis.get_instructions(inner))):
         action, _, place = this.opname.partition("_")
         fills |= this.opname == "STORE_SUBSCR"
-        if place == "GLOBAL":
+        # pytest rewrites an `assert` with names that no source can spell. They lead to all tests.
+        if place == "GLOBAL" and this.argval.isidentifier():
             used.append(this.argval)
         if action == "IMPORT" and place in ("NAME", "FROM"):
             imported.update(this.argval.split("."))

@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 
 import stepwell
 from stepwell import CompileError
+from stepwell.compiler.frontend.state.bytecode import names_in
 
 r = torch.randn
 MASKS, TABLE, CALLS, GAIN = {}, None, 0, 1
@@ -458,3 +459,11 @@ def test_a_long_chain_of_functions_is_copied():
     for n in range(600):
         exec(f"def f{n}(x, on=False): return f{n + 1}(x) if on else x + len(MASKS)", scope)
     check(Model(lambda m, x: scope["f0"](x)), r(3))
+
+
+def test_a_rewritten_assert_does_not_lead_into_pytest():
+    def body(x):
+        assert x.shape == torch.Size([3])
+
+    assert "torch" in (names := names_in(body.__code__).globals)
+    assert not any("pytest" in name for name in names)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Model, assert_stages_parse_back
+from support import Model, assert_matches, assert_stages_parse_back
 from torch import distributions
 from torch._higher_order_ops import scan
 
@@ -59,7 +59,7 @@ CONTINUOUS = {
     "normal_": (lambda x: x.clone().normal_(1, 3), lambda y: NORMAL((y - 1) / 3)),
     "normal": (lambda x: torch.normal(x + 1, x + 3), lambda y: NORMAL((y - 1) / 3)),
     "exponential_": (lambda x: x.clone().exponential_(2), lambda y: 1 - (-2 * y).exp()),
-    "rsample": (lambda x: distributions.Normal(x, 1, validate_args=False).rsample(), NORMAL),
+    "rsample": (lambda x: distributions.Normal(x, 1).rsample(), NORMAL),
 }
 
 
@@ -102,6 +102,10 @@ DISCRETE = {
         lambda x: (WEIGHTS + x[:, None]).multinomial(2)[:, 1],
         [0, 3 / 40 + 1 / 8, 0, 3 / 56 + 3 / 8, 1 / 14 + 3 / 10, 0],
     ),
+    "Categorical": (
+        lambda x: distributions.Categorical(WEIGHTS + x[:, None]).sample(),
+        WEIGHTS / 8,
+    ),
     "gumbel_softmax": (
         lambda x: F.gumbel_softmax(WEIGHTS.log() + x[:, None]).argmax(1),
         WEIGHTS / 8,
@@ -115,6 +119,16 @@ def test_a_discrete_distribution(name):
     drawn, theirs = seeded(draw, X)(X), draw(X)
     assert (drawn.dtype, drawn.shape) == (theirs.dtype, theirs.shape)
     assert_counts_fit(drawn.long().flatten().bincount(minlength=len(probabilities)), probabilities)
+
+
+def test_a_distribution_checks_its_parameters_in_each_call():
+    def density(x, scale):
+        return distributions.Normal(0, scale).log_prob(x)
+
+    compiled = stepwell.compile(density, given := (torch.randn(9), torch.rand(9) + 1))
+    assert_matches(compiled, density, *given)
+    with pytest.raises(InputError, match="parameters and values must be valid"):
+        compiled(given[0], -given[1])
 
 
 def test_randperm_gives_each_order_equally_often():

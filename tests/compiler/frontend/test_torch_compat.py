@@ -187,6 +187,7 @@ HOOKS = {
     "questions_observed": (lambda *_: None, lambda: statically_known_true(size() > 1)),
     "layout_tests_replaced": (lambda *_: True, lambda: torch._prims_common.is_contiguous(fake())),
     "sizes_rounded_by": (lambda *_: 0, lambda: round(size())),
+    "comparisons_answered_by": (lambda result, _: result, lambda: size() > 1),
     "fake_subclasses_made_by": (lambda *_: None, lambda: fake().as_subclass(torch.Tensor)),
     "seeding_replaced": (lambda: None, lambda: torch.manual_seed(0)),
 }

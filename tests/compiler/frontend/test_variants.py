@@ -50,6 +50,37 @@ def test_every_size_is_served(function, example):
         assert_matches(compiled, function, r(batch, 3))
 
 
+def attended(query, key):
+    is_prompt = query.shape[0] > 1
+    return F.scaled_dot_product_attention(query, key, key, is_causal=is_prompt)
+
+
+@pytest.mark.parametrize("example", [(5, 5), (5, 7), (1, 1)])
+@pytest.mark.parametrize(
+    "function",
+    [
+        attended,
+        lambda a, b: a.sum(0, keepdim=b.shape[0] >= 5),
+        lambda a, b: a + b if a.shape == b.shape else a + b.mean(0),
+    ],
+)
+def test_a_comparison_of_sizes_goes_both_ways(function, example):
+    compiled = stepwell.compile(function, [r(n, 4) for n in example], None, [{0: "a"}, {0: "b"}])
+    for a, b in ((1, 1), (1, 5), (4, 1), (3, 3), (3, 9), (9, 6)):
+        assert_matches(compiled, function, r(a, 4), r(b, 4))
+
+
+def test_sizes_that_the_model_needs_equal_stay_one():
+    def function(a, b):
+        assert a.shape == b.shape
+        return a + b
+
+    compiled = stepwell.compile(function, (r(5), r(5)), None, [{0: "a"}, {0: "b"}])
+    assert_matches(compiled, function, r(3), r(3))
+    with pytest.raises(InputError, match="must agree"):
+        compiled(r(3), r(1))
+
+
 def stream():
     def body(m, x):
         window = torch.cat([m.past, x], 2) if x.shape[2] == 1 else F.pad(x, (3, 0))
