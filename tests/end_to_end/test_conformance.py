@@ -8,6 +8,7 @@ from pathlib import Path
 import judge
 import pytest
 import report
+import torch
 from samples import DTYPES, ENTRIES
 from support import in_sweep
 
@@ -22,11 +23,19 @@ SAMPLE = random.Random(0).sample(report.listed_as_matching(PAGE), 40)
 
 @pytest.mark.parametrize("entry", [*SAMPLE[:16], *map(in_sweep, SAMPLE[16:])])
 def test_what_the_page_lists_as_matching_does(entry):
-    outcomes = [judge.judge(entry, dtype, most=3, seed=0).outcome for dtype in DTYPES]
+    def worst(most):
+        outcomes = (judge.judge(entry, dtype, most, seed=0).outcome for dtype in DTYPES)
+        return min(outcomes, key=judge.OUTCOMES.index)
+
+    outcome = next(x for x in map(worst, (3, 12)) if x != "out of scope")
     # Eager's own rounding differs from one CPU to the next.
-    assert min(outcomes, key=judge.OUTCOMES.index) in ("matching", "rounding")
+    assert outcome in ("matching", "rounding")
 
 
+@pytest.mark.skipif(
+    f"torch=={torch.__version__.partition('+')[0]}" not in (ROOT / "constraints.txt").read_text(),
+    reason="each release has other entries, and the page is for the pinned one",
+)
 def test_the_page_lists_every_entry():
     assert [entry for entry in ENTRIES if f"`{entry}`" not in PAGE] == []
 

@@ -6,7 +6,7 @@ import pytest
 from module_verdicts import judge_module
 from modules import Module, Part, draw_module, shrink_module
 
-from stepwell.compiler.frontend.shapes import branches
+from stepwell.compiler.frontend.shapes import regions
 from stepwell.compiler.frontend.state.copying import Copier
 from stepwell.compiler.frontend.state.later_calls import LaterCalls
 
@@ -29,7 +29,7 @@ FAULTS = {
         "call 3 is off",
     ),
     "a branch is lost": (
-        patch.object(branches, "_are_same", lambda *_: True),
+        patch.object(regions, "are_same", lambda *_: True),
         # At the smallest sizes, the compiler's own comparison would find it first.
         Part("x = x if x.shape[0] == 2 else x * 2"),
         "call 2 is off",

@@ -58,6 +58,7 @@ CASES = {
         *(torch.randint(-(1 << 62), 1 << 62, shape) for shape in ([3, 1], [21])),
     ),
     "functions": lambda: (each(FUNCTIONS), torch.cat([special(), torch.arange(-3, 4) / 2])),
+    "angle-of-integers": lambda: (torch.angle, torch.arange(-2, 3)),
     "more-functions": lambda: (
         lambda x: (x.cosh(), F.elu(x, 0.7), F.selu(x), x.round(decimals=2), x.round(decimals=-1)),
         special(),

@@ -68,7 +68,8 @@ def server(layers, tmp_path_factory):
     def run(script, **functions):
         for name, function in functions.items():
             function.save(folder / f"{name}.stepwell")
-        command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
+        # From 3.12 on, Python warns of each fork in a process that has threads.
+        command = [sys.executable, "-Wignore:This process", "-c", PRELUDE + textwrap.dedent(script)]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
         assert (done.returncode, done.stderr) == (0, "")
         return done.stdout

@@ -27,7 +27,7 @@ def ids(*shape):
 
 @pytest.fixture(scope="module")
 def lookup():
-    model, axes = Lookup(), {1: Dim("seq", max=16)}
+    model, axes = Lookup(), {1: Dim("seq", min=1, max=16)}
     return model, stepwell.compile(model, (ids(2, 5), r(2, 5), True), None, [axes, axes, None])
 
 

@@ -21,9 +21,9 @@ from ..torch_compat import (
 )
 
 
-def _asserted(are_valid: torch.Tensor) -> bool:
+def _asserted(are_valid: torch.Tensor) -> torch.Tensor:
     aten._assert_async.msg(are_valid.all(), "a distribution's parameters and values must be valid")
-    return True
+    return torch.tensor(True)
 
 
 # Export cannot trace these, or would unroll them.

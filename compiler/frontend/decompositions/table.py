@@ -24,8 +24,10 @@ def overloads(names: Iterable[str]) -> list[Any]:
 
 
 WHOLE = {
-    # Their pieces would hide these from the fusions that take them.
-    *overloads(["scaled_dot_product_attention.default", "silu.default"]),
+    # Their pieces would hide these from the fusions and the folding that take them.
+    *overloads(
+        ["scaled_dot_product_attention.default", "silu.default", "linalg_vector_norm.default"]
+    ),
     # PyTorch's decompositions of these round differently from its own kernels.
     *overloads(["linspace", *(x.removeprefix("aten.") for x in LOWERINGS if "upsample" in x)]),
 }

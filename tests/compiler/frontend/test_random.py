@@ -59,7 +59,7 @@ CONTINUOUS = {
     "normal_": (lambda x: x.clone().normal_(1, 3), lambda y: NORMAL((y - 1) / 3)),
     "normal": (lambda x: torch.normal(x + 1, x + 3), lambda y: NORMAL((y - 1) / 3)),
     "exponential_": (lambda x: x.clone().exponential_(2), lambda y: 1 - (-2 * y).exp()),
-    "rsample": (lambda x: distributions.Normal(x, 1).rsample(), NORMAL),
+    "rsample": (lambda x: distributions.Normal(x, 1, validate_args=True).rsample(), NORMAL),
 }
 
 
@@ -123,7 +123,7 @@ def test_a_discrete_distribution(name):
 
 def test_a_distribution_checks_its_parameters_in_each_call():
     def density(x, scale):
-        return distributions.Normal(0, scale).log_prob(x)
+        return distributions.Normal(0, scale, validate_args=True).log_prob(x)
 
     compiled = stepwell.compile(density, given := (torch.randn(9), torch.rand(9) + 1))
     assert_matches(compiled, density, *given)

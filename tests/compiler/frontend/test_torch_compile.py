@@ -195,12 +195,12 @@ def test_gradients_are_refused_and_inference_still_works():
 
 def test_errors_name_the_users_line_and_nothing_falls_back():
     def unsupported(x):
-        return x + torch.rand_like(x)
+        return x + torch.special.airy_ai(x)
 
     def gaps(x):
         return x.contiguous().add_(1)
 
-    with pytest.raises(stepwell.CompileError, match=r"rand_like, at test_torch_compile.py:\d+"):
+    with pytest.raises(stepwell.CompileError, match=r"airy_ai, at test_torch_compile.py:\d+"):
         compiled(unsupported)(torch.rand(3))
     with pytest.raises(stepwell.CompileError, match="with gaps in its memory"):
         compiled(gaps)(torch.rand(6)[::2])
