@@ -406,6 +406,18 @@ def fake_kernel_replaced(operator: OpOverload, kernel: Callable[..., Any]) -> It
         table[operator] = original
 
 
+def convolution_libraries_ignored() -> AbstractContextManager[None]:
+    """A fake convolution guards on whether oneDNN or NNPACK would take its sizes.
+
+    Export gets the plain kernels too, but by switching the libraries off for all threads.
+    """
+
+    def plain(_: Any, input: torch.Tensor, weight: torch.Tensor, **__: Any) -> Any:
+        return _C._ConvBackend.Slow3d if weight.ndim == 5 else _C._ConvBackend.Slow2d
+
+    return _patched(_C, "_select_conv_backend", plain)
+
+
 def sizes_rounded_by(round_size: Callable[..., Any]) -> AbstractContextManager[None]:
     """`round(size, -1)` ignores its digits if the size is dynamic."""
     return _patched(torch.SymInt, "__round__", lambda _, *args: round_size(*args))

@@ -23,6 +23,7 @@ from ..torch_compat import (
     FakeTensor,
     OpOverload,
     composites_kept_whole,
+    convolution_libraries_ignored,
     fake_alias,
     is_composite,
     nesting_change,
@@ -69,7 +70,7 @@ class _Decomposer:
     def run(self) -> CoreGraph:
         program, f, arguments = self._program, self._f, self._arguments
         self._mode.epoch += 1  # or `nonzero` would answer with the symbol of the first trace
-        with with_symbolic_kernels(), self._mode:
+        with with_symbolic_kernels(), convolution_libraries_ignored(), self._mode:
             outputs = self._walk(program.graph_module, list(arguments.given.values()))
             f.origin = None
             results = self._results(f.nodes(outputs))

@@ -67,6 +67,7 @@ class Regions:
         self.found = [Region(first, space, symbols, [], assumptions_of(first, space, symbols))]
         self.traces: list[tuple[dict[int, list[int]], Captured | None]] = []
         """The shapes of each further trace, and its result."""
+        self._failures: dict[Point, str] = {}
         self.never_empty: dict[int, str] = {}
         """Why a size whose range admits 0 cannot be that."""
         if first.original is not None:
@@ -195,6 +196,8 @@ class Regions:
         return are_same((host.captured.program, own), (other.program, symbols))
 
     def _trace_at(self, point: Point) -> Captured:
+        if point in self._failures:
+            raise _Refused(self._failures[point])
         if len(self.traces) == MOST_TRACES:
             raise _Refused(f"the model then needs more than {MOST_TRACES} traces")
         shapes, first = self.shapes_at(point), self.found[0].captured
@@ -204,7 +207,8 @@ class Regions:
             other = first.traced_at(shapes)
         except CompileError as error:
             self.traces.append((shapes, None))
-            raise _Refused(_first_line(error.__cause__ or error)) from None
+            self._failures[point] = _first_line(error.__cause__ or error)
+            raise _Refused(self._failures[point]) from None
         self.traces.append((shapes, other))
         return other
 

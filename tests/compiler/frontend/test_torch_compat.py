@@ -225,6 +225,16 @@ def selected():
         return torch.ones(3).masked_select(torch.ones(3, dtype=torch.bool)).ndim
 
 
+def convolution_is_plain():
+    x, weight = torch.ones(32, 8, 9, 9), torch.ones(8, 8, 3, 3)
+    steps = dict.fromkeys(("stride", "dilation"), (1, 1))
+    margins = dict.fromkeys(("padding", "output_padding"), (0, 0))
+    chosen = torch._C._select_conv_backend(
+        x, weight, bias=None, transposed=False, groups=1, **steps, **margins
+    )
+    return chosen.name == "Slow2d"
+
+
 def warned():
     try:
         return warnings.warn("loud", stacklevel=1)
@@ -255,6 +265,7 @@ CHANGES = {
         lambda: compat.fake_kernel_replaced(aten.masked_select.default, lambda x, _: x.sum()),
         *(selected, 1, 0),
     ),
+    "convolution": (compat.convolution_libraries_ignored, convolution_is_plain, False, True),
     "packed": (compat.packed_batches_uncounted, packed_layer, RuntimeError, None),
     "dynamo": (lambda: compat.dynamo_switched(is_on=False), compiles, True, False),
     "sources": (compat.sources_die_with_their_code, kept_sources, True, False),

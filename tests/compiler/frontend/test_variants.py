@@ -81,6 +81,15 @@ def test_sizes_that_the_model_needs_equal_stay_one():
         compiled(r(3), r(1))
 
 
+@pytest.mark.parametrize("batch", [2, 40])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_pytorchs_choice_of_a_library_makes_no_variant(rank, batch):
+    model = randomised(getattr(nn, f"Conv{rank}d")(4, 4, 3, padding=1))
+    compiled = stepwell.compile(model, r(batch, 4, *[5] * rank), None, [{0: "batch", 2: "length"}])
+    assert not compiled.variants
+    assert_matches(compiled, model, r(17, 4, 300, *[5] * (rank - 1)))
+
+
 def stream():
     def body(m, x):
         window = torch.cat([m.past, x], 2) if x.shape[2] == 1 else F.pad(x, (3, 0))
