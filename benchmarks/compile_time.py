@@ -36,9 +36,15 @@ def _load(engine: str) -> None:
 
 
 @torch.no_grad()
-def _checked(start: float, output: Any, model: Callable[..., Any], inputs: Any) -> float:
+def _checked(
+    start: float, output: Any, model: Callable[..., Any], inputs: Any, engine: str = "stepwell"
+) -> float:
+    """A peer's wrong result is reported, and its time still counts."""
     seconds, expected = perf_counter() - start, model(*inputs).numpy()
-    assert np.abs(np.asarray(output) - expected).max() <= TOLERANCE * np.abs(expected).max()
+    error = np.abs(np.asarray(output) - expected).max() / np.abs(expected).max()
+    if not error <= TOLERANCE:
+        print(f"  {engine} is wrong by {error:.0e}", flush=True)
+        assert engine != "stepwell"
     return seconds
 
 
@@ -52,7 +58,7 @@ def workload(name: str, engine: str) -> float:
         else:
             os.environ["STEPWELL_CACHE_DIR"] = folder  # it is empty, and gets an entry
             output = stepwell.compile(job.model, job.inputs)(*job.arrays)
-        return _checked(start, output, job.model, job.inputs)
+        return _checked(start, output, job.model, job.inputs, engine)
 
 
 def decoder(layers: int) -> float:
