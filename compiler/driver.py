@@ -27,6 +27,7 @@ from .dump import Dump
 from .frontend.capture.examples import positional
 from .frontend.entry import Imported, compare_with_the_model, exported, import_best
 from .frontend.huggingface.recipes import Recipe
+from .frontend.shapes.regions import Wanted
 from .inspection.origin import Origin, name_of
 from .inspection.record import Record
 from .pipeline import PIPELINE, Step
@@ -92,7 +93,7 @@ def compile(
 
 
 def compile_known(
-    recipe: Recipe, identity: str | None, threads: int | None, precision: str
+    recipe: Recipe, identity: str | None, threads: int | None, precision: str, wanted: Wanted
 ) -> CompiledFunction:
     """The cache knows the model by its `identity`. Without one, it is not used."""
     steps = _enabled_steps((), precision)
@@ -101,12 +102,16 @@ def compile_known(
         job = Job(_in_order(None), steps, None, progress)
         lookup = Lookup(Folder.of_user() if identity else None, job.targets, steps, identity)
         given = recipe.model, recipe.args, recipe.kwargs, recipe.dynamic_shapes
-        program, records = _from_model(given, job, lookup, is_foreign=False)
+        program, records = _from_model(given, job, lookup, is_foreign=False, wanted=wanted)
     return CompiledFunction(program, threads, records)
 
 
 def _from_model(
-    given: tuple[Any, Any, Any, Any], job: Job, lookup: Lookup, is_foreign: bool
+    given: tuple[Any, Any, Any, Any],
+    job: Job,
+    lookup: Lookup,
+    is_foreign: bool,
+    wanted: Wanted | None = None,
 ) -> tuple[Program, list[Record]]:
     model, args, kwargs, dynamic_shapes = given
     blank, recorder = Record(name_of(model), job.targets[0], None), Recorder()
@@ -122,7 +127,7 @@ def _from_model(
                 for n, x in enumerate(hit.transcripts)
             )
             return hit.program, list(records)
-        variants = import_best(exports)
+        variants = import_best(exports, wanted)
         compare_with_the_model(first := variants.imported[0])
         lookup.witness(exports, variants)
     arguments, weights = first.captured.arguments, first.weights.values()

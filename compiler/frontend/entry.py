@@ -18,7 +18,7 @@ from .comparison.agreement import require_agreement
 from .importer.function import import_graph
 from .importer.interface import Interface
 from .importer.stored import StoredTensors
-from .shapes.regions import Region, Regions
+from .shapes.regions import Region, Regions, Wanted
 from .shapes.served import served_by
 from .shapes.sizes import Sizes
 from .shapes.space import Space
@@ -68,10 +68,10 @@ class Variants:
     """The further traces that they rest on, each with its shapes."""
 
 
-def import_best(exports: Exports) -> Variants:
+def import_best(exports: Exports, wanted: Wanted | None = None) -> Variants:
     misfits: list[Variants] = []
     for captured in exports:
-        variants = _import_variants(captured)
+        variants = _import_variants(captured, wanted)
         if any(_takes(x, captured) for x in variants.imported):
             return variants
         misfits.append(variants)
@@ -83,11 +83,11 @@ def compare_with_the_model(first: Imported) -> None:
     first.remarks.extend(require_agreement(first.captured, first.smallest))
 
 
-def _import_variants(first: Captured) -> Variants:
+def _import_variants(first: Captured, wanted: Wanted | None) -> Variants:
     _ = first.core  # it comes first, since decomposing may fix a size
     interface = Interface(first)
     sizes = Sizes(first, interface.inputs)
-    regions = Regions(first, interface.inputs, Space(sizes, interface.inputs))
+    regions = Regions(first, interface.inputs, Space(sizes, interface.inputs), wanted)
 
     def imported(variant: Region) -> Imported:
         captured, served, weights = variant.captured, served_by(variant, regions, sizes), Weights()

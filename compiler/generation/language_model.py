@@ -1,7 +1,7 @@
 """`stepwell.generate` and `stepwell.LanguageModel`."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,12 @@ def compiled_step(
     rules = checked_rules(step := Step(model))
     identity = step.identity() if cache else None
     with whole_slices_allowed():
-        return compile_known(step.recipe(), identity, threads, precision), rules
+        return compile_known(step.recipe(), identity, threads, precision, _leaves_room), rules
+
+
+def _leaves_room(sizes: Mapping[str, int]) -> bool:
+    """A decoder's step never fills the whole cache."""
+    return sizes["room"] >= sizes["marker"] + sizes["seq"]
 
 
 class _Loaded:

@@ -7,9 +7,9 @@ runs a graph only if all the conditions of its trace hold.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 
@@ -27,6 +27,8 @@ MOST_VARIANTS, MOST_TRACES = 8, 32
 # Each set of sizes that are 0 takes a variant of its own. These are small, and counted apart.
 MOST_EMPTY_SIZES = 4
 _MOST_NEW_ELEMENTS = 1 << 26
+# Whether a caller will ever pass these sizes, by their names. No variant is sought for others.
+Wanted: TypeAlias = Callable[[Mapping[str, int]], bool]
 
 
 @dataclass(eq=False)
@@ -61,8 +63,10 @@ class _Refused(Exception):
 
 
 class Regions:
-    def __init__(self, first: Captured, inputs: Sequence[TensorInput], space: Space) -> None:
-        self._inputs, self._space = inputs, space
+    def __init__(
+        self, first: Captured, inputs: Sequence[TensorInput], space: Space, wanted: Wanted | None
+    ) -> None:
+        self._inputs, self._space, self._wanted = inputs, space, wanted
         symbols = {symbol: symbol for symbol in space.symbols}
         self.found = [Region(first, space, symbols, [], assumptions_of(first, space, symbols))]
         self.traces: list[tuple[dict[int, list[int]], Captured | None]] = []
@@ -135,6 +139,7 @@ class Regions:
         broken = {
             point: sum(not space.holds(x.condition, point) for x in others)
             for point in space.counterexamples(assumption.condition, [], is_far=True)
+            if self._wanted is None or self._wanted(dict(zip(space.names, point, strict=True)))
             if not any(x.holds(point) for x in self.found) and self._refusal(point) is None
         }
         least = min(broken.values(), default=0)
