@@ -97,6 +97,10 @@ def repetitive(tmp_path_factory):
     return saved(tmp_path_factory.mktemp("words"), "llama", word_tokenizer, **options)
 
 
+def test_no_variant_is_compiled_for_a_full_cache(model):
+    assert not model.function.variants
+
+
 def test_greedy_text_is_that_of_transformers(model, folder, monkeypatch):
     monkeypatch.setattr(decoder, "MOST_TOKENS_AT_ONCE", 7)
     for prompt in ("", "a", "Fifteen letters", "x" * 100):
