@@ -18,7 +18,7 @@ from ....dialects.syntax import size_name
 from ....errors import CompileError
 from ....runtime.signature import Size
 from ..capture.captured import Captured
-from ..capture.examples import asked_range
+from ..capture.examples import asked_range, name_of_size
 from ..fx.calls import Unsupported
 from ..torch_compat import DerivedDim, saved_guards
 from .expressions import as_python, parse, read_expression
@@ -84,7 +84,7 @@ class Sizes:
         self._examples: dict[str, tuple[int, str]] = {}
 
         axes = list(_dynamic_axes(captured, inputs))
-        labels = {_label(getattr(axis.request, "root", axis.request)) for axis in axes}
+        labels = {name_of_size(axis.request) for axis in axes}
         formulas = {axis: f for axis in axes if (f := _formula(axis.request, labels)) is not None}
         for axis in sorted(axes, key=lambda axis: isinstance(axis.request, DerivedDim)):
             if axis not in formulas:
