@@ -65,14 +65,14 @@ def decoder(layers: int) -> float:
     """The step of `stepwell.generate`, with the layers of SmolLM2-135M, which has 30."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from stepwell.compiler.generation.language_model import compiled_step
+    from stepwell.integrations.generation.language_model import compiled_step
 
     _load("stepwell")
     widths = {"hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152}
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
     config = LlamaConfig(num_hidden_layers=layers, tie_word_embeddings=True, **widths, **heads)
     model, start = LlamaForCausalLM(config).eval(), perf_counter()
-    compiled_step(model, "f32", None, cache=False)
+    compiled_step(model, Options(cache=False))
     return perf_counter() - start
 
 

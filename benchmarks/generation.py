@@ -14,8 +14,8 @@ import torch
 from measure import PAUSE_SECONDS
 
 import stepwell
-from stepwell.compiler.frontend.huggingface.pretrained import causal_model
 from stepwell.compiler.inspection.roofs import memory_bandwidth
+from stepwell.integrations.huggingface.pretrained import causal_model
 from stepwell.lowering.target import host
 from stepwell.runtime.quotas import usable_cores
 

@@ -12,7 +12,7 @@ import llama_cpp
 import numpy as np
 from llvmlite.binding import get_host_cpu_features
 
-from stepwell.compiler.generation.decoder import shared_length
+from stepwell.integrations.generation.decoder import shared_length
 
 # The instructions that llama.cpp has kernels for: LLVM's name for each, and its own.
 _INSTRUCTIONS = {

@@ -60,12 +60,13 @@ class _Shared:
         translation.run_passes(self._job.steps, verify_all=self._job.dump is not None)
         self._widths[compilation.target] = compilation.widths | earlier
         offsets = self.weights.take(module, compilation.weights)
-        offsets |= self.state.take(module, compilation.weights)
+        states = self.state.take(module, compilation.weights)
         return translation.generate_code(), replace(
             blank,
             stages=translation.recorder.stages,
             remarks=compilation.remarks,
             kernel_names=[call.callee.string_value() for call in kernel_calls(module)],
-            offsets=offsets,
+            offsets=offsets | states,
+            state_names=list(states),
             earlier_widths=earlier,
         )

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..errors import Error
+from ..runtime import seeds
 from ..runtime.files import check_writable, save_text
 from ..runtime.function import Function
 from ..runtime.program import Program
@@ -39,6 +40,11 @@ class CompiledFunction(Function):
     def variants(self) -> list[Self]:
         """The functions for the sizes at which the model takes another path, with their stages."""
         return list(self._variants)
+
+    def state_memory(self) -> dict[str, np.ndarray]:
+        """For each tensor that the model writes, the bytes of the state from its start on."""
+        offsets = {name: x.offsets[name] for x in self._records for name in x.state_names}
+        return {name: self._state[at:] for name, at in offsets.items() if name != seeds.KEY}
 
     def export_c(self, folder: str | os.PathLike[str], name: str = "model") -> None:
         """Write `name.o`, `name.h` and `name.weights`, for a program in C or C++."""

@@ -4,7 +4,7 @@ import gc
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from .compiled import CompiledFunction
 from .dump import Dump
 from .frontend.capture.examples import positional
 from .frontend.entry import Imported, compare_with_the_model, exported, import_best
-from .frontend.huggingface.recipes import Recipe
+from .frontend.recipes import Recipe
 from .frontend.shapes.regions import Wanted
 from .inspection.origin import Origin, name_of
 from .inspection.record import Record
@@ -73,7 +73,7 @@ def compile(
     Raises:
         CompileError: If the model or an option cannot be compiled.
     """
-    check_options(threads, precision, dump)
+    _check_options(threads, precision, dump)
     own_steps = user_steps(_listed(passes))
     steps = [*own_steps, *_enabled_steps(disable, precision)]
     with COMPILING, _rare_collections(), Progress(len(steps)) as progress:
@@ -92,18 +92,36 @@ def compile(
     return CompiledFunction(program, threads, records)
 
 
-def compile_known(
-    recipe: Recipe, identity: str | None, threads: int | None, precision: str, wanted: Wanted
+@dataclass(frozen=True)
+class Options:
+    """Those of `compile` that the integrations pass on. They are checked long before their use."""
+
+    precision: str = "f32"
+    threads: int | None = None
+    target: str | Sequence[str | None] | None = None
+    cache: bool = True
+
+    def __post_init__(self) -> None:
+        _check_options(self.threads, self.precision, None)
+        targets.several(self.target)
+
+
+def compile_recipe(
+    recipe: Recipe, options: Options, identity: str | None = None, wanted: Wanted | None = None
 ) -> CompiledFunction:
-    """The cache knows the model by its `identity`. Without one, it is not used."""
-    steps = _enabled_steps((), precision)
+    """For examples that the user has not chosen, so that their values are no part of the key.
+
+    The cache knows the model by its `identity` if it has one, and then nothing is exported.
+    """
+    steps = _enabled_steps((), options.precision)
     with COMPILING, _rare_collections(), Progress(len(steps)) as progress:
         progress.begin("import")
-        job = Job(_in_order(None), steps, None, progress)
-        lookup = Lookup(Folder.of_user() if identity else None, job.targets, steps, identity)
+        job = Job(_in_order(options.target), steps, None, progress)
+        folder = Folder.of_user() if options.cache else None
+        lookup = Lookup(folder, job.targets, steps, identity, any_examples=True)
         given = recipe.model, recipe.args, recipe.kwargs, recipe.dynamic_shapes
         program, records = _from_model(given, job, lookup, is_foreign=False, wanted=wanted)
-    return CompiledFunction(program, threads, records)
+    return CompiledFunction(program, options.threads, records)
 
 
 def _from_model(
@@ -182,7 +200,7 @@ def _in_order(names: object) -> list[Target]:
     return [first, *(target for target in listed if target != first)]
 
 
-def check_options(threads: object, precision: object, dump: object) -> None:
+def _check_options(threads: object, precision: object, dump: object) -> None:
     check_threads(threads, CompileError)
     if precision not in ("f32", "bf16", "int8"):
         raise CompileError(f'Unknown precision {precision!r}. Use "f32", "bf16" or "int8".')

@@ -16,11 +16,10 @@ def require_compiler() -> None:
         )
 
 
-def from_compiler(name: str) -> Callable[..., Any]:
+def from_compiler(module: str, name: str) -> Callable[..., Any]:
     """A public name that needs the compiler, or else a function that says what is missing."""
     try:
         require_compiler()
     except CompileError:
         return lambda *_, **__: require_compiler()
-    module = ".driver" if name == "compile" else ".generation.language_model"
-    return getattr(import_module(module, __package__), name)
+    return getattr(import_module(module), name)

@@ -179,6 +179,11 @@ class Function:
             return outputs[0]
         return signature.result.build(iter(like_inputs(outputs, leaves)))
 
+    def check_shapes(self, shapes: tuple[tuple[int, ...], ...]) -> None:
+        """Raises what a call would, if it does not take inputs of these shapes."""
+        if shapes not in self._layouts:
+            self._lay_out(shapes)
+
     def reset(self) -> None:
         """Put the buffers that the model writes back to what they were before the first call."""
         with self._turn:

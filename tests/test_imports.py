@@ -1,4 +1,4 @@
-"""Imports point one way: compiler -> lowering -> dialects, and compiler -> runtime."""
+"""Imports point one way: integrations -> compiler -> (lowering -> dialects, and runtime)."""
 
 import ast
 import subprocess
@@ -22,6 +22,10 @@ MAY_IMPORT = {
         "stepwell.runtime",
         *SHARED,
     },
+    "integrations": {
+        *("numpy", "torch", "transformers", "sentence_transformers", "tokenizers", "PIL"),
+        *("stepwell.compiler", "stepwell.runtime", *SHARED),
+    },
 }
 
 
@@ -42,7 +46,9 @@ def test_imports_point_one_way(folder):
     for file in files:
         allowed = MAY_IMPORT[folder] | {f"stepwell.{folder}"} | sys.stdlib_module_names
         if file.is_relative_to(ROOT / "compiler" / "frontend"):
-            allowed |= {"torch", "sympy", *["transformers"] * (file.parent.name == "huggingface")}
+            allowed |= {"torch", "sympy"}
+        if file.parent == ROOT / "compiler" / "commands":  # the command line stands on everything
+            allowed |= {"stepwell.integrations"}
         parts = (name.split(".") for name in imports_of(file))
         found = {".".join(part[:2]) if part[0] == "stepwell" else part[0] for part in parts}
         assert found <= allowed, file

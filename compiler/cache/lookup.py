@@ -49,8 +49,10 @@ class Lookup:
         targets: Sequence[Target],
         steps: Sequence[Step],
         identity: str | None = None,
+        any_examples: bool = False,
     ) -> None:
-        self._identity = identity
+        """With `any_examples`, a lower precision may have been measured on other values."""
+        self._identity, self._any_examples = identity, any_examples
         self._folder, self._targets, self._steps = folder, targets, steps
         self._key: str | None = None
         self._first: str | None = None
@@ -65,7 +67,7 @@ class Lookup:
             vars(x) | {"features": sorted(x.features), "triple": x.triple} for x in self._targets
         ]
         facts = [first, targets, [step.name for step in self._steps], _COMPILER]
-        if self._identity is None and any(step.precision for step in self._steps):
+        if not self._any_examples and any(step.precision for step in self._steps):
             facts.append(digests_of_examples(next(iter(exports))))  # they decide what stays float
         self._first, self._key = first, hashlib.sha256(repr(facts).encode()).hexdigest()
         if (entry := self._folder.read(self._key)) is None:
@@ -138,7 +140,7 @@ def _print_of(trace: Captured | None) -> str | None:
 def _compiler() -> tuple[object, ...]:
     """The source itself, since a checkout changes more often than its version number."""
     root, source = Path(__file__).parents[2], hashlib.sha256()
-    for part in ("compiler", "dialects", "lowering", "runtime"):
+    for part in ("compiler", "dialects", "integrations", "lowering", "runtime"):
         for file in sorted((root / part).rglob("*.py")):
             source.update(file.read_bytes())
     libraries = map(version, ("torch", "xdsl", "llvmlite", "numpy"))

@@ -14,7 +14,7 @@ from ..listing import Listing
 from ..saved_sources import plain_sources, read_sources
 from ..stages import Stage
 
-_FACTS = "kernel_names", "offsets", "earlier_widths"
+_FACTS = "kernel_names", "offsets", "state_names", "earlier_widths"
 
 
 def packed(record: Record) -> bytes:

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import CompileError, Error
+from ...integrations.huggingface.pretrained import from_pretrained
 from ...lowering.target import several
 from ...runtime.files import check_writable
 from ..array_files import read_arrays
 from ..c_export.export import check_c_name, check_one_target
 from ..compiled import CompiledFunction
 from ..driver import compile
-from ..frontend.huggingface.pretrained import from_pretrained
-from ..frontend.huggingface.recipes import Recipe, from_python
+from ..frontend.recipes import Recipe, from_python
 
 _OTHER_FORMATS = ".bin", ".ckpt", ".gguf", ".onnx", ".pt", ".pth", ".safetensors", ".stepwell"
 

@@ -34,6 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _declare_bench,
         _declare_explain,
         _declare_generate,
+        _declare_chat,
     ):
         declare(commands)
     # argparse takes no inputs after an option, unless it is asked in two steps.
@@ -132,16 +133,33 @@ def _add_precision_and_cache(command: argparse.ArgumentParser) -> None:
 
 def _declare_generate(commands: Any) -> None:
     examples = """\
-Without --temperature and --top-p it takes the likeliest token.
+Without --temperature, --top-p and --top-k it takes the likeliest token.
 
 examples:
   stepwell generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
   stepwell generate openai-community/gpt2 "Once upon a time" --top-p 0.9 --seed 1"""
     command = _command(commands, "generate", "stream text from a causal language model", examples)
-    add = command.add_argument
+    _add_generation_options(command, most_tokens=128)
+    command.add_argument("prompt", metavar="PROMPT")
+    command.set_defaults(work=("generating", "stream"))
+
+
+def _declare_chat(commands: Any) -> None:
+    notes = """\
+Each line is a turn. /reset forgets the conversation, Ctrl-C ends an answer, and Ctrl-D or /exit
+ends the chat.
+
+example:
+  stepwell chat HuggingFaceTB/SmolLM2-135M-Instruct --precision int8"""
+    command = _command(commands, "chat", "talk to a causal language model", notes)
+    _add_generation_options(command, most_tokens=1024)
+    command.set_defaults(work=("generating", "chat"))
+
+
+def _add_generation_options(command: argparse.ArgumentParser, most_tokens: int) -> None:
+    add, most = command.add_argument, f"default: {most_tokens}"
     add("model", metavar="MODEL", help="a Hugging Face model, by name or folder")
-    add("prompt", metavar="PROMPT")
-    add("-n", "--max-new-tokens", type=int, default=128, metavar="N", help="default: 128")
+    add("-n", "--max-new-tokens", type=int, default=most_tokens, metavar="N", help=most)
     add("--temperature", type=float, metavar="T", help="sample, from logits divided by this")
     add(
         "--top-p",
@@ -149,11 +167,13 @@ examples:
         metavar="P",
         help="sample, from the likeliest tokens that add up to P",
     )
+    add("--top-k", type=int, metavar="K", help="sample, from the K likeliest tokens")
+    add("--repetition-penalty", type=float, metavar="R", help="above 1, it discourages repeats")
+    add("--stop", action="append", metavar="TEXT", help="end before this; may be given again")
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add("--raw", action="store_true", help="go on with the text, without the chat template")
     _add_threads(command)
     _add_precision_and_cache(command)
-    command.set_defaults(work=("generating", "stream"))
 
 
 def _declare_run(commands: Any) -> None:

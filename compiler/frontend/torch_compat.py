@@ -181,8 +181,8 @@ def memory_id(tensor: torch.Tensor) -> int:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """It grows with each write in place."""
-    return tensor._version
+    """It grows with each write in place, except in a tensor from inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def as_instance(kind: Any, data: torch.Tensor, requires_grad: bool = False) -> torch.Tensor:
@@ -215,6 +215,7 @@ def fake_view(like: FakeTensor, base: FakeTensor | None, length: Any) -> FakeTen
 # The classes of all ranks have only these in common.
 BatchNorm, Dropout = batchnorm._BatchNorm, dropout._DropoutNd
 MODULE_TABLES = "_parameters", "_buffers", "_modules"
+HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks"
 
 
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -227,6 +228,11 @@ def take_over_calls(model: torch.nn.Module, call: Callable[..., Any]) -> Callabl
     before = model._call_impl
     vars(model).update(_call_impl=call, _compiled_call_impl=None)
     return before
+
+
+def forward_hooks(module: torch.nn.Module) -> dict[int, Callable[..., Any]]:
+    """Those before and after its `forward`, by a number that no other hook has."""
+    return {**module._forward_pre_hooks, **module._forward_hooks}
 
 
 def global_forward_hooks() -> list[Callable[..., Any]]:

@@ -32,6 +32,7 @@ class Record:
     """The function for each kernel call in `@main`."""
     offsets: Mapping[str, int] = field(default_factory=dict)
     """Where each weight and each state lies in its block, which variants and targets share."""
+    state_names: Sequence[str] = ()
     earlier_widths: Mapping[str, int] = field(default_factory=dict)
     """As in its `Compilation`."""
     is_reused: bool = False

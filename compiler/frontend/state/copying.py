@@ -58,6 +58,11 @@ class Copier:
     def has_copied(self, value: object) -> bool:
         return self._copies.get(id(value), (value, value))[1] is not value
 
+    def modules(self) -> list[torch.nn.Module]:
+        """Those of the copy, wherever it holds them."""
+        copies = (new for old, new in self._copies.values() if new is not old)
+        return [x for x in copies if issubclass(type(x), torch.nn.Module)]
+
     def made(self) -> set[int]:
         """The ids of the objects that belong to the copy alone."""
         return {id(new) for old, new in self._copies.values() if new is not old}

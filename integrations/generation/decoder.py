@@ -1,18 +1,19 @@
 """One sequence of tokens, with its keys and values."""
 
-import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, takewhile
+from itertools import takewhile
 from operator import eq
+from typing import TypeAlias
 
 import numpy as np
 
-from ...errors import InputError
-from ...runtime.memory import allocate
+from ..huggingface.buffers import Buffers, Layout, forgotten_at
 
 # A longer prompt is taken in pieces, which bounds the arena.
 MOST_TOKENS_AT_ONCE = 512
+# Takes the new tokens, the number before them, and how many of those each window has forgotten.
+TakeTokens: TypeAlias = Callable[[Sequence[int], int, Sequence[int], Buffers], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,11 @@ class CacheRules:
     decoder has to do as it does.
     """
 
-    shapes: Sequence[tuple[int, int]]
-    """The heads and the features of each cache."""
-    window: int | None
-    """A token after the prompt sees only so many positions, but one in the prompt sees all."""
+    layouts: Sequence[Layout]
+    windows: Sequence[int]
+    """A token after the prompt sees only so many positions."""
+    sees_past_windows: bool
+    """Whether one in the prompt sees all, since no mask keeps to the windows."""
     switches: Sequence[int]
     """A call that goes past one of these lengths computes all its positions in another way."""
     restarts: Container[int]
@@ -34,30 +36,15 @@ class CacheRules:
 
 
 class Decoder:
-    def __init__(self, step: Callable[..., np.ndarray], rules: CacheRules) -> None:
-        """`step` is as frontend/huggingface/causal.py describes it."""
+    def __init__(self, step: TakeTokens, rules: CacheRules) -> None:
         self.tokens: list[int] = []
-        self._step, self._rules, self._room = step, rules, 0
-        self._caches = [np.empty((1, heads, 0, n), np.float32) for heads, n in rules.shapes]
+        self._step, self._rules, self._buffers = step, rules, Buffers(rules.layouts, 1)
         # So many entries are what any prompt would give whose last switch is this one.
         self._reusable, self._switch = 0, 0
 
     def reserve(self, count: int) -> None:
-        """Room for so many tokens in all."""
-        if count + 2 <= self._room:  # export assumes that no step fills the whole cache
-            return
-        room, filled = max(count + 2, 2 * self._room), len(self.tokens)
-        shapes = [(*old.shape[:2], room, old.shape[3]) for old in self._caches]
-        *starts, total = accumulate(map(math.prod, shapes))
-        try:
-            block = allocate(4 * total).view(np.float32)  # a single one can have huge pages
-        except MemoryError as error:
-            message = f"There is no memory for {count:,} tokens: {error}.\nAsk for fewer."
-            raise InputError(message) from None
-        larger = list(map(np.reshape, np.split(block, starts), shapes))
-        for new, old in zip(larger, self._caches, strict=True):
-            new[:, :, :filled] = old[:, :, :filled]
-        self._caches, self._room = larger, room
+        """Makes room for so many tokens in all."""
+        self._buffers.reserve(count, len(self.tokens))
 
     def go_to(self, prompt: Sequence[int]) -> np.ndarray:
         """The logits after `prompt`. What it has in common with the present tokens is kept."""
@@ -77,15 +64,15 @@ class Decoder:
         if known in rules.restarts:
             return self.go_to([*self.tokens, token])
         self.reserve(known + 1)
-        forgotten = 0 if rules.window is None else max(known + 1 - rules.window, 0)
-        if self._reusable == known and not forgotten and known not in rules.switches:
+        forgotten = forgotten_at(known, rules.windows)
+        is_unlike_a_prompt = known in rules.switches or (rules.sees_past_windows and any(forgotten))
+        if self._reusable == known and not is_unlike_a_prompt:
             self._reusable += 1
         return self._take([token], forgotten)
 
-    def _take(self, tokens: Sequence[int], forgotten: int = 0) -> np.ndarray:
-        marker = np.zeros(len(self.tokens) - forgotten + 1, np.bool_)
-        before = [] if self._rules.window is None else [np.zeros(forgotten + 1, np.bool_)]
-        logits = self._step(np.array([tokens], np.int64), marker, self._caches, *before)
+    def _take(self, tokens: Sequence[int], forgotten: Sequence[int] | None = None) -> np.ndarray:
+        forgotten = forgotten or [0] * len(self._rules.windows)
+        logits = self._step(tokens, len(self.tokens), forgotten, self._buffers)
         self.tokens += tokens
         return logits
 

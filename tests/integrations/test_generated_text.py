@@ -10,8 +10,8 @@ import transformers as hf
 from causal_models import byte_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from stepwell.compiler.frontend.huggingface.pretrained import tokenizer_of
-from stepwell.compiler.generation.text import messages_of, pieces_of, tokens_of
+from stepwell.integrations.generation.text import messages_of, pieces_of, tokens_of
+from stepwell.integrations.huggingface.pretrained import tokenizer_of
 
 WORDS = ["▁say", "▁and", "▁blue", "▁", ".", "a", "▁n", "'", "t", "s", "▁'", "ve", ","]
 

@@ -11,8 +11,9 @@ import torch
 import transformers
 from transformers.modeling_outputs import CausalLMOutput
 
-from ....errors import CompileError
-from .pretrained import quiet
+from ...errors import CompileError
+from ..huggingface.pretrained import quiet
+from .sampling import Sampling
 
 # These would choose another search than one sequence of greedy or sampled tokens, or another cache.
 _OVERRIDDEN = {
@@ -100,21 +101,22 @@ class Settings:
         self,
         prompt: Sequence[int],
         count: int,
-        warping: tuple[float | None, float | None] | None,
+        sampling: Sampling,
         logits_after: Logits,
     ) -> Answer:
-        """An answer of at most `count` tokens.
+        """An answer of at most `count` tokens. What `sampling` leaves open is as the model says.
 
-        Args:
-            warping: The temperature and the top-p for sampling. None leaves one to the model.
-            logits_after: Runs the model on other tokens, for classifier-free guidance.
+        `logits_after` runs the model on other tokens, for classifier-free guidance.
         """
         config = copy.copy(self._config)
-        config.max_new_tokens, config.do_sample = count, warping is not None
-        if warping is not None:
-            temperature = warping[0] or config.temperature or 1
+        config.max_new_tokens, config.do_sample = count, not sampling.is_greedy
+        if sampling.repetition_penalty is not None:
+            config.repetition_penalty = float(sampling.repetition_penalty)
+        if config.do_sample:
+            config.top_k = int(sampling.top_k or config.top_k)
+            temperature = sampling.temperature or config.temperature or 1
             config.temperature = float(min(max(temperature, _COLDEST), _HOTTEST))
-            config.top_p = float(warping[1] or config.top_p or 1)
+            config.top_p = float(sampling.top_p or config.top_p or 1)
         model: Any = _StandIn(self._vocabulary, config, logits_after)
         stops = transformers.StoppingCriteriaList(self._stops)
         with self._blamed():
@@ -125,7 +127,7 @@ class Settings:
         """Some processors check their settings only when they are called."""
         logits = np.zeros(self._vocabulary, np.float32)
         with quiet():
-            answer = self.begin([0], 1 << 30, None, lambda _: logits)
+            answer = self.begin([0], 1 << 30, Sampling(1), lambda _: logits)
         with self._blamed():
             answer.ends_with(int(answer.scores(logits).argmax()))
 

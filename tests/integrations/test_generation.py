@@ -4,6 +4,7 @@ import importlib
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
 from unittest.mock import patch
 
@@ -18,10 +19,11 @@ from transformers.integrations import sdpa_attention
 import stepwell
 from stepwell import CompileError, InputError
 from stepwell.compiler.commands.main import main
-from stepwell.compiler.frontend.huggingface.causal import Step
-from stepwell.compiler.frontend.huggingface.generation_config import Settings
-from stepwell.compiler.generation import decoder, language_model
-from stepwell.compiler.generation.sampling import Sampling
+from stepwell.integrations.generation import agreement, decoder
+from stepwell.integrations.generation.causal import step_compiler_for
+from stepwell.integrations.generation.generation_config import Settings
+from stepwell.integrations.generation.sampling import Sampling
+from stepwell.integrations.huggingface.step_compiler import StepCompiler
 
 OTHERS = {
     "gpt2": {},
@@ -79,7 +81,7 @@ def model(folder, with_cache):
 @pytest.fixture
 def uncompiled(monkeypatch):
     """The step runs in PyTorch, for tests of what surrounds it."""
-    monkeypatch.setattr(language_model, "compile_known", lambda recipe, *_: recipe.model.in_pytorch)
+    monkeypatch.setattr(StepCompiler, "compiled", lambda x, _: partial(agreement.in_pytorch, x))
 
 
 def with_settings(source, folder, **settings):
@@ -155,13 +157,13 @@ def test_the_compiled_step_follows_switches_and_windows(case, tmp_path, monkeypa
 @pytest.mark.parametrize("case", ["dropped at the switch", "a window with a mask"])
 def test_a_turn_computes_only_its_new_tokens(case, tmp_path, uncompiled):
     kind, options = UNEVEN[case]
-    with patch.object(Step, "in_pytorch", autospec=True, side_effect=Step.in_pytorch) as step:
+    with patch.object(agreement, "in_pytorch", side_effect=agreement.in_pytorch) as step:
         chat = stepwell.LanguageModel(saved(tmp_path, kind, word_tokenizer, **options))
         chat = chat.conversation()
         list(chat.generate(words(40), max_new_tokens=5))
         step.reset_mock()
         list(chat.generate(" w1 w2", max_new_tokens=1))
-    assert [call.args[1].shape for call in step.call_args_list] == [(1, 3)]
+    assert [call.args[1]["input_ids"].shape for call in step.call_args_list] == [(1, 3)]
 
 
 @pytest.mark.parametrize(
@@ -282,7 +284,7 @@ def test_tokens_are_drawn_as_transformers_would_draw_them(folder):
     warped = hf.TopPLogitsWarper(0.8)(None, hf.TemperatureLogitsWarper(1.7)(None, logits))
     expected, sampling = warped[0].softmax(0).numpy(), Sampling(1, 1.7, 0.8, None)
     settings = Settings(hf.AutoModelForCausalLM.from_pretrained(folder), byte_tokenizer())
-    scores = settings.begin([0], 1, (1.7, 0.8), None).scores(logits[0].numpy())
+    scores = settings.begin([0], 1, sampling, None).scores(logits[0].numpy())
     drawn = [sampling.choose(scores, random) for _ in range(4000)]
     assert set(drawn) == set(np.flatnonzero(expected))
     np.testing.assert_allclose(np.bincount(drawn, minlength=257) / 4000, expected, atol=0.025)
@@ -297,7 +299,7 @@ def test_the_scores_for_sampling_are_those_of_transformers(others, folder):
     for spread, temperature, top_p in product([0.1, 8], [0.3, 1, 4], [1e-6, 0.5, 0.99, 1]):
         logits = torch.randn(1, 257) * spread
         logits[0, :2] = torch.tensor([-torch.inf, torch.finfo().min])
-        answer = settings.begin([3, 4, 5], 1, (temperature, top_p), None)
+        answer = settings.begin([3, 4, 5], 1, Sampling(1, temperature, top_p), None)
         expected = answer.processors(answer.tokens, logits.clone())[0]
         np.testing.assert_allclose(answer.scores(logits[0].numpy()), expected, rtol=1e-6)
 
@@ -343,7 +345,7 @@ def test_the_cache_knows_a_model_by_all_its_source(folder, tmp_path, monkeypatch
     def identity():
         model = hf.AutoModelForCausalLM.from_pretrained(folder)
         model.model.norm.register_forward_hook(mine.hook)
-        return Step(model).identity()
+        return step_compiler_for(model).identity
 
     def patched(x, n_rep, repeat=sdpa_attention.repeat_kv):
         return repeat(x, n_rep)

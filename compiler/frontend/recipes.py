@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from ....errors import CompileError
+from ...errors import CompileError
 
 
 @dataclass(frozen=True)

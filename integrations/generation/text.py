@@ -102,3 +102,19 @@ def _telling_sequels(tokenizer: Any) -> list[list[int]]:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     byte = None if backend is None else backend.token_to_id("<0xFF>")
     return [word] if byte is None else [word, [byte]]
+
+
+def up_to_a_stop(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
+    """The text before the stop string that is complete first. What may begin one is held back."""
+    held = ""
+    for piece in pieces:
+        held += piece
+        if found := [(held.index(x) + len(x), held.index(x)) for x in stops if x in held]:
+            held = held[: min(found)[1]]
+            break
+        starts = (n for n in range(len(held)) if any(x.startswith(held[n:]) for x in stops))
+        if safe := next(starts, len(held)):
+            yield held[:safe]
+            held = held[safe:]
+    if held:
+        yield held

@@ -1,20 +1,18 @@
 """`stepwell.generate` and `stepwell.LanguageModel`."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from ...compiler.compiled import CompiledFunction
+from ...compiler.driver import Options
 from ...errors import CompileError, InputError
-from ..compiled import CompiledFunction
-from ..driver import check_options, compile_known
-from ..frontend.capture.whole_slices import whole_slices_allowed
-from ..frontend.huggingface.pretrained import causal_model, context_length, tokenizer_of
-from .agreement import checked_rules
-from .decoder import CacheRules, Decoder
+from ..huggingface.pretrained import causal_model, context_length, tokenizer_of
+from .decoder import CacheRules, Decoder, TakeTokens
 from .sampling import Sampling
-from .text import Message, Prompt, messages_of, pieces_of, tokens_of
+from .text import Message, Prompt, messages_of, pieces_of, tokens_of, up_to_a_stop
 
 # Room for a longer answer is made when it gets there.
 _MOST_TOKENS_RESERVED = 4096
@@ -27,6 +25,9 @@ def generate(
     max_new_tokens: int = 128,
     temperature: float | None = None,
     top_p: float | None = None,
+    top_k: int | None = None,
+    repetition_penalty: float | None = None,
+    stop: str | Sequence[str] | None = None,
     seed: int | None = None,
     raw: bool = False,
     precision: str = "f32",
@@ -34,55 +35,45 @@ def generate(
     cache: bool = True,
 ) -> Iterator[str]:
     """Compile a Hugging Face causal model, and stream its text. See `LanguageModel.generate`."""
-    sampling = Sampling(max_new_tokens, temperature, top_p, seed)
+    sampling = Sampling(max_new_tokens, temperature, top_p, seed, top_k, repetition_penalty, stop)
     messages_of(prompt)
-    loaded = _Loaded(model, precision, threads)
+    loaded = _Loaded(model, Options(precision, threads, cache=cache))
     loaded.tokens_of(prompt, [], raw)  # a mistake shows before the compilation
-    return Conversation(loaded.compiled(cache), raw)._answer(prompt, sampling)
+    return Conversation(loaded.compiled(), raw)._answer(prompt, sampling)
 
 
-def compiled_step(
-    model: Any, precision: str, threads: int | None, cache: bool
-) -> tuple[CompiledFunction, CacheRules]:
-    """One step of a causal model, and how a decoder has to call it."""
-    from ..frontend.huggingface.causal import Step  # it needs transformers
+def compiled_step(model: Any, options: Options) -> tuple[CompiledFunction, TakeTokens, CacheRules]:
+    """One step of a causal model, the same as a decoder calls it, and the rules for that."""
+    from .agreement import checked_rules  # these need transformers
+    from .causal import step_compiler_for, taking_tokens
 
-    rules = checked_rules(step := Step(model))
-    identity = step.identity() if cache else None
-    with whole_slices_allowed():
-        return compile_known(step.recipe(), identity, threads, precision, _leaves_room), rules
-
-
-def _leaves_room(sizes: Mapping[str, int]) -> bool:
-    """A decoder's step never fills the whole cache."""
-    return sizes["room"] >= sizes["marker"] + sizes["seq"]
+    rules = checked_rules(compiler := step_compiler_for(model))
+    function = compiler.compiled(options)
+    return function, taking_tokens(function, compiler.step.input_names), rules
 
 
 class _Loaded:
     """What generation needs of a model. Its weights are let go once it is compiled."""
 
-    def __init__(self, name: object, precision: str, threads: int | None) -> None:
-        check_options(threads, precision, None)
+    def __init__(self, name: object, options: Options) -> None:
         if not isinstance(name, str | os.PathLike):
             kind = type(name).__name__
             raise CompileError(f"Give a model's name or folder, and not a {kind}.")
-        self._precision, self._threads = precision, threads
+        self._options = options
         self._model = causal_model(os.fsdecode(name))
         self.tokenizer, self._has_chat_format = tokenizer_of(os.fsdecode(name))
         self.context_length = context_length(self._model.config)
-        from ..frontend.huggingface.generation_config import (
-            Settings,  # it needs transformers, as loading did
-        )
+        from .generation_config import Settings  # it needs transformers, as loading did
 
         self.settings = Settings(self._model, self.tokenizer)
 
-    def compiled(self, cache: bool) -> "_Loaded":
+    def compiled(self) -> "_Loaded":
         model, self._model = self._model, None
-        self.function, self._rules = compiled_step(model, self._precision, self._threads, cache)
+        self.function, self._step, self._rules = compiled_step(model, self._options)
         return self
 
     def decoder(self) -> Decoder:
-        return Decoder(self.function, self._rules)
+        return Decoder(self._step, self._rules)
 
     def is_chat(self, raw: bool) -> bool:
         return self._has_chat_format and not raw
@@ -115,7 +106,7 @@ class LanguageModel:
         threads: int | None = None,
         cache: bool = True,
     ) -> None:
-        self._loaded = _Loaded(model, precision, threads).compiled(cache)
+        self._loaded = _Loaded(model, Options(precision, threads, cache=cache)).compiled()
 
     @property
     def function(self) -> Any:
@@ -129,6 +120,9 @@ class LanguageModel:
         max_new_tokens: int = 128,
         temperature: float | None = None,
         top_p: float | None = None,
+        top_k: int | None = None,
+        repetition_penalty: float | None = None,
+        stop: str | Sequence[str] | None = None,
         seed: int | None = None,
         raw: bool = False,
     ) -> Iterator[str]:
@@ -137,15 +131,19 @@ class LanguageModel:
         Args:
             prompt: A string, or a list of messages with a "role" and a "content".
             max_new_tokens: The most tokens that the answer may have.
-            temperature, top_p: With either, tokens are sampled. Otherwise the likeliest is taken.
-                The model's own `generation_config` gives the other settings.
+            temperature, top_p, top_k: With any, tokens are sampled. Otherwise the likeliest is
+                taken. The model's own `generation_config` gives the other settings.
+            repetition_penalty: Above 1, tokens that have occurred become less likely.
+            stop: One or several strings. The answer ends before the first that occurs in it.
             seed: Makes sampling repeatable.
             raw: Go on with the text as it is, without the model's chat template.
 
         Raises:
             InputError: If the prompt is longer than the model's context, or an option is wrong.
         """
-        sampling = Sampling(max_new_tokens, temperature, top_p, seed)
+        sampling = Sampling(
+            max_new_tokens, temperature, top_p, seed, top_k, repetition_penalty, stop
+        )
         return self.conversation(raw=raw)._answer(prompt, sampling)
 
     def conversation(self, *, raw: bool = False) -> "Conversation":
@@ -170,10 +168,16 @@ class Conversation:
         max_new_tokens: int = 128,
         temperature: float | None = None,
         top_p: float | None = None,
+        top_k: int | None = None,
+        repetition_penalty: float | None = None,
+        stop: str | Sequence[str] | None = None,
         seed: int | None = None,
     ) -> Iterator[str]:
         """The next turn. An earlier answer that is still streaming ends where it is."""
-        return self._answer(prompt, Sampling(max_new_tokens, temperature, top_p, seed))
+        return self._answer(
+            prompt,
+            Sampling(max_new_tokens, temperature, top_p, seed, top_k, repetition_penalty, stop),
+        )
 
     def _answer(self, prompt: Prompt, sampling: Sampling) -> Iterator[str]:
         loaded, answer = self._loaded, {"role": "assistant", "content": ""}
@@ -182,7 +186,8 @@ class Conversation:
 
         def stream() -> Iterator[str]:
             before = [] if loaded.is_chat(self._raw) else tokens
-            for piece in pieces_of(loaded.tokenizer, before, self._tokens(tokens, sampling, turns)):
+            pieces = pieces_of(loaded.tokenizer, before, self._tokens(tokens, sampling, turns))
+            for piece in up_to_a_stop(pieces, sampling.stops):
                 answer["content"] += piece
                 yield piece
 
@@ -195,8 +200,7 @@ class Conversation:
         if count == 0:
             return
         decoder.reserve(len(prompt) + min(count, _MOST_TOKENS_RESERVED))
-        warping = None if sampling.is_greedy else (sampling.temperature, sampling.top_p)
-        answer = loaded.settings.begin(prompt, int(count), warping, loaded.decoder().go_to)
+        answer = loaded.settings.begin(prompt, int(count), sampling, loaded.decoder().go_to)
         random, token = np.random.default_rng(sampling.seed), None
         while self._messages is turns:
             logits = decoder.go_to(prompt) if token is None else decoder.append(token)

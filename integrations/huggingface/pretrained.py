@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from ....errors import CompileError
-from ..fx.locations import list_places
-from .recipes import Recipe
+from ...compiler.frontend.fx.locations import list_places
+from ...compiler.frontend.recipes import Recipe
+from ...errors import CompileError
 
 # No two are equal, or export could take them for one size.
 _BATCH, _LENGTH, _DECODER_LENGTH = 2, 7, 5
@@ -38,7 +38,7 @@ def causal_model(name: str) -> Any:
         raise CompileError(
             f"Cannot generate with {name}: it is an encoder-decoder model ({config.model_type}), "
             "whose text follows from what its encoder reads.\n"
-            "Choose a decoder-only model, or compile this one's forward with `stepwell compile`."
+            "Choose a decoder-only model, or use this one's own generate with stepwell.accelerate."
         )
     with _loading(name, kind) as transformers:
         model, missing = _with_weights(transformers.AutoModelForCausalLM, name)

@@ -1,1 +1,0 @@
-"""Loads models of transformers, and makes a step of generation from a decoder."""

@@ -1,1 +1,0 @@
-"""Text from a Hugging Face causal model, around one compiled function."""

@@ -1,0 +1,1 @@
+"""`stepwell.accelerate`: a copy of a model whose modules run compiled code."""

@@ -1,0 +1,116 @@
+"""Notices a change to anything that a module's compiled `forward` was made from.
+
+That is its tensors, its submodules and hooks, and each attribute whose name occurs in the code that
+`forward` can reach. The library's own Python keeps other attributes, which change in every call.
+"""
+
+import inspect
+from collections.abc import Container, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import chain
+from operator import is_
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from ...compiler.frontend.dynamo.freezing import FrozenWeights
+from ...compiler.frontend.state.bytecode import with_inner
+from ...compiler.frontend.state.holders import CONTAINERS, is_plain_class, is_system
+from ...compiler.frontend.state.slots import PRIMITIVES, attributes_of, variables_of
+from ...compiler.frontend.torch_compat import HOOK_TABLES, MODULE_TABLES
+
+_ALWAYS_READ = {"forward", "__call__", "training", *MODULE_TABLES, *HOOK_TABLES}
+
+
+class Sources:
+    def __init__(
+        self, module: torch.nn.Module, state: Sequence[torch.Tensor], threads: int | None
+    ) -> None:
+        """`state` are the tensors that calls write, whose values are no source of the code."""
+        self._module, self._names = module, _names_read(module)
+        self._tables, self._read = _walk(module, self._names)
+        self._items = _items_of(self._tables)
+        written = set(map(id, state))
+        tensors = (x for x in self._read if isinstance(x, torch.Tensor) and id(x) not in written)
+        self._weights = list({id(x): x for x in tensors}.values())
+        self._frozen = FrozenWeights(dict(enumerate(self._weights)), threads)
+        self._state = {n for n, x in enumerate(self._read) if id(x) in written}
+
+    def have_changed(self) -> bool:
+        items = _items_of(self._tables)
+        if len(items) != len(self._items) or not all(map(is_, items, self._items)):
+            tables, read = _walk(self._module, self._names)
+            pairs = enumerate(zip(self._read, read, strict=False))
+            if len(read) != len(self._read) or not all(self._is_same(n, *x) for n, x in pairs):
+                return True
+            self._tables, self._items = tables, _items_of(tables)
+        return self._frozen.are_stale(self._weights)
+
+    def _is_same(self, n: int, old: Any, new: Any) -> bool:
+        if n in self._state:
+            return torch.is_tensor(new) and (new.shape, new.dtype) == (old.shape, old.dtype)
+        if isinstance(old, tuple):  # its items follow, and some may be state
+            return type(new) is type(old) and len(new) == len(old)
+        return old is new or (type(old) is type(new) in PRIMITIVES and repr(old) == repr(new))
+
+
+def _items_of(tables: Iterable[Iterable[Any]]) -> list[Any]:
+    return list(chain.from_iterable(tables))
+
+
+def _walk(root: torch.nn.Module, names: Container[str]) -> tuple[list[Iterable[Any]], list[Any]]:
+    """Live views of all the containers on the way, and the keys and values in them that count."""
+    tables, read, seen = list[Iterable[Any]](), list[Any]([root]), set[int]()
+    for value in read:  # which grows
+        if type(value) in PRIMITIVES or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict):
+            tables.append(dict.values(value))
+            read += chain.from_iterable(dict.items(value))
+        elif isinstance(value, CONTAINERS):
+            tables.append(value)
+            read += value
+        elif (is_module := isinstance(value, torch.nn.Module)) or is_plain_class(type(value)):
+            tables.append((attributes := attributes_of(value)).values())
+            for name, item in list(attributes.items()):
+                if not is_module or name in names or isinstance(item, torch.Tensor):
+                    read += name, item
+    return tables, read
+
+
+def _names_read(root: torch.nn.Module) -> set[str]:
+    """The names and the strings in `forward`, and in the functions and methods that it names."""
+    classes = {base for module in root.modules() for base in type(module).__mro__}
+    tables = [vars(x) for x in classes if not is_system(x.__module__) or ".nn." in x.__module__]
+    tables += map(vars, root.modules())
+    members: dict[str, list[FunctionType]] = {}
+    for name, value in (item for table in tables for item in table.items()):
+        members.setdefault(name, []).extend(_functions_in(value))
+    names, seen = set(_ALWAYS_READ), set[FunctionType]()
+    waiting = [function for name in names for function in members.get(name, ())]
+    while waiting:
+        if (function := waiting.pop()) in seen:
+            continue
+        seen.add(function)
+        codes = list(with_inner(function.__code__))
+        own = {x for code in codes for x in (*code.co_names, *code.co_consts) if type(x) is str}
+        waiting += (member for name in own - names for member in members.get(name, ()))
+        names |= own
+        waiting += (x for _, slot in variables_of(function) for x in _functions_in(slot.value))
+        if not is_system(function.__module__):
+            waiting += (x for name in own for x in _functions_in(function.__globals__.get(name)))
+    return names
+
+
+def _functions_in(value: object) -> Iterator[FunctionType]:
+    kind = type(value)
+    if kind is FunctionType:
+        yield value  # pyright: ignore[reportReturnType]
+    elif issubclass(kind, property | cached_property | partial):
+        yield from _functions_in(getattr(value, "fget", None) or getattr(value, "func", None))
+    elif issubclass(kind, MethodType | staticmethod | classmethod):
+        yield from _functions_in(inspect.unwrap(value.__func__))  # pyright: ignore
+    elif issubclass(kind, dict):  # such as a table of hooks
+        yield from (x for x in dict.values(value) if type(x) is FunctionType)  # pyright: ignore

@@ -1,0 +1,170 @@
+"""The `forward` of an accelerated module: it finds or compiles the function for each call."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...compiler.compiled import CompiledFunction
+from ...compiler.driver import Options, compile_recipe
+from ...compiler.frontend.capture.functions import FunctionModule
+from ...compiler.frontend.state.holders import is_system
+from ...compiler.frontend.torch_compat import forward_hooks
+from ...errors import CompileError, InputError
+from ...runtime.forks import COMPILING, new_state_lock
+from ..huggingface.surroundings import hide_surroundings
+from .calls import take_apart
+from .changes import Sources
+from .gradients import refuse_backward, refuse_training
+from .methods import Replacement, eager_copy
+from .recipes import Recipes
+from .state import SharedState
+
+_checked: ContextVar[set["Compiled"] | None] = ContextVar("checked", default=None)
+
+
+@contextmanager
+def checked_only_once() -> Iterator[None]:
+    """For a loop of many short calls, such as `generate`, in which the model stays as it is."""
+    token = _checked.set(set())
+    try:
+        yield
+    finally:
+        _checked.reset(token)
+
+
+@dataclass(frozen=True, eq=False)
+class Compiled:
+    """A function, and what ties it to its module."""
+
+    function: CompiledFunction
+    state: SharedState
+    sources: Sources
+
+    def is_stale(self) -> bool:
+        if (checked := _checked.get()) is not None and self in checked:
+            return False
+        is_stale = self.sources.have_changed()
+        if checked is not None and not is_stale:
+            checked.add(self)
+        return is_stale
+
+
+class CompiledForward(Replacement):
+    NAME = "forward"
+
+    def __init__(self, module: torch.nn.Module, options: Options, hooks: frozenset[int]) -> None:
+        """`hooks` are the numbers of those that the model had when it was accelerated."""
+        super().__init__(module)
+        self.options, self._hooks = options, hooks
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self._compiled: dict[Hashable, list[Compiled]] = {}
+        self._turn = new_state_lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy compiles for itself, from the cache, since it may be on another CPU."""
+        return {name: vars(self)[name] for name in ("module", "own", "options", "_hooks")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_over()
+
+    @property
+    def functions(self) -> list[CompiledFunction]:
+        """Those that it has compiled so far, with their stages and reports."""
+        return [x.function for some in self._compiled.values() for x in some]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        form = take_apart((args, kwargs), tensors := list[Any]())
+        refuse_training(self.module, tensors)
+        shapes = tuple(tuple(x.shape) for x in tensors)
+        if not isinstance(compiled := self._find(form, shapes), Compiled):
+            with self.compiling():
+                compiled = self._compile(form, shapes, args, kwargs)
+        result = self.run(compiled, *args, **kwargs)
+        refuse_backward(result, self.module, tensors)
+        return result
+
+    def run(self, compiled: Compiled, /, *args: Any, **kwargs: Any) -> Any:
+        if not compiled.state:
+            return compiled.function(*args, **kwargs)
+        with self._turn, compiled.state.lent():
+            return compiled.function(*args, **kwargs)
+
+    def up_to_date(self, form: Hashable) -> list[Compiled]:
+        """The functions for calls of this form."""
+        some = self._compiled.get(form, [])
+        if any(x.is_stale() for x in some):
+            self._compiled = {}
+            return []
+        return some
+
+    def tied(self, function: CompiledFunction) -> Compiled:
+        state = SharedState(function, self.module)
+        return Compiled(
+            function, state, Sources(self.module, state.tensors(), self.options.threads)
+        )
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """The caller's thread may be in any mode, and other threads may want the same function."""
+        with COMPILING, torch.inference_mode(False), torch.no_grad():
+            yield
+
+    def eager_module(self) -> torch.nn.Module:
+        """What is compiled: the module as it is now, with the methods of its class."""
+        self._refuse_later_hooks()
+        copy, modules = eager_copy(self.module, shares_weights=True)
+        hide_surroundings(modules)
+        return copy
+
+    def wrapped(self, module: torch.nn.Module) -> torch.nn.Module:
+        """Only `forward` is compiled. The module's `__call__` and its own hooks run round that."""
+        wrapper = FunctionModule(module.forward)
+        wrapper.model = module
+        return wrapper
+
+    def _find(self, form: Hashable, shapes: Any) -> Compiled | InputError | None:
+        """A function that takes these shapes, or else why the first does not."""
+        refusal = None
+        for compiled in self.up_to_date(form):
+            try:
+                compiled.function.check_shapes(shapes)
+            except InputError as error:
+                refusal = refusal or error
+            else:
+                return compiled
+        return refusal
+
+    def _compile(
+        self, form: Hashable, shapes: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Compiled:
+        recipes = Recipes(self.wrapped(self.eager_module()), args, kwargs)
+        attempts, failure = iter(recipes), None
+        while not isinstance(found := self._find(form, shapes), Compiled):
+            if found is not None and not recipes.model_takes_the_call():
+                raise found
+            if (recipe := next(attempts, None)) is None:
+                raise failure or found or AssertionError("there is always a recipe")
+            try:
+                compiled = self.tied(compile_recipe(recipe, self.options))
+                self._compiled.setdefault(form, []).append(compiled)
+            except CompileError as error:
+                failure = error
+        return found
+
+    def _refuse_later_hooks(self) -> None:
+        """Those of PyTorch itself, as for pruning, only compute."""
+        for path, inner in self.module.named_modules():
+            later = (x for number, x in forward_hooks(inner).items() if number not in self._hooks)
+            if path and not all(is_system(getattr(x, "__module__", None)) for x in later):
+                raise CompileError(
+                    f"A hook was added to {path}, which runs inside compiled code and cannot call "
+                    "it.\nRemove the hook, or use the original model. A hook that only computes "
+                    "is compiled in if it is there before stepwell.accelerate."
+                )

@@ -1,0 +1,57 @@
+"""Compiled code has no backward pass, so whoever asks for one gets an error, and no zeros."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+
+from ...errors import InputError
+from .calls import tensors_in
+
+_ADVICE = "Train the original model, and accelerate it afterwards."
+
+
+def refuse_training(module: torch.nn.Module, inputs: Sequence[Any]) -> None:
+    name = type(module).__name__
+    if module.training:
+        raise InputError(
+            f"This {name} is in training mode, and Stepwell compiles inference.\n"
+            f"Call .eval() on it. {_ADVICE}"
+        )
+    if torch.is_grad_enabled() and any(_asks_for_a_gradient(x) for x in inputs):
+        raise InputError(
+            f"An input of this {name} requires a gradient, which compiled code does not compute.\n"
+            "Detach it, call under torch.no_grad(), or use the original model."
+        )
+
+
+def _asks_for_a_gradient(input: Any) -> bool:
+    """Any other tensor may require one only because it comes from a model's weights."""
+    return type(input) is torch.Tensor and input.requires_grad and input.is_leaf
+
+
+def refuse_backward(result: Any, module: torch.nn.Module, inputs: Sequence[Any]) -> None:
+    """Where PyTorch would record the call, its results get a backward that raises."""
+    if not torch.is_grad_enabled():
+        return
+    sources = chain(inputs, module.parameters())
+    source = next((x for x in sources if torch.is_tensor(x) and x.requires_grad), None)
+    for output in tensors_in(result) if source is not None else ():
+        is_new = torch.is_tensor(output) and not any(output is x for x in inputs)
+        if is_new and output.is_floating_point():
+            _NoBackward.apply(output, source)
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise InputError(
+            f"An accelerated model computes no gradients.\n{_ADVICE} "
+            "To train only what follows it, call it under torch.no_grad()."
+        )

@@ -1,0 +1,1 @@
+"""Text from a Hugging Face causal model, around its compiled step."""

@@ -1,0 +1,96 @@
+"""Checks that decoding with the step gives the logits of transformers, before it is compiled."""
+
+import sys
+from collections.abc import Container, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from ...compiler.frontend.torch_compat import pytree
+from ..huggingface.buffers import Buffers
+from ..huggingface.pretrained import context_length
+from ..huggingface.step import cache_at
+from ..huggingface.step_compiler import StepCompiler
+from .causal import taking_tokens
+from .decoder import CacheRules, Decoder, TakeTokens
+
+_PROMPT, _NEW_TOKENS = 11, 2
+# Of the largest logit.
+_ROUNDING = 1e-3
+
+
+def checked_rules(compiler: StepCompiler) -> CacheRules:
+    """The rules of the model's cache, once a prompt in two pieces and an answer bear them out."""
+    switches = _switches(compiler.model.config)
+    restarts: Container[int] = [length for length in switches if _drops_cache(compiler, length)]
+    if compiler.model.generation_config.use_cache is False:
+        restarts = range(sys.maxsize)
+    step = taking_tokens(partial(in_pytorch, compiler), compiler.step.input_names)
+    windows, context = compiler.step.windows, context_length(compiler.model.config) or sys.maxsize
+    sees_past = any(_sees_past_window(compiler, step, n) for n in windows if n < context)
+    rules = CacheRules(compiler.layouts, windows, sees_past, switches, restarts)
+
+    decoder, prompt = Decoder(step, rules), compiler.tokens(_PROMPT).tolist()
+    theirs = _in_transformers(compiler, prompt)
+    decoder.go_to(prompt[: len(prompt) // 2])
+    ours = [decoder.go_to(prompt), *(decoder.append(int(x.argmax())) for x in theirs[:-1])]
+    largest = np.abs(np.nan_to_num(theirs, posinf=0, neginf=0)).max()
+    if np.shape(ours) != np.shape(theirs) or not np.allclose(ours, theirs, 0, _ROUNDING * largest):
+        raise compiler.refusal("its results change when it takes its tokens in several steps")
+    return rules
+
+
+def in_pytorch(compiler: StepCompiler, *arrays: Any) -> list[np.ndarray]:
+    """Takes and gives arrays, as the compiled step does."""
+    with compiler.running("with a cache of a fixed size"):
+        return [x.numpy() for x in compiler.step(*pytree.tree_map(torch.from_numpy, arrays))]
+
+
+def _in_transformers(compiler: StepCompiler, prompt: Sequence[int]) -> list[np.ndarray]:
+    """The logits of the model's own greedy `generate`, with nothing to alter or to end it."""
+    model, ids = compiler.model, torch.tensor([prompt])
+    own, asked = model.generation_config, {"output_logits": True, "return_dict_in_generate": True}
+    plain = transformers.GenerationConfig(use_cache=own.use_cache, max_new_tokens=_NEW_TOKENS)
+    model.generation_config = plain
+    try:
+        with compiler.running("in transformers' generate, given only text"):
+            result = model.generate(ids, attention_mask=torch.ones_like(ids), **asked)
+            return [logits[0].numpy() for logits in result.logits]
+    finally:
+        model.generation_config = own
+
+
+def _sees_past_window(compiler: StepCompiler, take: TakeTokens, size: int) -> bool:
+    """Whether a position that has just left the windows of this size changes the logits."""
+    step, kept = compiler.step, Buffers(compiler.layouts, 1)
+    windows = [
+        step.layer_windows.get(n) for n, count in enumerate(step.counts) for _ in range(count)
+    ]
+    kept.reserve(size + 1, 0)
+
+    def logits(first: float) -> np.ndarray:
+        for array, window in zip(kept.arrays, windows, strict=True):
+            array.fill(0)
+            array[:, :, 0] = first * (window == size) * np.cos(np.arange(array.shape[3]))
+        return take(compiler.tokens(1).tolist(), size, [0] * len(step.windows), kept)
+
+    return not np.array_equal(logits(0), logits(1))
+
+
+def _switches(config: Any) -> list[int]:
+    """The lengths past which a call rotates all of its positions by other frequencies."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    kinds = [rope, *(x for x in rope.values() if isinstance(x, Mapping))]
+    long = (x for x in kinds if x.get("rope_type") == "longrope")
+    return sorted({x["original_max_position_embeddings"] for x in long})
+
+
+def _drops_cache(compiler: StepCompiler, known: int) -> bool:
+    """Whether `generate` starts again for the token that follows so many."""
+    name, tokens = compiler.step.interface.cache, compiler.tokens(known + 1)[None]
+    kept = {name: cache_at(known, len(compiler.step.counts)), "next_sequence_length": 1}
+    with compiler.running("with a key-value cache"):
+        return compiler.model.prepare_inputs_for_generation(tokens, **kept).get(name) is None

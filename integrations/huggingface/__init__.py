@@ -1,0 +1,1 @@
+"""What Stepwell knows of the interfaces of transformers and sentence-transformers."""

@@ -1,0 +1,61 @@
+"""What the arguments of a decoder are called in transformers, and what their axes mean."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...errors import InputError
+
+_FOR_EACH_TOKEN = "input_ids", "inputs_embeds", "token_type_ids", "mm_token_type_ids"
+
+
+@dataclass(frozen=True)
+class Interface:
+    parameters: tuple[str, ...]
+    has_encoder: bool
+
+    @staticmethod
+    def of(model: Any) -> "Interface":
+        parameters = tuple(inspect.signature(model.forward).parameters)
+        return Interface(parameters, bool(model.config.is_encoder_decoder))
+
+    @property
+    def cache(self) -> str:
+        return "cache" if "cache" in self.parameters else "past_key_values"
+
+    @property
+    def prefix(self) -> str:
+        return "decoder_" * self.has_encoder
+
+    @property
+    def mask(self) -> str:
+        return f"{self.prefix}attention_mask"
+
+    @property
+    def positions(self) -> str:
+        return f"{self.prefix}position_ids"
+
+    def tokens_in(self, arguments: Mapping[str, Any]) -> Any:
+        """The new tokens, or their embeddings."""
+        names = f"{self.prefix}input_ids", f"{self.prefix}inputs_embeds"
+        for name in names:
+            if (tokens := arguments.get(name)) is not None and tokens.ndim > 1:
+                return tokens
+        raise InputError(f"A call with a cache needs {' or '.join(names)}, with a batch axis.")
+
+    def axes_of(self, name: str, rank: int) -> dict[int, str] | None:
+        """None for a tensor that only some architectures know."""
+        if name == self.mask:
+            return {0: "batch", 1: "room"}
+        if name == self.positions:
+            return {rank - 2: "batch", rank - 1: "seq"}
+        if name == "labels" or name in (self.prefix + x for x in _FOR_EACH_TOKEN):
+            return {0: "batch", 1: "seq"}
+        if name.startswith("encoder_outputs_") and rank == 4:  # its attention weights
+            return {0: "batch", 2: "source", 3: "source"}
+        if name.startswith("encoder_outputs_"):
+            return {0: "batch", 1: "source"}
+        if name == "attention_mask":  # for sound it has the length before the encoder's strides
+            return {0: "batch", 1: "source_mask"}
+        return None

@@ -1,0 +1,150 @@
+"""One call of a Hugging Face decoder with a key-value cache, whatever its architecture.
+
+    step(inputs, markers, caches, cross) -> the tensors in the model's output
+
+`inputs` are the tensors among the model's arguments, by name. Each of `caches` has the shape
+[batch, head, room, feature], and holds the keys or the values of one layer. The attention mask has
+the length of that room too. `cross` holds those of an encoder's output, which are only read.
+
+Only the length of a marker counts, which is one more than a number of positions. The markers divide
+the known positions at the start of each sliding window. So the model slices the cache by sizes, and
+builds its own masks as it does in transformers.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
+
+from ...compiler.frontend.torch_compat import pytree
+from .interface import Interface
+
+
+class _Layer(DynamicLayer):
+    def __init__(self, caches: Sequence[Tensor], known: int, first_seen: int | None = None) -> None:
+        super().__init__()
+        self.caches, self.filled, self.is_initialized = caches, known, True
+        self.is_sliding = first_seen is not None
+        self.first_seen = 0 if first_seen is None else first_seen
+
+    def get_seq_length(self) -> int:
+        return self.filled
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.filled - self.first_seen + query_length, self.first_seen
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+        start, count = self.filled, key_states.shape[2]
+        self.filled = start + count
+        for kept, new in zip(self.caches, (key_states, value_states), strict=True):
+            kept.narrow(2, start, count).copy_(new)
+        seen = self.filled - self.first_seen
+        self.keys, self.values = (kept.narrow(2, self.first_seen, seen) for kept in self.caches)
+        return self.keys, self.values
+
+
+def cache_of(layers: Sequence[Any]) -> DynamicCache:
+    cache = DynamicCache()
+    cache.layers = list(layers)
+    return cache
+
+
+def cache_at(known: int, count: int) -> DynamicCache:
+    """One that has only a length, in each of `count` layers."""
+    return cache_of([_Layer([], known) for _ in range(count)])
+
+
+def filled_layer(keys: Tensor | None, values: Tensor | None) -> DynamicLayer:
+    layer = DynamicLayer()
+    fill(layer, keys, values)
+    return layer
+
+
+def fill(layer: Any, keys: Tensor | None, values: Tensor | None) -> None:
+    """Unlike `update`, it makes no copy."""
+    if keys is not None:
+        vars(layer).update(keys=keys, values=values, device=keys.device, is_initialized=True)
+
+
+def tensors_of(cache: Cache) -> list[list[Tensor]]:
+    """The keys and the values of each layer, or nothing for one that keeps none."""
+    layers: Any = cache.layers
+    return [[] if x.keys is None else [x.keys, x.values] for x in layers]
+
+
+def leaves_of(output: Any) -> tuple[list[Any], pytree.TreeSpec]:
+    return pytree.tree_flatten(output, is_leaf=lambda x: isinstance(x, Cache))
+
+
+class Call(nn.Module):
+    """The model, with those of its arguments that are no tensors."""
+
+    def __init__(self, model: Any, arguments: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.model, self.interface = model, Interface.of(model)
+        self.training = False
+        found, self.structure = pytree.tree_flatten_with_path(dict(arguments))
+        names = ("_".join(pytree.keystr([x]).strip(".[]'") for x in path) for path, _ in found)
+        leaves = {name: leaf for name, (_, leaf) in zip(names, found, strict=True)}
+        self.leaf_names = list(leaves)
+        self.constants = {name: x for name, x in leaves.items() if not torch.is_tensor(x)}
+        self.input_names = [name for name in leaves if name not in self.constants]
+
+    def output(self, inputs: Mapping[str, Tensor], cache: Cache) -> Any:
+        leaves = {**self.constants, **inputs}
+        arguments = pytree.tree_unflatten([leaves[x] for x in self.leaf_names], self.structure)
+        return self.model(**arguments, **{self.interface.cache: cache})
+
+
+class CrossAttention(Call):
+    """The keys and the values of an encoder's output. The rest of the decoder is dead code."""
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        self.output(inputs, EncoderDecoderCache(DynamicCache(), cross := DynamicCache()))
+        return [x for pair in tensors_of(cross) for x in pair]
+
+
+class Step(Call):
+    def __init__(
+        self, model: Any, arguments: Mapping[str, Any], windows: Mapping[int, int]
+    ) -> None:
+        """`windows` has the size for each sliding layer, by its number."""
+        super().__init__(model, arguments)
+        self.layer_windows = dict(windows)
+        self.windows = sorted(set(windows.values()), reverse=True)
+        self.counts: list[int] = []
+        """How many of the caches each layer has. One that uses another layer's has none."""
+        self.cross_counts: list[int] | None = None
+
+    def forward(
+        self,
+        inputs: Mapping[str, Tensor],
+        markers: Sequence[Tensor],
+        caches: Sequence[Tensor],
+        cross: Sequence[Tensor],
+    ) -> list[Tensor]:
+        *starts, known = accumulate(marker.shape[0] - 1 for marker in markers)
+        first_seen, given = dict(zip(self.windows, starts, strict=True)), iter(caches)
+        cache: Cache = cache_of(
+            [
+                _Layer([*islice(given, count)], known, first_seen.get(self.layer_windows.get(n, 0)))
+                for n, count in enumerate(self.counts)
+            ]
+        )
+        if self.cross_counts is not None:
+            given = iter(cross)
+            pairs = ([*islice(given, count)] or [None, None] for count in self.cross_counts)
+            cache = EncoderDecoderCache(cache, cache_of([filled_layer(*x) for x in pairs]))
+        if (mask := self.interface.mask) in inputs:
+            length = known + self.interface.tokens_in(inputs).shape[1]
+            inputs = {**inputs, mask: inputs[mask].narrow(1, 0, length)}
+        return computed(leaves_of(self.output(inputs, cache))[0], inputs)
+
+
+def computed(leaves: Sequence[Any], inputs: Mapping[str, Tensor]) -> list[Tensor]:
+    """An input that the model only hands back, as an encoder's output, need not be copied."""
+    tensors = (x for x in leaves if torch.is_tensor(x))
+    return [x for x in tensors if not any(x is input for input in inputs.values())]

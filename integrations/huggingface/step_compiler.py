@@ -1,0 +1,274 @@
+"""Observes what a decoder keeps and returns, and compiles its step on examples of small sizes."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
+
+from ...compiler.compiled import CompiledFunction
+from ...compiler.driver import Options, compile_recipe
+from ...compiler.frontend.capture.examples import own_copy, resized
+from ...compiler.frontend.capture.fingerprint import digests_of
+from ...compiler.frontend.capture.whole_slices import whole_slices_allowed
+from ...compiler.frontend.recipes import Recipe
+from ...compiler.frontend.torch_compat import pytree
+from ...errors import CompileError
+from ...runtime.arrays import from_torch
+from .buffers import SPARE, Layout, forgotten_at, markers_of
+from .caches import empty_cache, has_only_keys_and_values
+from .executed_code import digest_of_code, plain_values
+from .pretrained import quiet
+from .step import CrossAttention, Step, computed, leaves_of, tensors_of
+
+# No two sizes are equal, or export could take them for one.
+_BATCH, _SEQ, _KNOWN, _SOURCE = 2, 5, 8, 12
+_WHEREVER_IT_LIES = {"name_or_path": None, "_name_or_path": None}
+# Of the largest value in a result.
+_ROUNDING = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
+
+
+@dataclass(frozen=True)
+class Output:
+    """Puts the model's output together again."""
+
+    structure: pytree.TreeSpec
+    leaves: Sequence[tuple[str, Any]]
+    """Each is the cache, an input by its name, a constant, or the next computed tensor."""
+
+    def of(self, results: Sequence[Tensor], inputs: Mapping[str, Tensor], cache: Cache) -> Any:
+        given = iter(results)
+        sources: dict[str, Callable[[Any], Any]] = {
+            "computed": lambda _: next(given),
+            "input": inputs.__getitem__,
+            "cache": lambda _: cache,
+            "constant": lambda value: value,
+        }
+        return pytree.tree_unflatten([sources[x](what) for x, what in self.leaves], self.structure)
+
+
+class StepCompiler:
+    """`model` is run several times, so it should be a copy."""
+
+    def __init__(
+        self, model: Any, arguments: Mapping[str, Any], windows: Mapping[int, int]
+    ) -> None:
+        self.model, self.step = model, Step(model, arguments, windows)
+        self._arguments, self._interface = arguments, self.step.interface
+        tensors = filter(torch.is_tensor, pytree.tree_leaves(dict(arguments)))
+        self._given = dict(zip(self.step.input_names, tensors, strict=True))
+        self._axes, self._sizes = self._axes_and_sizes()
+        self.layouts: list[Layout] = []
+        self.output = self._observe()
+
+    @property
+    def takes_any_sizes(self) -> bool:
+        return all(self._axes.values())
+
+    def _axes_and_sizes(self) -> tuple[dict[str, dict[int, str]], dict[str, int]]:
+        """A tensor that is not known, such as a picture, may go with the tokens as they are."""
+        axes = {name: self._interface.axes_of(name, x.ndim) for name, x in self._given.items()}
+        given = {
+            size: self._given[name].shape[axis]
+            for name, named in axes.items()
+            for axis, size in (named or {}).items()
+        }
+        if given.get("source_mask", -1) == given.get("source"):
+            axes["attention_mask"] = {0: "batch", 1: "source"}
+        sizes = {"batch": _BATCH, "seq": _SEQ, "source": _SOURCE, "source_mask": 2 * _SOURCE + 1}
+        if None in axes.values():
+            sizes = given
+            axes = {x: {1: "room"} if x == self._interface.mask else {} for x in axes}
+        sizes["room"] = 2 * _KNOWN + sizes["seq"] + SPARE
+        return {name: named or {} for name, named in axes.items()}, sizes
+
+    def _inputs(self, known: int, count: int) -> dict[str, Tensor]:
+        """For `count` tokens after `known`. The mask has the length that transformers gives it."""
+        sizes, inputs = self._sizes | {"seq": count, "room": known + count}, dict[str, Tensor]()
+        for name, given in self._given.items():
+            axes = self._axes[name]
+            example = resized(
+                given, [sizes.get(axes.get(n, ""), x) for n, x in enumerate(given.shape)]
+            )
+            if axes and name.endswith("mask"):
+                example = torch.ones_like(example)
+            elif axes and name == self._interface.positions:
+                example = (torch.arange(count) + known).expand_as(example).to(given.dtype)
+            elif axes and name.endswith("input_ids"):
+                example = self.tokens(example.numel(), known).view_as(example).to(given.dtype)
+            inputs[name] = own_copy(example)
+        return inputs
+
+    def tokens(self, count: int, first: int = 0) -> Tensor:
+        vocabulary = self.model.config.get_text_config(decoder=True).vocab_size
+        return ((torch.arange(count) + first) * 7 + 3) % vocabulary
+
+    def _observe(self) -> Output:
+        """Runs the model with transformers' own cache, and requires the same of the step."""
+        step, own, cross = self.step, empty_cache(self.model.config, self.step.layer_windows), None
+        cache: Cache = own
+        if self._interface.has_encoder:
+            cache = EncoderDecoderCache(own, cross := DynamicCache())
+        known = _KNOWN if self.takes_any_sizes else 0
+        with self.running("with a key-value cache"):
+            if known:
+                step.output(self._inputs(0, known), cache)
+            inputs = self._inputs(known, self._sizes["seq"])
+            leaves, structure = leaves_of(step.output(inputs, cache))
+        if not has_only_keys_and_values(own):
+            raise self.refusal("some of its layers keep more than keys and values")
+        kept = [x for pair in tensors_of(own) for x in pair]
+        if not kept or any(x.ndim != 4 for x in kept):
+            raise self.refusal("it keeps no keys and values by head and position")
+        step.counts = list(map(len, tensors_of(own)))
+        self.layouts = [Layout(x.shape[1], x.shape[3], from_torch(x).dtype) for x in kept]
+        self._blank = [x.new_zeros(*x.shape[:2], self._sizes["room"], x.shape[3]) for x in kept]
+        self._cross = []
+        if cross is not None:
+            step.cross_counts = list(map(len, tensors_of(cross)))
+            self._cross = [own_copy(x) for pair in tensors_of(cross) for x in pair]
+        with self.running("with a cache of a fixed size"):
+            if known:
+                step(*self._example(0, known, self._blank))
+            ours = step(*self._example(known, self._sizes["seq"], self._copies(self._blank)))
+        if not _are_close(ours, computed(leaves, inputs)):
+            raise self.refusal("its results change with a cache of a fixed size")
+        return Output(structure, [self._source_of(leaf, inputs) for leaf in leaves])
+
+    def _source_of(self, leaf: Any, inputs: Mapping[str, Tensor]) -> tuple[str, Any]:
+        if isinstance(leaf, Cache):
+            return "cache", None
+        if torch.is_tensor(leaf):
+            name = next((name for name, input in inputs.items() if input is leaf), None)
+            return ("computed", None) if name is None else ("input", name)
+        if leaf is not None:
+            raise self.refusal(f"its output holds a {type(leaf).__name__}, which is no tensor")
+        return "constant", leaf
+
+    def _example(self, known: int, count: int, caches: Sequence[Tensor]) -> tuple[Any, ...]:
+        inputs, mask = self._inputs(known, count), self._interface.mask
+        if mask in inputs:
+            inputs[mask] = inputs[mask].new_ones(len(inputs[mask]), self._sizes["room"])
+        markers = markers_of(known, forgotten_at(known, self.step.windows))
+        return inputs, list(map(torch.from_numpy, markers)), list(caches), self._cross
+
+    @staticmethod
+    def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return list(map(own_copy, tensors))
+
+    def recipe(self) -> Recipe:
+        """A lower precision is measured on these examples, so the known keys and values are real.
+
+        After keys of zeros, a trained model magnifies any rounding many times.
+        """
+        inputs, _, caches, cross = self._example(_KNOWN, self._sizes["seq"], self._blank)
+        forgotten = [2 + n for n in range(len(self.step.windows))]
+        counts = [*forgotten, max(_KNOWN - sum(forgotten), 1)]
+        markers = [torch.zeros(count + 1, dtype=torch.bool) for count in counts]
+        names = [f"forgotten{n or ''}" for n in range(len(forgotten))] + ["marker"]
+        batch = {0: "batch"} if self.takes_any_sizes else {}
+        source = {2: "source"} if self.takes_any_sizes else {}
+        shapes = [
+            dict(self._axes),
+            [{0: name} for name in names],
+            [batch | {2: "room"}] * len(caches),
+            [batch | source] * len(cross),
+        ]
+        return Recipe(self.step, (inputs, markers, self._copies(caches), cross), None, shapes)
+
+    def compiled(self, options: Options) -> CompiledFunction:
+        identity = self.identity if options.cache and self.takes_any_sizes else None
+        count = len(self.step.windows) + 1
+
+        def leaves_room(sizes: Mapping[str, int]) -> bool:
+            marked = sum(n for name, n in sizes.items() if name.startswith(("forgotten", "marker")))
+            return marked - count + sizes.get("seq", self._sizes["seq"]) + SPARE <= sizes["room"]
+
+        with whole_slices_allowed():
+            return compile_recipe(self.recipe(), options, identity, leaves_room)
+
+    def compiled_cross_attention(self, options: Options) -> CompiledFunction:
+        """It takes the inputs of a first token."""
+        identity = f"cross {self.identity}" if options.cache and self.takes_any_sizes else None
+        axes = {
+            name: {axis: size for axis, size in named.items() if size not in ("seq", "room")}
+            for name, named in self._axes.items()
+        }
+        inputs = first_token(self._inputs(0, self._sizes["seq"]), self._interface)
+        recipe = Recipe(CrossAttention(self.model, self._arguments), (inputs,), None, [axes])
+        return compile_recipe(recipe, options, identity)
+
+    @cached_property
+    def identity(self) -> str:
+        """What the exported graph follows from. Export would take most of a warm start."""
+        modules, noise = list(self.step.modules()), torch.Generator().manual_seed(0)
+
+        def neutral(tensor: Tensor) -> Tensor:
+            """Whatever the first call was given, a later process is to find the same entry."""
+            if tensor.is_floating_point():
+                return torch.rand(tensor.shape, generator=noise).to(tensor.dtype)
+            return torch.ones_like(tensor)
+
+        examples = [self._example(_KNOWN, count, self._blank) for count in (_SEQ, 1)]
+        examples = pytree.tree_map(neutral, examples)
+
+        def run() -> list[Tensor]:
+            return [x for example in examples for x in self.step(*example)]
+
+        with self.running("with a cache of a fixed size"):
+            results = run()  # whatever is computed once and then remembered is out of the way now
+            code = digest_of_code(run, map(type, modules))
+        config = json.loads(self.model.config.to_json_string(False))
+        facts = [
+            (transformers.__version__, repr(self.model), str(self.step.structure), self._axes),
+            [(x.dtype, x.shape) for x in pytree.tree_leaves(examples)],
+            [plain_values(x) | _WHEREVER_IT_LIES for x in map(vars, modules)],
+            [plain_values(vars(x.config)) | _WHEREVER_IT_LIES for x in _configured(modules)],
+            config | _WHEREVER_IT_LIES,
+            code,
+            digests_of([*self.step.parameters(), *self.step.buffers(), *results]),
+        ]
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+    @contextmanager
+    def running(self, how: str) -> Iterator[None]:
+        try:
+            with torch.no_grad(), quiet():
+                yield
+        except Exception as error:
+            raise self.refusal(f"it fails {how} ({error})") from error
+
+    def refusal(self, why: str) -> CompileError:
+        return CompileError(
+            f"Cannot generate with a {type(self.model).__name__}: {why}.\n"
+            "Choose a decoder whose layers attend over a key-value cache."
+        )
+
+
+def _configured(modules: Sequence[Any]) -> list[Any]:
+    return [x for x in modules if isinstance(x, transformers.PreTrainedModel)]
+
+
+def first_token(inputs: Mapping[str, Any], interface: Any) -> dict[str, Any]:
+    def cut(name: str, tensor: Any) -> Any:
+        axes = interface.axes_of(name, tensor.ndim) or {}
+        ends = (1 if axes.get(n) in ("seq", "room") else None for n in range(tensor.ndim))
+        return tensor[tuple(map(slice, ends))]
+
+    return {name: cut(name, tensor) for name, tensor in inputs.items()}
+
+
+def _are_close(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    def is_close(x: Tensor, y: Tensor) -> bool:
+        largest = float(y.double().nan_to_num(0, 0, 0).abs().max()) if y.numel() else 0
+        tolerance = _ROUNDING.get(y.dtype, 1e-3) * largest
+        return x.shape == y.shape and torch.allclose(x, y, 0, tolerance, equal_nan=True)
+
+    return len(ours) == len(theirs) and all(map(is_close, ours, theirs))
