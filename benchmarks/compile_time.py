@@ -65,6 +65,7 @@ def decoder(layers: int) -> float:
     """The step of `stepwell.generate`, with the layers of SmolLM2-135M, which has 30."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
+    from stepwell.compiler.driver import Options
     from stepwell.integrations.generation.language_model import compiled_step
 
     _load("stepwell")

@@ -110,3 +110,49 @@ class Decoder:
         self.tokens += tokens
         logits = llama_cpp.llama_get_logits_ith(context, -1)
         return np.ctypeslib.as_array(logits, (self._vocabulary,))
+
+
+class Batch:
+    """A call gives `count` greedy tokens after each prompt. All sequences advance together."""
+
+    def __init__(
+        self,
+        path: Path,
+        threads: int,
+        prompts: Sequence[Sequence[int]],
+        count: int,
+        settings: tuple[str, str],
+    ) -> None:
+        self._prompts, self._count = prompts, count
+        self._llama = llama_cpp.Llama(str(path), n_ctx=32, verbose=False)
+        options = llama_cpp.llama_context_default_params()
+        options.n_seq_max, options.no_perf = len(prompts), True
+        options.n_ctx = len(prompts) * (max(map(len, prompts)) + count)
+        options.n_threads = options.n_threads_batch = threads
+        options.flash_attn_type = int(settings[0] == "flash attention")
+        options.type_k = options.type_v = gguf.GGMLQuantizationType[settings[1]].value
+        self._context = llama_cpp.llama_init_from_model(self._llama.model, options)
+        self._batch = llama_cpp.llama_batch_init(sum(map(len, prompts)), 0, 1)
+
+    def __call__(self) -> list[list[int]]:
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+        sequences, new = list(map(list, self._prompts)), self._prompts
+        for _ in range(self._count):
+            self._take(sequences, new)
+            logits = llama_cpp.llama_get_logits(self._context)
+            rows = np.ctypeslib.as_array(logits, (len(sequences), self._llama.n_vocab()))
+            new = rows.argmax(1)[:, None].tolist()
+            for sequence, token in zip(sequences, new, strict=True):
+                sequence += token
+        return [sequence[-self._count :] for sequence in sequences]
+
+    def _take(self, sequences: Sequence[Sequence[int]], new: Sequence[Sequence[int]]) -> None:
+        batch, n = self._batch, 0
+        for number, (sequence, tokens) in enumerate(zip(sequences, new, strict=True)):
+            for position in range(len(sequence) - len(tokens), len(sequence)):
+                batch.token[n], batch.pos[n] = sequence[position], position
+                batch.n_seq_id[n], batch.seq_id[n][0] = 1, number
+                batch.logits[n], n = position == len(sequence) - 1, n + 1
+        batch.n_tokens = n
+        if status := llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode failed with status {status}")

@@ -19,7 +19,7 @@ from dataclasses import replace
 
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import VectorType, i1
-from xdsl.ir import SSAValue
+from xdsl.ir import BlockArgument, SSAValue
 
 from ...dialects import native
 from ...dialects.index import Expr, Index, axis, ceil_div, maximum, minimum, size
@@ -44,12 +44,16 @@ _FIRST_GROUP = "%first_group"
 
 
 def may_have_one_query(kernel: KernelOp) -> bool:
-    """Always, or else in the calls that add one token to a cache."""
+    """Whether this attention has a single query, always or when decoding with a cache.
+
+    Keys that come as an input of the function are a cache too, such as an encoder's.
+    """
     if not isinstance(attend := kernel.product, AttendOp):
         return False
     roles, axes, similarity = ProductAxes.of(kernel), Axes(), attend.similarity
     _, queries, features = roles.extents
-    if queries != 1 and (not attend.cached or queries.constant is not None):
+    is_cached = attend.cached or isinstance(similarity.rhs.source, BlockArgument)
+    if queries != 1 and (not is_cached or queries.constant is not None):
         return False
     k, feature = axes[similarity.axes[0]], axis("feature", features)
     strides = [axes.offset(load).stride(k) for load in (similarity.lhs, similarity.rhs)]
