@@ -63,8 +63,11 @@ class CompiledForward(Replacement):
         self._start_over()
 
     def _start_over(self) -> None:
-        self._compiled: dict[Hashable, list[Compiled]] = {}
         self._turn = new_state_lock()
+        self._forget()
+
+    def _forget(self) -> None:
+        self._compiled: dict[Hashable, list[Compiled]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy compiles for itself, from the cache, since it may be on another CPU."""
@@ -100,7 +103,7 @@ class CompiledForward(Replacement):
         """The functions for calls of this form."""
         some = self._compiled.get(form, [])
         if any(x.is_stale() for x in some):
-            self._compiled = {}
+            self._forget()
             return []
         return some
 

@@ -18,10 +18,11 @@ from transformers.cache_utils import (
     DynamicCache,
     DynamicLayer,
     DynamicSlidingWindowLayer,
+    EncoderDecoderCache,
 )
 
 from ...errors import InputError
-from ...runtime.arrays import from_torch, to_torch
+from ...runtime.arrays import to_torch
 from .buffers import Buffers, Layout
 from .step import fill, tensors_of
 
@@ -33,6 +34,13 @@ def has_only_keys_and_values(cache: Cache) -> bool:
     return all(
         type(x) in (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer) for x in cache.layers
     )
+
+
+def parts_of(cache: Cache) -> tuple[Cache, Cache | None]:
+    """Those for the decoder's own keys, and for an encoder's."""
+    if isinstance(cache, EncoderDecoderCache):
+        return cache.self_attention_cache, cache.cross_attention_cache
+    return cache, None
 
 
 def windows_of(cache: Cache) -> dict[int, int]:
@@ -68,7 +76,7 @@ class Storage:
     @staticmethod
     def behind(cache: Cache) -> "Storage | None":
         """None if the cache is new, or has been changed since the last step."""
-        storage, held = _STORAGES.get(cache), _held_by(cache)
+        storage, held = _STORAGES.get(cache), held_by(cache)
         is_same = (
             storage and len(held) == len(storage._shown) and all(map(is_, held, storage._shown))
         )
@@ -76,22 +84,21 @@ class Storage:
 
     @staticmethod
     def of(cache: Cache, layouts: Sequence[Layout], batch: int, count: int) -> "Storage":
-        """With all that the cache holds, and with room for `count` more positions."""
+        """With all that the cache holds. `count` positions are about to be added."""
         storage = Storage.behind(cache)
         if storage is None or storage.buffers.batch != batch:
             storage = _STORAGES[cache] = Storage(layouts, batch)
-            storage._copy_in(_held_by(cache), cache.get_seq_length(), count)
-        storage._reserve(storage.filled + count)
+            storage._copy_in(held_by(cache), cache.get_seq_length(), count)
         return storage
 
-    def _reserve(self, count: int) -> None:
+    def reserve(self, count: int) -> None:
         room = self.buffers.room
         self.buffers.reserve(count, self.filled)
         if self.buffers.room != room:
             self._wholes = list(map(to_torch, self.buffers.arrays))
 
     def _copy_in(self, held: Sequence[torch.Tensor], known: int, count: int) -> None:
-        self._reserve(known + count + _LEAST_ROOM_AHEAD)
+        self.reserve(known + count + _LEAST_ROOM_AHEAD)
         arrays, self.filled = self.buffers.arrays, known
         fits = len(held) == len(arrays) and all(
             (x.shape[:2], x.shape[3:]) == (array.shape[:2], array.shape[3:]) and x.shape[2] <= known
@@ -106,9 +113,9 @@ class Storage:
         for tensor, whole in zip(held if known else (), self._wholes, strict=False):
             whole[:, :, known - tensor.shape[2] : known] = tensor.detach()
 
-    def show(self, cache: Cache, counts: Sequence[int], added: int) -> None:
-        """After a step that has added so many positions."""
-        self.filled = filled = self.filled + added
+    def show(self, cache: Cache, counts: Sequence[int]) -> None:
+        """Gives the cache's layers views of what is filled."""
+        filled = self.filled
         layers: Any = cache.layers
         firsts = [0] * len(counts)
         for n, window in windows_of(cache).items():
@@ -129,9 +136,5 @@ class Storage:
 _STORAGES: WeakKeyDictionary[Cache, Storage] = WeakKeyDictionary()
 
 
-def _held_by(cache: Cache) -> list[torch.Tensor]:
+def held_by(cache: Cache) -> list[torch.Tensor]:
     return [x for pair in tensors_of(cache) for x in pair]
-
-
-def arrays_in(cache: Cache) -> list[np.ndarray]:
-    return [np.ascontiguousarray(from_torch(x)) for x in _held_by(cache)]

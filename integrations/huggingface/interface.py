@@ -29,6 +29,10 @@ class Interface:
         return "decoder_" * self.has_encoder
 
     @property
+    def ids(self) -> str:
+        return f"{self.prefix}input_ids"
+
+    @property
     def mask(self) -> str:
         return f"{self.prefix}attention_mask"
 
@@ -38,7 +42,7 @@ class Interface:
 
     def tokens_in(self, arguments: Mapping[str, Any]) -> Any:
         """The new tokens, or their embeddings."""
-        names = f"{self.prefix}input_ids", f"{self.prefix}inputs_embeds"
+        names = self.ids, f"{self.prefix}inputs_embeds"
         for name in names:
             if (tokens := arguments.get(name)) is not None and tokens.ndim > 1:
                 return tokens
@@ -59,3 +63,13 @@ class Interface:
         if name == "attention_mask":  # for sound it has the length before the encoder's strides
             return {0: "batch", 1: "source_mask"}
         return None
+
+    def first_token(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The inputs, cut down to one position of the decoder."""
+
+        def cut(name: str, tensor: Any) -> Any:
+            axes = self.axes_of(name, tensor.ndim) or {}
+            ends = (1 if axes.get(n) in ("seq", "room") else None for n in range(tensor.ndim))
+            return tensor[tuple(map(slice, ends))]
+
+        return {name: cut(name, tensor) for name, tensor in inputs.items()}

@@ -21,6 +21,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderD
 
 from ...compiler.frontend.torch_compat import pytree
 from .interface import Interface
+from .outputs import computed
 
 
 class _Layer(DynamicLayer):
@@ -73,10 +74,6 @@ def tensors_of(cache: Cache) -> list[list[Tensor]]:
     """The keys and the values of each layer, or nothing for one that keeps none."""
     layers: Any = cache.layers
     return [[] if x.keys is None else [x.keys, x.values] for x in layers]
-
-
-def leaves_of(output: Any) -> tuple[list[Any], pytree.TreeSpec]:
-    return pytree.tree_flatten(output, is_leaf=lambda x: isinstance(x, Cache))
 
 
 class Call(nn.Module):
@@ -141,10 +138,4 @@ class Step(Call):
         if (mask := self.interface.mask) in inputs:
             length = known + self.interface.tokens_in(inputs).shape[1]
             inputs = {**inputs, mask: inputs[mask].narrow(1, 0, length)}
-        return computed(leaves_of(self.output(inputs, cache))[0], inputs)
-
-
-def computed(leaves: Sequence[Any], inputs: Mapping[str, Tensor]) -> list[Tensor]:
-    """An input that the model only hands back, as an encoder's output, need not be copied."""
-    tensors = (x for x in leaves if torch.is_tensor(x))
-    return [x for x in tensors if not any(x is input for input in inputs.values())]
+        return computed(self.output(inputs, cache), inputs)

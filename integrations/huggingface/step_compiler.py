@@ -2,9 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -25,33 +24,15 @@ from ...runtime.arrays import from_torch
 from .buffers import SPARE, Layout, forgotten_at, markers_of
 from .caches import empty_cache, has_only_keys_and_values
 from .executed_code import digest_of_code, plain_values
+from .outputs import Output, computed
 from .pretrained import quiet
-from .step import CrossAttention, Step, computed, leaves_of, tensors_of
+from .step import CrossAttention, Step, tensors_of
 
 # No two sizes are equal, or export could take them for one.
 _BATCH, _SEQ, _KNOWN, _SOURCE = 2, 5, 8, 12
 _WHEREVER_IT_LIES = {"name_or_path": None, "_name_or_path": None}
 # Of the largest value in a result.
 _ROUNDING = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
-
-
-@dataclass(frozen=True)
-class Output:
-    """Puts the model's output together again."""
-
-    structure: pytree.TreeSpec
-    leaves: Sequence[tuple[str, Any]]
-    """Each is the cache, an input by its name, a constant, or the next computed tensor."""
-
-    def of(self, results: Sequence[Tensor], inputs: Mapping[str, Tensor], cache: Cache) -> Any:
-        given = iter(results)
-        sources: dict[str, Callable[[Any], Any]] = {
-            "computed": lambda _: next(given),
-            "input": inputs.__getitem__,
-            "cache": lambda _: cache,
-            "constant": lambda value: value,
-        }
-        return pytree.tree_unflatten([sources[x](what) for x, what in self.leaves], self.structure)
 
 
 class StepCompiler:
@@ -121,7 +102,8 @@ class StepCompiler:
             if known:
                 step.output(self._inputs(0, known), cache)
             inputs = self._inputs(known, self._sizes["seq"])
-            leaves, structure = leaves_of(step.output(inputs, cache))
+            theirs = step.output(inputs, cache)
+            output = Output.like(theirs, inputs)
         if not has_only_keys_and_values(own):
             raise self.refusal("some of its layers keep more than keys and values")
         kept = [x for pair in tensors_of(own) for x in pair]
@@ -138,19 +120,9 @@ class StepCompiler:
             if known:
                 step(*self._example(0, known, self._blank))
             ours = step(*self._example(known, self._sizes["seq"], self._copies(self._blank)))
-        if not _are_close(ours, computed(leaves, inputs)):
+        if not _are_close(ours, computed(theirs, inputs)):
             raise self.refusal("its results change with a cache of a fixed size")
-        return Output(structure, [self._source_of(leaf, inputs) for leaf in leaves])
-
-    def _source_of(self, leaf: Any, inputs: Mapping[str, Tensor]) -> tuple[str, Any]:
-        if isinstance(leaf, Cache):
-            return "cache", None
-        if torch.is_tensor(leaf):
-            name = next((name for name, input in inputs.items() if input is leaf), None)
-            return ("computed", None) if name is None else ("input", name)
-        if leaf is not None:
-            raise self.refusal(f"its output holds a {type(leaf).__name__}, which is no tensor")
-        return "constant", leaf
+        return output
 
     def _example(self, known: int, count: int, caches: Sequence[Tensor]) -> tuple[Any, ...]:
         inputs, mask = self._inputs(known, count), self._interface.mask
@@ -201,7 +173,7 @@ class StepCompiler:
             name: {axis: size for axis, size in named.items() if size not in ("seq", "room")}
             for name, named in self._axes.items()
         }
-        inputs = first_token(self._inputs(0, self._sizes["seq"]), self._interface)
+        inputs = self._interface.first_token(self._inputs(0, self._sizes["seq"]))
         recipe = Recipe(CrossAttention(self.model, self._arguments), (inputs,), None, [axes])
         return compile_recipe(recipe, options, identity)
 
@@ -254,15 +226,6 @@ class StepCompiler:
 
 def _configured(modules: Sequence[Any]) -> list[Any]:
     return [x for x in modules if isinstance(x, transformers.PreTrainedModel)]
-
-
-def first_token(inputs: Mapping[str, Any], interface: Any) -> dict[str, Any]:
-    def cut(name: str, tensor: Any) -> Any:
-        axes = interface.axes_of(name, tensor.ndim) or {}
-        ends = (1 if axes.get(n) in ("seq", "room") else None for n in range(tensor.ndim))
-        return tensor[tuple(map(slice, ends))]
-
-    return {name: cut(name, tensor) for name, tensor in inputs.items()}
 
 
 def _are_close(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:

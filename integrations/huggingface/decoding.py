@@ -1,0 +1,89 @@
+"""Runs the compiled step on a cache of transformers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.cache_utils import Cache
+
+from ...runtime.arrays import from_torch, to_torch
+from .buffers import Layout, forgotten_at, markers_of
+from .caches import Storage, held_by, parts_of, set_layers
+from .interface import Interface
+from .outputs import Output
+
+
+@dataclass(frozen=True)
+class CompiledStep:
+    """What is kept of a `StepCompiler`, without its copy of the model."""
+
+    run: Callable[..., Sequence[Any]]
+    run_cross_attention: Callable[..., Sequence[Any]] | None
+    interface: Interface
+    input_names: Sequence[str]
+    windows: Sequence[int]
+    layouts: Sequence[Layout]
+    counts: Sequence[int]
+    cross_counts: Sequence[int]
+    output: Output
+
+
+class Decoding:
+    """One call of the model, which may be followed by further ones that differ only in the token.
+
+    It holds arrays, since they take the function's quickest path.
+    """
+
+    def __init__(self, step: CompiledStep, tensors: Sequence[torch.Tensor], cache: Any) -> None:
+        self._step, self.tensors, self._cache = step, tensors, cache
+        self._inputs = dict(zip(step.input_names, tensors, strict=True))
+        self._arrays = {name: _dense(x) for name, x in self._inputs.items()}
+        self._own, cross = parts_of(cache)
+        self._cross = [] if cross is None else self._keys_of_the_encoder(cross)
+        batch, self._count = step.interface.tokens_in(self._arrays).shape[:2]
+        self._storage = Storage.of(self._own, step.layouts, batch, self._count)
+
+    def _keys_of_the_encoder(self, cross: Cache) -> list[np.ndarray]:
+        step = self._step
+        if step.run_cross_attention is not None and not cross.get_seq_length():
+            made = step.run_cross_attention(step.interface.first_token(self._arrays))
+            set_layers(cross, step.cross_counts, _as_tensors(made))
+            self._cache.is_updated = {n: bool(x) for n, x in enumerate(step.cross_counts)}
+        return list(map(_dense, held_by(cross)))
+
+    def take(self) -> list[torch.Tensor]:
+        """Runs the step, and gives the tensors that it computes."""
+        step, storage, arrays = self._step, self._storage, self._arrays
+        storage.reserve(storage.filled + self._count)
+        room, mask = storage.buffers.room, arrays.get(step.interface.mask)
+        if mask is not None and mask.shape[1] != room:  # each later token is seen
+            arrays[step.interface.mask] = wide = np.ones((len(mask), room), mask.dtype)
+            wide[:, : mask.shape[1]] = mask
+        markers = markers_of(storage.filled, forgotten_at(storage.filled, step.windows))
+        results = step.run(arrays, markers, storage.buffers.arrays, self._cross)
+        storage.filled += self._count
+        return _as_tensors(results)
+
+    def go_on(self, tokens: np.ndarray) -> None:
+        """After a call with one token for each sequence, makes these the next."""
+        interface, arrays = self._step.interface, self._arrays
+        arrays[interface.ids] = tokens[:, None].astype(arrays[interface.ids].dtype)
+        if interface.positions in arrays:
+            arrays[interface.positions] = arrays[interface.positions] + 1
+
+    def finish(self) -> None:
+        """Lets the cache show what the steps have added."""
+        self._storage.show(self._own, self._step.counts)
+
+    def output_of(self, results: Sequence[torch.Tensor]) -> Any:
+        return self._step.output.of(results, self._inputs, self._cache)
+
+
+def _dense(tensor: torch.Tensor) -> np.ndarray:
+    return np.asarray(from_torch(tensor), order="C")
+
+
+def _as_tensors(results: Sequence[Any]) -> list[torch.Tensor]:
+    return [x if torch.is_tensor(x) else to_torch(x) for x in results]

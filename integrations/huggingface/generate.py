@@ -1,0 +1,87 @@
+"""The methods of `generate` that an accelerated model has in place of those of its class.
+
+A compiled step can take less time than the Python between two steps. Each method here gives the
+results of the one that it replaces.
+"""
+
+import math
+from typing import Any
+
+import torch
+import transformers
+from transformers.cache_utils import Cache
+
+from ..acceleration.forward import checked_only_once
+from ..acceleration.methods import Replacement
+from ..acceleration.openmp import pytorch_on_one_thread
+from .caches import Storage, parts_of
+from .greedy import greedy_search, takes_over
+
+
+def replace_methods(model: Any) -> None:
+    kinds = Generate, GetLogitsProcessor, *[ReorderCache] * (not hasattr(model, ReorderCache.NAME))
+    for kind in kinds:
+        setattr(model, kind.NAME, kind(model))
+
+
+class Generate(Replacement):
+    NAME = "generate"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.own is None and len(args) <= 1 and takes_over(self.module, kwargs):
+            kwargs["custom_generate"] = greedy_search
+        with checked_only_once(), pytorch_on_one_thread():
+            return self.__wrapped__(*args, **kwargs)
+
+
+class ReorderCache(Replacement):
+    """Beam search calls it after each step, in place of the cache's own, which would copy all."""
+
+    NAME = "_reorder_cache"
+
+    def __call__(self, cache: Any, rows: torch.Tensor) -> Cache:
+        own, _ = parts_of(cache)  # the beams of one sequence have equal keys from the encoder
+        if (storage := Storage.behind(own)) is None:
+            cache.reorder_cache(rows)
+        else:
+            storage.reorder(rows.numpy())
+        return cache
+
+
+class GetLogitsProcessor(Replacement):
+    NAME = "_get_logits_processor"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> transformers.LogitsProcessorList:
+        return _Processors(self.__wrapped__(*args, **kwargs))
+
+
+class _Processors(transformers.LogitsProcessorList):
+    """To ban a few tokens, transformers compares the whole vocabulary with each of them."""
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        given = scores
+        for processor in self:
+            if (banned := _banned_by(processor, input_ids.shape[-1])) is None:
+                scores = transformers.LogitsProcessorList([processor])(input_ids, scores, **kwargs)
+                given = scores
+            elif known := [x for x in banned if 0 <= x < scores.shape[-1]]:
+                scores = scores.clone() if scores is given else scores
+                scores[..., known] = -math.inf
+        return scores
+
+
+def _banned_by(processor: Any, length: int) -> list[int] | None:
+    """None if it does anything else."""
+    match type(processor):
+        case transformers.MinLengthLogitsProcessor:
+            tokens, applies = processor.eos_token_id, length < processor.min_length
+        case transformers.MinNewTokensLengthLogitsProcessor:
+            new = length - processor.prompt_length_to_skip
+            tokens, applies = processor.eos_token_id, new < processor.min_new_tokens
+        case transformers.SuppressTokensAtBeginLogitsProcessor:
+            tokens, applies = processor.begin_suppress_tokens, length == processor.begin_index
+        case transformers.SuppressTokensLogitsProcessor:
+            tokens, applies = processor.suppress_tokens, True
+        case _:
+            return None
+    return tokens.flatten().tolist() if applies else []
