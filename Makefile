@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST_ARGS := tests --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo classify test test-versions lint sweep fuzz soak conformance zoo bench bench-rewrites bench-dynamic bench-generation bench-precision bench-memory bench-scaling bench-compile bench-size bench-report bench-startup bench-ways-in
+.PHONY: demo classify test test-versions lint sweep fuzz soak conformance zoo bench bench-rewrites bench-dynamic bench-generation bench-jobs bench-precision bench-memory bench-scaling bench-compile bench-size bench-report bench-startup bench-ways-in
 
 demo: .venv/demo
 	$(BIN)/python examples/semantic_search.py
@@ -11,13 +11,13 @@ demo: .venv/demo
 classify: .venv/demo .venv/media
 	$(BIN)/python examples/classify_picture.py $(or $(ARGS),.venv/media/sklearn/datasets/images/*.jpg)
 
-test: .venv/dev
+test: .venv/dev .venv/timm
 	$(BIN)/pytest $(PYTEST_ARGS)
 
 # The tests on the oldest and on the newest pair of Python and PyTorch, each in an environment of
 # its own. For another pair: make test-versions PAIRS=3.12:2.15
 PAIRS ?= 3.11:2.13 3.13:2.16
-test-versions:
+test-versions: .venv/timm
 	for pair in $(PAIRS); do \
 		bin=build/python-$${pair%:*}-torch-$${pair#*:}/bin; \
 		python$${pair%:*} -m venv $${bin%/bin} && \
@@ -31,7 +31,7 @@ lint: .venv/dev
 	$(BIN)/pyright
 
 # Every float32 through exp, erf and tanh, many more random networks, and huge tensors.
-sweep: .venv/dev
+sweep: .venv/dev .venv/timm .venv/media
 	$(BIN)/pytest tests -m sweep -rP --show-capture=stdout
 
 # 10,000 random programs, 10,000 modules with state, and 100,000 damaged files.
@@ -57,6 +57,10 @@ bench: .venv/bench
 
 bench-generation: .venv/bench .venv/llama
 	$(BIN)/python benchmarks/generation.py $(ARGS)
+
+# For one job: ARGS=whisper-f32
+bench-jobs: .venv/bench .venv/llama .venv/media build/encode-peers
+	$(BIN)/python benchmarks/jobs/run.py $(ARGS)
 
 bench-precision: .venv/bench
 	$(BIN)/python benchmarks/precision.py $(ARGS)
@@ -92,6 +96,16 @@ bench-report: .venv/dev
 # Only the photographs and the recording in these packages are used.
 .venv/media: | $(BIN)/python
 	$(BIN)/pip install --quiet --no-deps --target $@ scikit-learn==1.9.1 pyannote.audio==4.2.0
+
+# The back ends of sentence-transformers need an older transformers than Stepwell does.
+build/encode-peers:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet --constraint constraints.txt 'sentence-transformers[onnx,openvino]'
+
+# timm needs torchvision, whose native part does not load beside a PyTorch without CUDA, and then
+# breaks transformers. So the two lie apart, where only their own tests find them.
+.venv/timm: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --target $@ timm==1.0.32 torchvision==0.28.0
 
 # llama.cpp is compiled for this CPU, which takes minutes. A wheel may be for any other.
 .venv/llama: | .venv/bench

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...errors import CompileError, Error
-from ...integrations.huggingface.pretrained import from_pretrained
+from ...errors import ArtifactError, CompileError, Error
+from ...integrations.shipping.published import Published, from_pretrained
 from ...lowering.target import several
-from ...runtime.files import check_writable
+from ...runtime.files import check_writable, save_text
 from ..array_files import read_arrays
 from ..c_export.export import check_c_name, check_one_target
 from ..compiled import CompiledFunction
@@ -30,19 +30,34 @@ def save(options: Namespace) -> None:
         output = Path(re.sub(r"\.(pt2|py|mlir)$", "", last) + ".stepwell")
     if output is not None:
         _check_output(output, options.model)
-    function = _compiled(options, threads=None)
+    function, published = _compiled(options, threads=None)
     print(function)
+    try:
+        published.check(function, options.precision)
+    except ArtifactError:
+        print("This CPU cannot run it, so it was not compared with the library on a real input.")
     if output is not None:
         function.save(output)
         print(f"Wrote {output}")
+        _save_tokenizer(published, output.with_suffix(".tokenizer.json"))
     if options.c is not None:
         function.export_c(options.c, options.name)
         print(f"Wrote {options.c / options.name}.o, .h and .weights")
 
 
+def _save_tokenizer(published: Published, file: Path) -> None:
+    if published.tokenization is None:
+        return
+    if (tokenizer := published.tokenization.standalone()) is None:
+        print("Its tokenizer is written in Python, so a server needs transformers for that.")
+        return
+    save_text(file, tokenizer.to_str())
+    print(f"Wrote {file}")
+
+
 def explain(options: Namespace) -> None:
     _check_output(options.output, options.model)
-    _compiled(options, options.threads).report(options.output)
+    _compiled(options, options.threads)[0].report(options.output)
     print(f"Wrote {options.output}")
 
 
@@ -55,27 +70,28 @@ def _check_output(output: Path, model: str) -> None:
         raise Error(f"The output would replace {output}. Give -o another name.")
 
 
-def _compiled(options: Namespace, threads: int | None) -> CompiledFunction:
+def _compiled(options: Namespace, threads: int | None) -> tuple[CompiledFunction, Published]:
     args, kwargs = read_arrays(options.input)
-    recipe = _recipe(options.model, needs_examples=not options.input)
+    recipe = (published := _loaded(options.model, needs_examples=not options.input)).recipe
     if options.input:
         if not callable(recipe.model) or isinstance(recipe.model, Path):
             raise CompileError(f"{options.model} brings its own examples. Leave --input out.")
         recipe = recipe.with_examples(args, kwargs)
     if options.dynamic:
         recipe = replace(recipe, dynamic_shapes=_dynamic_shapes(options.dynamic))
+        published = replace(published, checks=published.checks[:1])  # others have other sizes
     chosen = {name: getattr(options, name) for name in ("precision", "target", "disable", "dump")}
     given = recipe.model, recipe.args, recipe.kwargs, recipe.dynamic_shapes
-    return compile(*given, threads, cache=not options.no_cache, **chosen)
+    return compile(*given, threads, cache=not options.no_cache, **chosen), published
 
 
-def _recipe(model: str, needs_examples: bool) -> Recipe:
+def _loaded(model: str, needs_examples: bool) -> Published:
     file = Path(_file_of(model))
     if file.suffix == ".py" and not file.is_dir():
-        return from_python(file, model.removeprefix(_file_of(model))[1:], needs_examples)
+        return Published(from_python(file, model.removeprefix(_file_of(model))[1:], needs_examples))
     if file.is_dir() or not (file.exists() or file.suffix in (".pt2", ".mlir", *_OTHER_FORMATS)):
         return from_pretrained(model, needs_examples)
-    return Recipe(file)
+    return Published(Recipe(file))
 
 
 def _dynamic_shapes(arguments: Sequence[str]) -> dict[str, Any]:

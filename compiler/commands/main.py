@@ -15,7 +15,8 @@ MODEL is one of:
   model.pt2          a program from torch.export.save
   file.py:function   a function that returns (model, args), perhaps followed by kwargs and
                      dynamic_shapes; with --input, it may also be or return the model alone
-  name, or folder    a Hugging Face model, with a dynamic batch and length
+  name, or folder    a Hugging Face model, with the inputs that its tokenizer or processor gives;
+                     its tokenizer is written beside the file
   stage.mlir         a stage in a dump folder"""
 _INPUT = "FILE.npy for the next input, NAME=FILE.npy, or FILE.npz with several by name"
 

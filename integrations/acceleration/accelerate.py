@@ -7,10 +7,10 @@ from typing import TypeVar
 import torch
 
 from ...compiler.driver import Options
+from ...compiler.frontend.state.copying import copy_of
 from ...compiler.frontend.torch_compat import forward_hooks
 from ...errors import CompileError
 from .forward import CompiledForward
-from .methods import eager_copy
 
 Model = TypeVar("Model")
 
@@ -33,7 +33,7 @@ def accelerate(
     """
     options = Options(precision, threads, target, cache)
     with torch.inference_mode(False):
-        fast, modules = eager_copy(model, shares_weights=False)
+        fast, modules = copy_of(model, shares_weights=False)
         if not modules or isinstance(model, type) or type(model).__module__ == "builtins":
             raise CompileError(
                 f"Cannot accelerate a {type(model).__name__}. Pass an nn.Module that is no "

@@ -16,7 +16,13 @@ def is_array(value: object) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray | np.generic)
 
 
-def take_apart(value: Any, tensors: list[Any]) -> Hashable:
+def form_of_call(arguments: Any, tensors: list[Any]) -> Hashable:
+    """Equal for calls that one function can serve, if their sizes allow."""
+    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return _take_apart(arguments, tensors), autocast
+
+
+def _take_apart(value: Any, tensors: list[Any]) -> Hashable:
     """Gives the form, and appends the tensors in the order in which the compiler finds them."""
     if (kind := type(value)) in _PLAIN:
         return kind, value
@@ -24,19 +30,19 @@ def take_apart(value: Any, tensors: list[Any]) -> Hashable:
         tensors.append(value)
         return kind, value.dtype, value.ndim
     if isinstance(value, tuple | list):
-        return kind, *[take_apart(item, tensors) for item in value]
+        return kind, *[_take_apart(item, tensors) for item in value]
     if isinstance(value, Mapping):
-        return kind, *[(key, take_apart(item, tensors)) for key, item in value.items()]
+        return kind, *[(key, _take_apart(item, tensors)) for key, item in value.items()]
     if (record := form_of(value)) is not None:
-        return record, take_apart(record.values_of(value), tensors)
+        return record, _take_apart(record.values_of(value), tensors)
     if kind in pytree.SUPPORTED_NODES:
         items, context = pytree.SUPPORTED_NODES[kind].flatten_fn(value)
-        return kind, repr(context), take_apart(items, tensors)
+        return kind, repr(context), _take_apart(items, tensors)
     return kind, repr(value)  # which tells 0.0 from -0.0, and takes one NaN for another
 
 
 def tensors_in(value: Any) -> list[Any]:
-    take_apart(value, tensors := list[Any]())
+    _take_apart(value, tensors := list[Any]())
     return tensors
 
 

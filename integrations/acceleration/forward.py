@@ -1,9 +1,11 @@
 """The `forward` of an accelerated module: it finds or compiles the function for each call."""
 
+import inspect
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,15 +13,16 @@ import torch
 from ...compiler.compiled import CompiledFunction
 from ...compiler.driver import Options, compile_recipe
 from ...compiler.frontend.capture.functions import FunctionModule
+from ...compiler.frontend.state.copying import copy_of
 from ...compiler.frontend.state.holders import is_system
+from ...compiler.frontend.state.replacements import Replacement
 from ...compiler.frontend.torch_compat import forward_hooks
 from ...errors import CompileError, InputError
 from ...runtime.forks import COMPILING, new_state_lock
 from ..huggingface.surroundings import hide_surroundings
-from .calls import take_apart
+from .calls import form_of_call
 from .changes import Sources
 from .gradients import refuse_backward, refuse_training
-from .methods import Replacement, eager_copy
 from .recipes import Recipes
 from .state import SharedState
 
@@ -82,8 +85,15 @@ class CompiledForward(Replacement):
         """Those that it has compiled so far, with their stages and reports."""
         return [x.function for some in self._compiled.values() for x in some]
 
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: n for n, name in enumerate(inspect.signature(self).parameters)}
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        form = take_apart((args, kwargs), tensors := list[Any]())
+        if len(kwargs) > 1:  # only the order of those that the signature does not name can matter
+            places = self._places
+            kwargs = dict(sorted(kwargs.items(), key=lambda x: places.get(x[0], len(places))))
+        form = form_of_call((args, kwargs), tensors := list[Any]())
         refuse_training(self.module, tensors)
         shapes = tuple(tuple(x.shape) for x in tensors)
         if not isinstance(compiled := self._find(form, shapes), Compiled):
@@ -122,7 +132,7 @@ class CompiledForward(Replacement):
     def eager_module(self) -> torch.nn.Module:
         """What is compiled: the module as it is now, with the methods of its class."""
         self._refuse_later_hooks()
-        copy, modules = eager_copy(self.module, shares_weights=True)
+        copy, modules = copy_of(self.module, shares_weights=True)
         hide_surroundings(modules)
         return copy
 

@@ -9,7 +9,7 @@ import transformers
 from transformers.cache_utils import DynamicCache
 
 from ...errors import CompileError, InputError
-from ..acceleration.calls import take_apart
+from ..acceleration.calls import form_of_call
 from ..acceleration.forward import CompiledForward
 from ..acceleration.gradients import refuse_backward, refuse_training
 from .caches import has_only_keys_and_values, parts_of, windows_of
@@ -21,6 +21,8 @@ from .rotary import make_scaling_traceable
 from .step_compiler import StepCompiler
 
 _CACHE_NAMES = "cache", "past_key_values"
+# These are meant for `generate`, which leaves them among the arguments of each step.
+_HANDED_ON = "tokenizer", "assistant_tokenizer"
 
 
 def adapt(modules: Sequence[Any]) -> dict[Any, type[CompiledForward]]:
@@ -52,12 +54,20 @@ class ModelForward(CompiledForward):
         return wrapper
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        for name in _HANDED_ON:
+            if name not in self._interface.parameters:
+                kwargs.pop(name, None)
         if (decoding := self.decoding(args, kwargs)) is None:
             return with_caches(super().__call__(*args, **kwargs), self.module.config)
         results = decoding.take()
         decoding.finish()
         refuse_backward(results, self.module, decoding.tensors)
-        return decoding.output_of(results)
+        output = decoding.output_of(results)
+        if count := _several_logits(kwargs):
+            if isinstance(output, tuple):
+                return output[0][:, -count:], *output[1:]
+            output.logits = output.logits[:, -count:]
+        return output
 
     def decoding(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Decoding | None:
         """None for a call without a cache."""
@@ -66,8 +76,11 @@ class ModelForward(CompiledForward):
         if (cache := next((x for x in caches if x is not None), None)) is None:
             return None
         self._check(cache)
+        named.setdefault("return_dict", self.module.config.return_dict)
+        if _several_logits(kwargs):  # assisted search asks for another number in each call
+            named["logits_to_keep"] = 0
         arguments = self._in_one_form(named, cache.get_seq_length())
-        form = take_apart(arguments, tensors := list[Any]())
+        form = form_of_call(arguments, tensors := list[Any]())
         refuse_training(self.module, tensors)
         step = self._step_for(form, arguments, tensors, windows_of(parts_of(cache)[0]))
         return Decoding(step, tensors, cache)
@@ -141,3 +154,9 @@ class ModelForward(CompiledForward):
         )
         self._compiled[key] = compiled
         return made
+
+
+def _several_logits(kwargs: Mapping[str, Any]) -> int:
+    """For how many of the last positions the logits are asked for, if that is more than one."""
+    count = kwargs.get("logits_to_keep")
+    return count if type(count) is int and count > 1 and kwargs.get("labels") is None else 0

@@ -11,8 +11,8 @@ import torch
 import transformers
 from transformers.cache_utils import Cache
 
+from ...compiler.frontend.state.replacements import Replacement
 from ..acceleration.forward import checked_only_once
-from ..acceleration.methods import Replacement
 from ..acceleration.openmp import pytorch_on_one_thread
 from .caches import Storage, parts_of
 from .greedy import greedy_search, takes_over

@@ -371,6 +371,9 @@ def test_the_cache_knows_a_model_by_all_its_source(folder, tmp_path, monkeypatch
         (["Hi", "-n", -1], "max_new_tokens must be"),
         (["Hi", "--temperature", "nan"], "temperature must be"),
         (["Hi", "--top-p", 0], "top_p must be"),
+        (["Hi", "--top-k", 0], "top_k must be"),
+        (["Hi", "--repetition-penalty", 0], "repetition_penalty must be"),
+        (["Hi", "--stop", ""], "stop must be"),
         (["Hi", "--seed", -1], "seed must be"),
         (["Hi", "--threads", 0], "threads"),
         (["\udc80"], "no valid text"),
@@ -411,3 +414,28 @@ def test_a_model_with_another_purpose_is_refused(folder, tmp_path):
         stepwell.generate(tmp_path, "Hi")
     with pytest.raises(CompileError, match="Cannot generate with a BertLMHeadModel"):
         stepwell.generate(saved(tmp_path, "bert"), "Hi")
+
+
+def test_top_k_and_a_repetition_penalty(model, folder, tmp_path):
+    def text(**options):
+        return "".join(model.generate("Hi", raw=True, max_new_tokens=30, **options))
+
+    assert text(top_k=1, temperature=9) == text() != text(top_k=50, seed=1)
+    penalised = theirs(with_settings(folder, tmp_path, repetition_penalty=3.0), "Hi", 30)
+    assert text(repetition_penalty=3) == penalised != text()
+
+
+def test_an_answer_ends_before_a_stop_string(repetitive, uncompiled):
+    model = stepwell.LanguageModel(repetitive)
+    assert "".join(model.generate("w17", max_new_tokens=3)) == " w17 w17 w17"
+    assert "".join(model.generate("w17", stop=["w99", "7 w1"])) == " w1"
+    assert "".join(model.generate("w17", max_new_tokens=2, stop="17 x")) == " w17 w17"
+
+
+def test_the_chat_command_remembers_its_turns(model, folder):
+    conversation = model.conversation()
+    answers = ["".join(conversation.generate(x, max_new_tokens=9)) for x in ("One", "Two")]
+    lines = ["One", "", "y" * 200, "Two", "/reset", "One", "/exit", "Three"]
+    run = run_command(main, "chat", folder, "-n", 9, stdin="\n".join(lines))
+    assert (run.status, run.output) == (0, "\n".join([*answers, answers[0], ""]))
+    assert "context holds 160" in run.errors

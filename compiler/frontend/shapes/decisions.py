@@ -76,6 +76,7 @@ class Decisions:
             return []
         guards = {sizes.replace(guard.expr): Source() for guard in sizes.guards}
         found = {(x, False): source for x, source in guards.items()}
+        found |= {(sympy.Ne(x, 1), True): Source() for x in _behind_ranges_of_data(sizes)}
         for (owner, condition, is_branch), source in self._found.items():
             if owner is sizes:
                 key = sizes.replace(condition), is_branch
@@ -87,6 +88,20 @@ class Decisions:
             and all(map(is_size_of_an_input, condition.free_symbols))
             and (is_branch or (condition, True) not in found)
         ]
+
+
+def _behind_ranges_of_data(sizes: ShapeEnv) -> list[sympy.Symbol]:
+    """The inputs' sizes from whose least value, 2, export may have bounded one that data gives.
+
+    After `count // batch >= 1` it asserts `count >= 2`, which a batch of 1 need not meet.
+    """
+    behind = set[Any]()
+    for assertion in (x for some in sizes.deferred_runtime_asserts.values() for x in some):
+        symbols = sizes.replace(assertion.expr).free_symbols
+        of_inputs = set(filter(is_size_of_an_input, symbols))
+        if any(sizes.var_to_range[x].lower > 1 for x in symbols - of_inputs):
+            behind |= of_inputs
+    return sorted(behind, key=str)
 
 
 def comparisons_decided() -> AbstractContextManager[None]:

@@ -7,6 +7,7 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ..fx.calls import outputs_of, user_inputs
 from ..fx.numbering import Numbering
@@ -31,6 +32,13 @@ def are_same(*traces: tuple[ExportedProgram, Mapping[Any, Any]]) -> bool:
         writes = numbering.add_call(program.graph.nodes, inputs)
         results = outputs_of(program.graph)
         shapes = [numbering.type(x) for x in results if isinstance(x, Node)]
-        return writes, numbering.value(results), *shapes, str(program.call_spec.out_spec)
+        structure = str(program.call_spec.out_spec)
+        return writes, numbering.value(results), *shapes, structure, _least_from_data(program)
 
     return len({outcome(*trace) for trace in traces}) == 1
+
+
+def _least_from_data(program: ExportedProgram) -> Hashable:
+    """The graph asserts these lower bounds, which export may have drawn from the inputs' sizes."""
+    ranges = program.range_constraints.items()
+    return frozenset(x.lower for size, x in ranges if free_unbacked_symbols(size) and x.lower > 1)

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,8 +21,10 @@ from ..torch_compat import as_instance, has_own_dispatch, without_subclass_funct
 from .bytecode import names_in
 from .holders import CONTAINERS, CachedFunction, OwnCode, empty_instance, is_holder
 from .memoised import outside_the_trace
+from .replacements import without_replacements
 from .slots import PRIMITIVES, attributes_of, declared_slots, is_one_value, tuple_like
 
+Model = TypeVar("Model")
 # These change as they are used, and hold no part of the model.
 SELF_CONTAINED = (
     *(np.ndarray, bytearray, set, Iterator),
@@ -115,7 +117,8 @@ class Copier:
 
     def _with_attributes(self, value: Any, made: Any) -> Any:
         self._keep(value, made)
-        attributes_of(made).update({x: self(v) for x, v in list(attributes_of(value).items())})
+        attributes = without_replacements(attributes_of(value).copy())
+        attributes_of(made).update({x: self(v) for x, v in attributes.items()})
         for name in declared_slots(value):
             object.__setattr__(made, name, self(getattr(value, name)))
         return made
@@ -187,3 +190,9 @@ class Copier:
             data = copy.deepcopy(data, self._memory)  # views of one tensor stay that
         made = as_instance(kind, data, requires_grad and not data.is_inference())
         return self._with_attributes(tensor, made)
+
+
+def copy_of(model: Model, shares_weights: bool) -> tuple[Model, list[torch.nn.Module]]:
+    """A copy that shares all code with the model, and the modules in it."""
+    copier = Copier((), shares_weights, OwnCode())
+    return copier.whole(model), copier.modules()

@@ -105,7 +105,7 @@ def test_bench_says_what_it_timed():
         assert re.search(r"median \d+\.\d+ ms", result.output)
 
 
-@pytest.mark.parametrize("name", ["compile", "run", "bench", "explain"])
+@pytest.mark.parametrize("name", ["compile", "run", "bench", "explain", "chat"])
 def test_every_option_has_help(name):
     result = command(name, "--help")
     assert result.status == 0

@@ -125,3 +125,14 @@ def test_data_that_does_not_fit(model, good, bad, message):
     with pytest.raises(InputError, match=message):
         compiled(torch.tensor(bad))
     assert_matches(compiled, model, torch.tensor(good))
+
+
+def test_a_count_that_is_compared_with_the_batch_may_be_1():
+    def last_marked(x, marks):
+        chosen = x[marks]
+        torch._check(chosen.shape[0] // x.shape[0] >= 1)
+        return chosen.view(x.shape[0], -1, 4)[:, -1]
+
+    x, marks = torch.randn(3, 7, 4), torch.arange(7).expand(3, 7) == 5
+    compiled = check(last_marked, x, marks, dynamic_shapes=[{0: "batch"}] * 2)
+    assert_matches(compiled, last_marked, x[:1], marks[:1])

@@ -1,0 +1,1 @@
+"""`stepwell compile NAME`: a published model as its card describes it, with its tokenizer."""
