@@ -23,6 +23,7 @@ from ..huggingface.surroundings import hide_surroundings
 from .calls import form_of_call
 from .changes import Sources
 from .gradients import refuse_backward, refuse_training
+from .openmp import pytorch_on_its_usual_threads
 from .recipes import Recipes
 from .state import SharedState
 
@@ -126,7 +127,12 @@ class CompiledForward(Replacement):
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """The caller's thread may be in any mode, and other threads may want the same function."""
-        with COMPILING, torch.inference_mode(False), torch.no_grad():
+        with (
+            COMPILING,
+            torch.inference_mode(False),
+            torch.no_grad(),
+            pytorch_on_its_usual_threads(),
+        ):
             yield
 
     def eager_module(self) -> torch.nn.Module:

@@ -21,7 +21,7 @@ NUMBER = r"\d+\.\d+"
 def test_an_example_prints_what_it_does_without_stepwell(example, capsys):
     def printed():
         with patch("sys.argv", ["", str(RECORDING if "speech" in example.stem else PICTURE)]):
-            runpy.run_path(example)
+            runpy.run_path(str(example))
         text = capsys.readouterr().out
         return re.sub(NUMBER, "", text), list(map(float, re.findall(NUMBER, text)))
 
