@@ -7,13 +7,14 @@ That is its tensors, its submodules and hooks, and each attribute whose name occ
 import inspect
 from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, count
 from operator import is_
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 
+from ...compiler.frontend.capture.fingerprint import digests_of
 from ...compiler.frontend.dynamo.freezing import FrozenWeights
 from ...compiler.frontend.state.bytecode import with_inner
 from ...compiler.frontend.state.holders import CONTAINERS, is_plain_class, is_system
@@ -28,31 +29,47 @@ class Sources:
         self, module: torch.nn.Module, state: Sequence[torch.Tensor], threads: int | None
     ) -> None:
         """`state` are the tensors that calls write, whose values are no source of the code."""
-        self._module, self._names = module, _names_read(module)
+        self._module, self._names, self._threads = module, _names_read(module), threads
         self._tables, self._read = _walk(module, self._names)
-        self._items = _items_of(self._tables)
-        written = set(map(id, state))
-        tensors = (x for x in self._read if isinstance(x, torch.Tensor) and id(x) not in written)
-        self._weights = list({id(x): x for x in tensors}.values())
-        self._frozen = FrozenWeights(dict(enumerate(self._weights)), threads)
+        self._items, written = _items_of(self._tables), set(map(id, state))
         self._state = {n for n, x in enumerate(self._read) if id(x) in written}
+        self._watched = self._watch(self._read)
 
     def have_changed(self) -> bool:
-        items = _items_of(self._tables)
-        if len(items) != len(self._items) or not all(map(is_, items, self._items)):
+        weights, frozen = self._watched
+        if frozen.are_stale(weights):
+            return True
+        if not _are_identical(_items_of(self._tables), self._items):
             tables, read = _walk(self._module, self._names)
-            pairs = enumerate(zip(self._read, read, strict=False))
-            if len(read) != len(self._read) or not all(self._is_same(n, *x) for n, x in pairs):
+            if len(read) != len(self._read) or not all(
+                map(self._is_same, count(), self._read, read)
+            ):
                 return True
-            self._tables, self._items = tables, _items_of(tables)
-        return self._frozen.are_stale(self._weights)
+            if not _are_identical(self._weights_in(read), weights):
+                self._watched = self._watch(read)
+            self._tables, self._read, self._items = tables, read, _items_of(tables)
+        return False
+
+    def _weights_in(self, read: Sequence[Any]) -> list[torch.Tensor]:
+        tensors = (x for n, x in enumerate(read) if torch.is_tensor(x) and n not in self._state)
+        return list({id(x): x for x in tensors}.values())
+
+    def _watch(self, read: Sequence[Any]) -> tuple[list[torch.Tensor], FrozenWeights]:
+        weights = self._weights_in(read)
+        return weights, FrozenWeights(dict(enumerate(weights)), self._threads)
 
     def _is_same(self, n: int, old: Any, new: Any) -> bool:
         if n in self._state:
             return torch.is_tensor(new) and (new.shape, new.dtype) == (old.shape, old.dtype)
+        if old is not new and torch.is_tensor(old):  # a hook may compute a weight for each call
+            return type(new) is type(old) and digests_of([new]) == digests_of([old])
         if isinstance(old, tuple):  # its items follow, and some may be state
             return type(new) is type(old) and len(new) == len(old)
         return old is new or (type(old) is type(new) in PRIMITIVES and repr(old) == repr(new))
+
+
+def _are_identical(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    return len(these) == len(those) and all(map(is_, these, those))
 
 
 def _items_of(tables: Iterable[Iterable[Any]]) -> list[Any]:
@@ -83,7 +100,9 @@ def _walk(root: torch.nn.Module, names: Container[str]) -> tuple[list[Iterable[A
 def _names_read(root: torch.nn.Module) -> set[str]:
     """The names and the strings in `forward`, and in the functions and methods that it names."""
     classes = {base for module in root.modules() for base in type(module).__mro__}
-    tables = [vars(x) for x in classes if not is_system(x.__module__) or ".nn." in x.__module__]
+    tables: list[Any] = [
+        vars(x) for x in classes if not is_system(x.__module__) or ".nn." in x.__module__
+    ]
     tables += map(vars, root.modules())
     members: dict[str, list[FunctionType]] = {}
     for name, value in (item for table in tables for item in table.items()):

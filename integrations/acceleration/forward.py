@@ -47,6 +47,7 @@ class Compiled:
     function: CompiledFunction
     state: SharedState
     sources: Sources
+    filled_argument: int | None
 
     def is_stale(self) -> bool:
         if (checked := _checked.get()) is not None and self in checked:
@@ -102,6 +103,10 @@ class CompiledForward(Replacement):
                 compiled = self._compile(form, shapes, args, kwargs)
         result = self.run(compiled, *args, **kwargs)
         refuse_backward(result, self.module, tensors)
+        if compiled.filled_argument is not None:
+            (filled := [*args, *kwargs.values()][compiled.filled_argument]).clear()
+            filled.update(result)
+            return filled
         return result
 
     def run(self, compiled: Compiled, /, *args: Any, **kwargs: Any) -> Any:
@@ -118,11 +123,10 @@ class CompiledForward(Replacement):
             return []
         return some
 
-    def tied(self, function: CompiledFunction) -> Compiled:
+    def tied(self, function: CompiledFunction, filled_argument: int | None = None) -> Compiled:
         state = SharedState(function, self.module)
-        return Compiled(
-            function, state, Sources(self.module, state.tensors(), self.options.threads)
-        )
+        sources = Sources(self.module, state.tensors(), self.options.threads)
+        return Compiled(function, state, sources, filled_argument)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
@@ -171,10 +175,12 @@ class CompiledForward(Replacement):
             if (recipe := next(attempts, None)) is None:
                 raise failure or found or AssertionError("there is always a recipe")
             try:
-                compiled = self.tied(compile_recipe(recipe, self.options))
-                self._compiled.setdefault(form, []).append(compiled)
+                function = compile_recipe(recipe, self.options)
             except CompileError as error:
                 failure = error
+            else:
+                compiled = self.tied(function, recipes.filled_argument)
+                self._compiled.setdefault(form, []).append(compiled)
         return found
 
     def _refuse_later_hooks(self) -> None:

@@ -1,7 +1,7 @@
 """Makes the examples and the dynamic shapes for `compile` from one real call."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ...compiler.frontend.comparison.eager import running_a_copy
 from ...compiler.frontend.recipes import Recipe
 from ...compiler.frontend.state.isolation import Original
 from ...compiler.frontend.torch_compat import pytree
+from ...errors import CompileError
 from .axes import Group, Shapes, dynamic_axes, name_of
 from .calls import is_array, names_of_tensors, tensors_in, with_tensors
 
@@ -23,6 +24,8 @@ class Recipes:
         self._model, self._arguments = model, (tuple(args), dict(kwargs))
         self._tensors = list(map(own_copy, tensors_in(self._arguments)))
         self._shapes = [list(x.shape) for x in self._tensors]
+        self.filled_argument: int | None = None
+        """The place of a mapping that the model adds its results to, and returns."""
 
     def model_takes_the_call(self) -> bool:
         with running_a_copy(Original(self._model), may_be_random=True) as copy:
@@ -32,6 +35,8 @@ class Recipes:
         """The most general first. The last has only the sizes of this call."""
         with running_a_copy(Original(self._model), may_be_random=True) as copy:
             found = dynamic_axes(self._tensors, self._names(), lambda x: self._runs(copy, x))
+            if not found.groups:  # then no run has shown what it does to its arguments
+                self._runs(copy, self._shapes)
         batches = [x for x in found.groups if all(axis.position == 0 for axis in x)]
         attempts = [
             (found.groups, found.shapes),
@@ -55,10 +60,20 @@ class Recipes:
 
     def _runs(self, model: torch.nn.Module, shapes: Shapes) -> bool:
         args, kwargs = self._resized(shapes)
+        given = tensors_in(arguments := [*args, *kwargs.values()])
         try:
-            model(*args, **kwargs)
+            result = model(*args, **kwargs)
         except Exception:
             return False
+        for n, argument in enumerate(arguments):
+            if set(map(id, tensors_in(argument))) <= set(map(id, given)):
+                continue
+            if argument is not result or not isinstance(argument, MutableMapping):
+                raise CompileError(
+                    f"The model puts a tensor into the {type(argument).__name__} that it is "
+                    "given, which compiled code cannot.\nReturn that tensor instead."
+                )
+            self.filled_argument = n
         return True
 
     def _recipe(self, groups: Sequence[Group], shapes: Shapes) -> Recipe:

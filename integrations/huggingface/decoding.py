@@ -70,8 +70,8 @@ class Decoding:
         """After a call with one token for each sequence, makes these the next."""
         interface, arrays = self._step.interface, self._arrays
         arrays[interface.ids] = tokens[:, None].astype(arrays[interface.ids].dtype)
-        if interface.positions in arrays:
-            arrays[interface.positions] = arrays[interface.positions] + 1
+        for name in filter(interface.counts_positions, self._step.input_names):
+            arrays[name] = arrays[name] + 1
 
     def finish(self) -> None:
         """Lets the cache show what the steps have added."""

@@ -40,6 +40,8 @@ def adapt(modules: Sequence[Any]) -> dict[Any, type[CompiledForward]]:
 class ModelForward(CompiledForward):
     """A call with a key-value cache runs the step. Any other is compiled like any module's."""
 
+    module: Any
+
     def _forget(self) -> None:
         super()._forget()
         self._steps: dict[Hashable, CompiledStep] = {}

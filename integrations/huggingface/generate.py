@@ -66,7 +66,7 @@ class _Processors(transformers.LogitsProcessorList):
                 given = scores
             elif known := [x for x in banned if 0 <= x < scores.shape[-1]]:
                 scores = scores.clone() if scores is given else scores
-                scores[..., known] = -math.inf
+                scores.numpy()[..., known] = -math.inf
         return scores
 
 

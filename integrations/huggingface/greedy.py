@@ -4,14 +4,15 @@ transformers prepares the arguments of the first two steps. All later ones follo
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
-from transformers.generation import GenerationMixin, GenerationMode
+from transformers.generation.configuration_utils import GenerationMode
+from transformers.generation.utils import GENERATION_MODES_MAPPING, GenerationMixin
 
 from ...compiler.frontend.torch_compat import forward_hooks, global_forward_hooks
 
@@ -54,9 +55,11 @@ def greedy_search(
 ) -> Any:
     """It has the arguments and the results of `GenerationMixin._sample`."""
     has_cache = any(isinstance(x, transformers.Cache) for x in model_kwargs.values())
-    if generation_config.return_dict_in_generate or not (has_cache and model_kwargs["use_cache"]):
+    mode = generation_config.get_generation_mode()
+    is_usual = mode is GenerationMode.GREEDY_SEARCH and has_cache and model_kwargs["use_cache"]
+    if generation_config.return_dict_in_generate or not is_usual:
         given = input_ids, logits_processor, stopping_criteria, generation_config
-        return model._sample(*given, **model_kwargs)
+        return getattr(model, GENERATION_MODES_MAPPING[mode])(*given, **model_kwargs)
 
     sequences, is_open = [input_ids], np.ones(len(input_ids), np.bool_)
     pads = any(hasattr(x, "eos_token_id") for x in stopping_criteria)
@@ -75,7 +78,7 @@ def greedy_search(
 
 def _logits(
     model: Any, sequences: list[torch.Tensor], settings: Any, arguments: dict[str, Any]
-) -> Iterator[torch.Tensor]:
+) -> Generator[torch.Tensor]:
     """Those after `sequences[0]`, which the caller lengthens by a token each time."""
     output = model._prefill(sequences[0], settings, arguments, not settings.is_assistant)
     yield output.logits

@@ -40,6 +40,9 @@ class Interface:
     def positions(self) -> str:
         return f"{self.prefix}position_ids"
 
+    def counts_positions(self, name: str) -> bool:
+        return name in (self.positions, "cache_position")
+
     def tokens_in(self, arguments: Mapping[str, Any]) -> Any:
         """The new tokens, or their embeddings."""
         names = self.ids, f"{self.prefix}inputs_embeds"
@@ -54,6 +57,8 @@ class Interface:
             return {0: "batch", 1: "room"}
         if name == self.positions:
             return {rank - 2: "batch", rank - 1: "seq"}
+        if name == "cache_position":
+            return {0: "seq"}
         if name == "labels" or name in (self.prefix + x for x in _FOR_EACH_TOKEN):
             return {0: "batch", 1: "seq"}
         if name.startswith("encoder_outputs_") and rank == 4:  # its attention weights

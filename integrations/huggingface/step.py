@@ -84,7 +84,7 @@ class Call(nn.Module):
         self.model, self.interface = model, Interface.of(model)
         self.training = False
         found, self.structure = pytree.tree_flatten_with_path(dict(arguments))
-        names = ("_".join(pytree.keystr([x]).strip(".[]'") for x in path) for path, _ in found)
+        names = ("_".join(pytree.keystr((x,)).strip(".[]'") for x in path) for path, _ in found)
         leaves = {name: leaf for name, (_, leaf) in zip(names, found, strict=True)}
         self.leaf_names = list(leaves)
         self.constants = {name: x for name, x in leaves.items() if not torch.is_tensor(x)}

@@ -80,7 +80,7 @@ class StepCompiler:
             )
             if axes and name.endswith("mask"):
                 example = torch.ones_like(example)
-            elif axes and name == self._interface.positions:
+            elif axes and self._interface.counts_positions(name):
                 example = (torch.arange(count) + known).expand_as(example).to(given.dtype)
             elif axes and name.endswith("input_ids"):
                 example = self.tokens(example.numel(), known).view_as(example).to(given.dtype)

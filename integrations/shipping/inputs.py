@@ -122,7 +122,7 @@ def _picture(random: np.random.Generator, size: tuple[int, int], channels: int) 
     from PIL import Image  # image processors need it too
 
     patches = Image.fromarray(random.integers(0, 256, (6, 8, 3), np.uint8))
-    return patches.resize(size[::-1]).convert("L" if channels == 1 else "RGB")
+    return patches.resize((size[1], size[0])).convert("L" if channels == 1 else "RGB")
 
 
 def _sounds(name: str | None, config: Any) -> list[Inputs]:

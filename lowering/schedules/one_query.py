@@ -102,7 +102,8 @@ class _OneQuery:
 
         self.sharing = next(filter(self._share_keys, range(MOST_SHARING, 1, -1)), 1)
         self.groups, self.blocks = self.heads // self.sharing, ceil_div(self.keys, KEYS_PER_BLOCK)
-        most_parts = 2 * math.ceil(ENOUGH_TASKS / 2 / (self.groups.constant or ENOUGH_TASKS // 2))
+        fewest_groups = int(self.groups.evaluate(dict.fromkeys(self.groups.variables, 1)))
+        most_parts = 2 * math.ceil(ENOUGH_TASKS / 2 / max(fewest_groups, 1))
         self.parts = maximum(minimum(self.blocks, most_parts), 1)
         self.record = (2 + ceil_div(self.features, self.lanes).evaluate({})) * self.lanes
         each = self.sharing * most_parts * self.record

@@ -171,6 +171,30 @@ def test_a_hook_that_compiled_code_cannot_call_is_refused():
         fast(x)
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_weight_that_a_hook_computes_anew_is_no_change():
+    model, x = nn.utils.weight_norm(nn.Linear(4, 4)).eval(), torch.randn(3, 4)
+    fast, functions = stepwell.accelerate(model), set()
+    for factor in (2, None, None, 3, None):
+        for each in (fast, model) if factor else ():
+            each.weight_g.mul_(factor)
+        assert_matches(fast, model, x)
+        functions.update(fast.forward.functions)
+    assert len(functions) == 2
+
+
+def test_results_that_are_put_into_an_argument_are_there_or_refused():
+    def filled(_, features):
+        features["x"] = features["x"].sin()
+        return features
+
+    features = {"x": (x := torch.randn(3))}
+    assert stepwell.accelerate(Model(filled))(features) is features
+    assert_equal_to_rounding(features, {"x": x.sin()})
+    with pytest.raises(CompileError, match="puts a tensor into the list"):
+        stepwell.accelerate(Model(lambda _, items: items.append(-items[0])))([x])
+
+
 class Running(nn.Module):
     def __init__(self):
         super().__init__()

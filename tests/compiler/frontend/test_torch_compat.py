@@ -67,6 +67,13 @@ def test_an_operator_that_this_version_lacks_disables_only_itself():
     assert decomposes("no_such_operator.default")(len) is len
 
 
+def test_the_hooks_of_a_module():
+    module = nn.ReLU()
+    handles = module.register_forward_pre_hook(print), module.register_forward_hook(len)
+    assert compat.forward_hooks(module) == {handles[0].id: print, handles[1].id: len}
+    assert [len(vars(module)[table]) for table in compat.HOOK_TABLES] == [1, 1]
+
+
 def test_operators():
     assert compat.schema_of(aten.add_.Tensor).is_mutable and compat.schema_of(len) is None
     assert compat.is_composite(aten.linear.default) and not compat.is_composite(aten.mm.default)
