@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import transformers
 from PIL import Image
-from support import randomised
+from support import in_sweep, randomised
 
 ROOT = Path(__file__).parents[2]
 
@@ -30,11 +31,13 @@ def test_without_the_hub_the_demo_says_so_and_runs_its_own_model(tmp_path):
     assert max(map(float, differences)) < 1e-4
 
 
-def test_the_readme_example_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    names = {}
-    exec(code, names)
-    assert names["y"].shape == (32, 10)
+@pytest.mark.parametrize(
+    ("n", "result", "shape"), [in_sweep(0, "embeddings", (2, 384)), (1, "y", (32, 10))]
+)
+def test_the_readme_examples_run(n, result, shape):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    exec(blocks[n], names := {})
+    assert names[result].shape == shape
 
 
 def test_the_example_shows_all_five_rewrites(capsys):
