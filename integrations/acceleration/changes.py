@@ -6,19 +6,28 @@ That is its tensors, its submodules and hooks, and each attribute whose name occ
 
 import inspect
 from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, count
 from operator import is_
 from types import FunctionType, MethodType
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...compiler.frontend.capture.fingerprint import digests_of
 from ...compiler.frontend.dynamo.freezing import FrozenWeights
 from ...compiler.frontend.state.bytecode import with_inner
 from ...compiler.frontend.state.holders import CONTAINERS, is_plain_class, is_system
-from ...compiler.frontend.state.slots import PRIMITIVES, attributes_of, variables_of
+from ...compiler.frontend.state.slots import (
+    PRIMITIVES,
+    Slot,
+    attributes_of,
+    declared_slots,
+    variables_of,
+)
 from ...compiler.frontend.torch_compat import HOOK_TABLES, MODULE_TABLES
 
 _ALWAYS_READ = {"forward", "__call__", "training", *MODULE_TABLES, *HOOK_TABLES}
@@ -76,6 +85,16 @@ def _items_of(tables: Iterable[Iterable[Any]]) -> list[Any]:
     return list(chain.from_iterable(tables))
 
 
+@dataclass(frozen=True)
+class _Values:
+    """A live view of places that lie in no container."""
+
+    slots: Sequence[Slot]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(Slot.get, self.slots)
+
+
 def _walk(root: torch.nn.Module, names: Container[str]) -> tuple[list[Iterable[Any]], list[Any]]:
     """Live views of all the containers on the way, and the keys and values in them that count."""
     tables, read, seen = list[Iterable[Any]](), list[Any]([root]), set[int]()
@@ -86,14 +105,23 @@ def _walk(root: torch.nn.Module, names: Container[str]) -> tuple[list[Iterable[A
         if isinstance(value, dict):
             tables.append(dict.values(value))
             read += chain.from_iterable(dict.items(value))
-        elif isinstance(value, CONTAINERS):
+        elif isinstance(value, (*CONTAINERS, set)):
             tables.append(value)
             read += value
+        elif isinstance(value, np.ndarray) and value.flags.writeable:
+            with suppress(TypeError, ValueError):  # PyTorch lacks its dtype, or cannot step back
+                read.append(torch.from_numpy(value))
+        elif type(value) is FunctionType and not is_system(value.__module__):
+            tables.append(variables := _Values([slot for _, slot in variables_of(value)]))
+            read += variables
         elif (is_module := isinstance(value, torch.nn.Module)) or is_plain_class(type(value)):
             tables.append((attributes := attributes_of(value)).values())
             for name, item in list(attributes.items()):
                 if not is_module or name in names or isinstance(item, torch.Tensor):
                     read += name, item
+            if slots := [Slot(value, x, None, is_item=False) for x in declared_slots(value)]:
+                tables.append(_Values(slots))
+                read += tables[-1]
     return tables, read
 
 

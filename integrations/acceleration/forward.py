@@ -173,7 +173,7 @@ class CompiledForward(Replacement):
             if found is not None and not recipes.model_takes_the_call():
                 raise found
             if (recipe := next(attempts, None)) is None:
-                raise failure or found or AssertionError("there is always a recipe")
+                raise failure or found or CompileError("The model changes while it is compiled.")
             try:
                 function = compile_recipe(recipe, self.options)
             except CompileError as error:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ...compiler.frontend.comparison.eager import running_a_copy
 from ...compiler.frontend.recipes import Recipe
 from ...compiler.frontend.state.isolation import Original
 from ...compiler.frontend.torch_compat import pytree
+from ...compiler.progress import Progress
 from ...errors import CompileError
 from .axes import Group, Shapes, dynamic_axes, name_of
 from .calls import is_array, names_of_tensors, tensors_in, with_tensors
@@ -28,12 +30,13 @@ class Recipes:
         """The place of a mapping that the model adds its results to, and returns."""
 
     def model_takes_the_call(self) -> bool:
-        with running_a_copy(Original(self._model), may_be_random=True) as copy:
+        with self._running() as copy:
             return self._runs(copy, self._shapes)
 
     def __iter__(self) -> Iterator[Recipe]:
         """The most general first. The last has only the sizes of this call."""
-        with running_a_copy(Original(self._model), may_be_random=True) as copy:
+        with Progress(0) as progress, self._running() as copy:
+            progress.begin("dynamic axes")
             found = dynamic_axes(self._tensors, self._names(), lambda x: self._runs(copy, x))
             if not found.groups:  # then no run has shown what it does to its arguments
                 self._runs(copy, self._shapes)
@@ -47,6 +50,9 @@ class Recipes:
         for n, attempt in enumerate(attempts):
             if attempt not in attempts[:n]:
                 yield self._recipe(*attempt)
+
+    def _running(self) -> AbstractContextManager[torch.nn.Module]:
+        return running_a_copy(Original(self._model), may_be_random=True)
 
     def _names(self) -> list[str]:
         args, kwargs = self._arguments

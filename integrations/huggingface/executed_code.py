@@ -28,7 +28,7 @@ def digest_of_code(run: Callable[[], object], classes: Iterable[type]) -> str:
     return hashlib.sha256(ascii([sorted(calls), files]).encode()).hexdigest()
 
 
-def plain_values(named: Mapping[str, Any]) -> dict[str, Any]:
+def _plain_values(named: Mapping[str, Any]) -> dict[str, Any]:
     """The numbers, the strings and the collections of them, which print alike in any process."""
     return {name: value for name, value in named.items() if _is_plain(value)}
 
@@ -51,7 +51,7 @@ def _calls_in(run: Callable[[], object]) -> set[tuple[str, str]]:
         if code not in described and not _is_versioned(module):
             described.add(code)
             # The locals are still only the arguments, with their defaults, and the closure.
-            values = _globals_named(code, frame.f_globals), plain_values(frame.f_locals)
+            values = _globals_named(code, frame.f_globals), _plain_values(frame.f_locals)
             calls.add((module, ascii([_instructions(code), values])))
 
     tracer, collects = sys.gettrace(), gc.isenabled()
@@ -70,7 +70,7 @@ def _globals_named(code: CodeType, own: Mapping[str, Any]) -> list[dict[str, Any
     """The plain values that the code names in its own module, and in the modules that it names."""
     modules = [x for x in map(own.get, code.co_names) if issubclass(type(x), ModuleType)]
     scopes = [own, *(vars(x) for x in modules if not _is_versioned(vars(x)["__name__"]))]
-    return [plain_values({x: scope[x] for x in code.co_names if x in scope}) for scope in scopes]
+    return [_plain_values({x: scope[x] for x in code.co_names if x in scope}) for scope in scopes]
 
 
 def _instructions(code: object) -> object:

@@ -93,7 +93,8 @@ class Call(nn.Module):
     def output(self, inputs: Mapping[str, Tensor], cache: Cache) -> Any:
         leaves = {**self.constants, **inputs}
         arguments = pytree.tree_unflatten([leaves[x] for x in self.leaf_names], self.structure)
-        return self.model(**arguments, **{self.interface.cache: cache})
+        # Its own hooks are left out, since they run round the call that this is made for.
+        return self.model.forward(**arguments, **{self.interface.cache: cache})
 
 
 class CrossAttention(Call):

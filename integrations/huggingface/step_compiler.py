@@ -1,21 +1,17 @@
 """Observes what a decoder keeps and returns, and compiles its step on examples of small sizes."""
 
-import hashlib
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
 
 from ...compiler.compiled import CompiledFunction
 from ...compiler.driver import Options, compile_recipe
 from ...compiler.frontend.capture.examples import own_copy, resized
-from ...compiler.frontend.capture.fingerprint import digests_of
 from ...compiler.frontend.capture.whole_slices import whole_slices_allowed
 from ...compiler.frontend.recipes import Recipe
 from ...compiler.frontend.torch_compat import pytree
@@ -23,14 +19,13 @@ from ...errors import CompileError
 from ...runtime.arrays import from_torch
 from .buffers import SPARE, Layout, forgotten_at, markers_of
 from .caches import empty_cache, has_only_keys_and_values
-from .executed_code import digest_of_code, plain_values
+from .identity import identity_of
 from .outputs import Output, computed
 from .pretrained import quiet
 from .step import CrossAttention, Step, tensors_of
 
 # No two sizes are equal, or export could take them for one.
 _BATCH, _SEQ, _KNOWN, _SOURCE = 2, 5, 8, 12
-_WHEREVER_IT_LIES = {"name_or_path": None, "_name_or_path": None}
 # Of the largest value in a result.
 _ROUNDING = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
@@ -47,6 +42,8 @@ class StepCompiler:
         self._given = dict(zip(self.step.input_names, tensors, strict=True))
         self._axes, self._sizes = self._axes_and_sizes()
         self.layouts: list[Layout] = []
+        self._caches: list[Tensor] = []
+        self._cross: list[Tensor] = []
         self.output = self._observe()
 
     @property
@@ -111,36 +108,31 @@ class StepCompiler:
             raise self.refusal("it keeps no keys and values by head and position")
         step.counts = list(map(len, tensors_of(own)))
         self.layouts = [Layout(x.shape[1], x.shape[3], from_torch(x).dtype) for x in kept]
-        self._blank = [x.new_zeros(*x.shape[:2], self._sizes["room"], x.shape[3]) for x in kept]
-        self._cross = []
+        self._caches = [x.new_zeros(*x.shape[:2], self._sizes["room"], x.shape[3]) for x in kept]
         if cross is not None:
             step.cross_counts = list(map(len, tensors_of(cross)))
             self._cross = [own_copy(x) for pair in tensors_of(cross) for x in pair]
         with self.running("with a cache of a fixed size"):
             if known:
-                step(*self._example(0, known, self._blank))
-            ours = step(*self._example(known, self._sizes["seq"], self._copies(self._blank)))
+                step(*self._example(0, known))
+            ours = step(*self._example(known, self._sizes["seq"]))
         if not _are_close(ours, computed(theirs, inputs)):
             raise self.refusal("its results change with a cache of a fixed size")
         return output
 
-    def _example(self, known: int, count: int, caches: Sequence[Tensor]) -> tuple[Any, ...]:
+    def _example(self, known: int, count: int) -> tuple[Any, ...]:
         inputs, mask = self._inputs(known, count), self._interface.mask
         if mask in inputs:
             inputs[mask] = inputs[mask].new_ones(len(inputs[mask]), self._sizes["room"])
         markers = markers_of(known, forgotten_at(known, self.step.windows))
-        return inputs, list(map(torch.from_numpy, markers)), list(caches), self._cross
-
-    @staticmethod
-    def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-        return list(map(own_copy, tensors))
+        return inputs, list(map(torch.from_numpy, markers)), self._caches, self._cross
 
     def recipe(self) -> Recipe:
         """A lower precision is measured on these examples, so the known keys and values are real.
 
         After keys of zeros, a trained model magnifies any rounding many times.
         """
-        inputs, _, caches, cross = self._example(_KNOWN, self._sizes["seq"], self._blank)
+        inputs, _, caches, cross = self._example(_KNOWN, self._sizes["seq"])
         forgotten = [2 + n for n in range(len(self.step.windows))]
         counts = [*forgotten, max(_KNOWN - sum(forgotten), 1)]
         markers = [torch.zeros(count + 1, dtype=torch.bool) for count in counts]
@@ -153,7 +145,7 @@ class StepCompiler:
             [batch | {2: "room"}] * len(caches),
             [batch | source] * len(cross),
         ]
-        return Recipe(self.step, (inputs, markers, self._copies(caches), cross), None, shapes)
+        return Recipe(self.step, (inputs, markers, caches, cross), None, shapes)
 
     def compiled(self, options: Options) -> CompiledFunction:
         identity = self.identity if options.cache and self.takes_any_sizes else None
@@ -179,35 +171,9 @@ class StepCompiler:
 
     @cached_property
     def identity(self) -> str:
-        """What the exported graph follows from. Export would take most of a warm start."""
-        modules, noise = list(self.step.modules()), torch.Generator().manual_seed(0)
-
-        def neutral(tensor: Tensor) -> Tensor:
-            """Whatever the first call was given, a later process is to find the same entry."""
-            if tensor.is_floating_point():
-                return torch.rand(tensor.shape, generator=noise).to(tensor.dtype)
-            return torch.ones_like(tensor)
-
-        examples = [self._example(_KNOWN, count, self._blank) for count in (_SEQ, 1)]
-        examples = pytree.tree_map(neutral, examples)
-
-        def run() -> list[Tensor]:
-            return [x for example in examples for x in self.step(*example)]
-
+        examples = [self._example(_KNOWN, count) for count in (_SEQ, 1)]
         with self.running("with a cache of a fixed size"):
-            results = run()  # whatever is computed once and then remembered is out of the way now
-            code = digest_of_code(run, map(type, modules))
-        config = json.loads(self.model.config.to_json_string(False))
-        facts = [
-            (transformers.__version__, repr(self.model), str(self.step.structure), self._axes),
-            [(x.dtype, x.shape) for x in pytree.tree_leaves(examples)],
-            [plain_values(x) | _WHEREVER_IT_LIES for x in map(vars, modules)],
-            [plain_values(vars(x.config)) | _WHEREVER_IT_LIES for x in _configured(modules)],
-            config | _WHEREVER_IT_LIES,
-            code,
-            digests_of([*self.step.parameters(), *self.step.buffers(), *results]),
-        ]
-        return hashlib.sha256(ascii(facts).encode()).hexdigest()
+            return identity_of(self.step, examples)
 
     @contextmanager
     def running(self, how: str) -> Iterator[None]:
@@ -222,10 +188,6 @@ class StepCompiler:
             f"Cannot generate with a {type(self.model).__name__}: {why}.\n"
             "Choose a decoder whose layers attend over a key-value cache."
         )
-
-
-def _configured(modules: Sequence[Any]) -> list[Any]:
-    return [x for x in modules if isinstance(x, transformers.PreTrainedModel)]
 
 
 def _are_close(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 from support import Model, assert_equal_to_rounding, assert_matches, randomised
@@ -152,6 +153,29 @@ def test_each_change_through_the_copy_is_seen():
         lambda m: setattr(m, "shifted", torch.tanh),
     ]
     fast = stepwell.accelerate(model := Scaled())
+    for change in [lambda m: None, *changes]:
+        change(fast)
+        change(model)
+        assert_matches(fast, model, x)
+
+
+def test_changes_to_arrays_closures_and_slots_are_seen():
+    @dataclass(slots=True)
+    class Factor:
+        value: int = 2
+
+    def built():
+        offset = torch.ones(3)
+        model = Model(lambda m, x: x * m.factor.value * torch.from_numpy(m.table) + offset)
+        model.factor, model.table = Factor(), np.ones(3, np.float32)
+        return model
+
+    changes = [
+        lambda m: m.table.fill(3),
+        lambda m: setattr(m.factor, "value", 5),
+        lambda m: m.body.__closure__[0].cell_contents.neg_(),
+    ]
+    model, fast, x = built(), stepwell.accelerate(built()), torch.randn(3)
     for change in [lambda m: None, *changes]:
         change(fast)
         change(model)

@@ -14,7 +14,9 @@ from support import assert_close_overall, in_sweep, randomised
 
 import stepwell
 from stepwell import CompileError, InputError
+from stepwell.integrations.generation.agreement import in_pytorch
 from stepwell.integrations.huggingface.buffers import Buffers
+from stepwell.integrations.huggingface.step_compiler import StepCompiler
 
 NTK = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
 BART = {
@@ -59,6 +61,16 @@ SEARCHES = {
 def without_gradients():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """The step runs in PyTorch, for tests of what surrounds it."""
+
+    def function(compiler, _):
+        return Mock(side_effect=partial(in_pytorch, compiler), state_memory=dict)
+
+    monkeypatch.setattr(StepCompiler, "compiled", function)
 
 
 def built(kind, **options):
@@ -107,10 +119,20 @@ def test_each_search_runs_the_same_step(name, functions, search, request):
     assert len(fast.forward.functions) == functions
 
 
-@pytest.mark.parametrize(
-    "kind", ["t5", "gemma4_text", *map(in_sweep, ["marian", "gpt2", "bloom", "gemma2"])]
-)
+DECODERS = ["gemma4_text", "gemma2", "gpt2", "bloom"]
+
+
+@pytest.mark.parametrize("kind", ["t5", *map(in_sweep, ["marian", *DECODERS])])
 def test_other_architectures(kind):
+    check_architecture(kind)
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_the_step_of_other_architectures_in_pytorch(kind, uncompiled):
+    check_architecture(kind)
+
+
+def check_architecture(kind):
     model, fast = built(kind)
     for search in ("greedy", "beams"):
         for lengths in [(3,), (14, 2, 6)]:
@@ -166,8 +188,7 @@ def test_stop_strings_streamers_and_criteria(llama):
     assert len(llama[1].forward.functions) == 1
 
 
-@pytest.mark.sweep
-def test_assisted_search_crops_the_cache(llama):
+def test_assisted_search_crops_the_cache(llama, uncompiled):
     inputs = {name: x.repeat(1, 3) for name, x in prompts(4).items()}
     model, fast = map(copy.deepcopy, llama)
     check(model, fast, inputs, count=20, prompt_lookup_num_tokens=3)
@@ -197,6 +218,15 @@ def test_a_call_without_a_cache_returns_one(llama):
     assert_close_overall(following(cache=ours.cache).logits, following(cache=theirs.cache).logits)
 
 
+def test_a_hook_on_the_model_runs_once_in_each_step(llama, uncompiled):
+    def negate(_module, _args, output):
+        output.logits = -output.logits
+
+    model = copy.deepcopy(llama[0])
+    model.register_forward_hook(negate)
+    check(model, stepwell.accelerate(model), prompts(5, 2))
+
+
 def test_threads_generate_at_once(llama):
     (model, fast), inputs = llama, [prompts(n, 2) for n in range(3, 9)]
     with ThreadPoolExecutor(3) as threads:
@@ -204,18 +234,13 @@ def test_threads_generate_at_once(llama):
     assert list(ours) == [model.generate(**x, max_new_tokens=9).tolist() for x in inputs]
 
 
-def test_a_pickled_model_generates_and_sees_a_changed_weight():
+def test_a_pickled_model_generates_and_sees_a_changed_weight(uncompiled):
     model, fast = built("llama", num_hidden_layers=1)
     fast, inputs = pickle.loads(pickle.dumps(fast)), prompts(5)
     before = check(model, fast, inputs)
     for each in (model, fast):
         each.lm_head.weight.data.neg_()
-    with (
-        patch("torch.export.export", side_effect=RuntimeError("compiled again")),
-        pytest.raises(CompileError, match="compiled again"),
-    ):
-        fast.generate(**inputs, max_new_tokens=2)
-    assert model.generate(**inputs, max_new_tokens=12).tolist() != before
+    assert check(model, fast, inputs) != before
 
 
 def test_what_the_step_cannot_take_is_refused(llama):

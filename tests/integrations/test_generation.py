@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -324,6 +325,21 @@ def test_another_model_is_not_taken_from_the_cache(change, model, folder, tmp_pa
         pytest.raises(CompileError, match="exported"),
     ):
         stepwell.LanguageModel(tmp_path, precision="int8" if change == "precision" else "f32")
+
+
+def test_the_cache_knows_a_model_by_all_that_it_holds(folder):
+    """No change here shows in the logits of a short prompt."""
+
+    def identity(**attributes):
+        model = hf.AutoModelForCausalLM.from_pretrained(folder)
+        vars(model.model.norm).update(attributes)
+        return step_compiler_for(model).identity
+
+    values = [
+        *(torch.zeros(2), torch.ones(2), np.zeros(2), np.ones(2), {1}, {2}, torch.sin, torch.cos),
+        *(SimpleNamespace(limit=1), SimpleNamespace(limit=2), [0] * 99, [0] * 98 + [1]),
+    ]
+    assert len({identity(extra=value) for value in values}) == len(values)
 
 
 def test_the_cache_knows_a_model_by_all_its_source(folder, tmp_path, monkeypatch):
