@@ -101,7 +101,7 @@ def _likeness(theirs: list[list[Any]], ours: list[list[Any]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(JOBS))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     if options.rounds < 2 or not JOBS.keys() >= set(options.jobs):
         parser.error(f"give 2 or more rounds, and jobs from {', '.join(JOBS)}")
