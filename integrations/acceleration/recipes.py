@@ -91,9 +91,8 @@ class Recipes:
                 axes[tensor][position] = names[-1]
         if not groups:
             return Recipe(self._model, args, kwargs)
-        bound = inspect.signature(self._model.forward).bind(*args, **kwargs)
         own_args, own_kwargs = _entries((args, kwargs), iter(axes))
-        named = bound.signature.bind(*own_args, **own_kwargs).arguments
+        named = inspect.signature(self._model.forward).bind(*own_args, **own_kwargs).arguments
         return Recipe(self._model, args, kwargs, dict(named))
 
 

@@ -1,6 +1,5 @@
 """Keeps the tensors that a `forward` writes in the module, where all its variants find them."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 
 from ...compiler.compiled import CompiledFunction
+from ...compiler.frontend.state.carrying import buffer_name
 from ...compiler.frontend.state.slots import Slot, slots_of
 from ...errors import CompileError
 from ...runtime.arrays import from_torch, to_torch
@@ -19,9 +19,9 @@ class SharedState:
         self._places: list[tuple[np.ndarray, list[Slot]]] = []
         memories = function.state_memory()
         slots = slots_of(module) if memories else {}
-        by_name = {_words(f"model.{path}"): slot for path, slot in slots.items()}
+        by_name = {buffer_name(f"model.{path}"): slot for path, slot in slots.items()}
         for name, memory in memories.items():
-            if (slot := by_name.get(_words(name))) is None:
+            if (slot := by_name.get(buffer_name(name))) is None:
                 raise CompileError(
                     f"The model writes to {name}, which is no attribute of it.\n"
                     "Make it a buffer, or use stepwell.compile, whose function keeps such state."
@@ -49,8 +49,3 @@ class SharedState:
                 parameter.data, new = new, parameter
             for slot in slots:
                 slot.put(new)
-
-
-def _words(path: str) -> str:
-    """The compiler spells `rnn.state[0]` as `rnn_state_0`."""
-    return re.sub(r"\W+", "_", path).strip("_")

@@ -5,7 +5,6 @@ by `crop` or `copy.deepcopy`, gives the layers other tensors, which the next ste
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from operator import is_
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -24,7 +23,7 @@ from transformers.cache_utils import (
 from ...errors import InputError
 from ...runtime.arrays import to_torch
 from .buffers import Buffers, Layout
-from .step import fill, tensors_of
+from .step import held_by, set_layers
 
 # Growing copies all that is there, so a short answer should not need it.
 _LEAST_ROOM_AHEAD = 64
@@ -54,15 +53,6 @@ def empty_cache(config: Any, windows: Mapping[int, int]) -> DynamicCache:
     for n in windows_of(cache).keys() - windows.keys():
         cache.layers[n] = DynamicLayer()
     return cache
-
-
-def set_layers(cache: Cache, counts: Sequence[int], tensors: Sequence[torch.Tensor]) -> None:
-    """`counts` says how many of the tensors each layer has."""
-    cache.layers += [DynamicLayer() for _ in range(len(cache.layers), len(counts))]
-    given = iter(tensors)
-    for layer, count in zip(cache.layers, counts, strict=False):
-        if count:
-            fill(layer, *islice(given, count))
 
 
 class Storage:
@@ -134,7 +124,3 @@ class Storage:
 
 
 _STORAGES: WeakKeyDictionary[Cache, Storage] = WeakKeyDictionary()
-
-
-def held_by(cache: Cache) -> list[torch.Tensor]:
-    return [x for pair in tensors_of(cache) for x in pair]

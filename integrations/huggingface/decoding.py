@@ -10,9 +10,10 @@ from transformers.cache_utils import Cache
 
 from ...runtime.arrays import from_torch, to_torch
 from .buffers import Layout, forgotten_at, markers_of
-from .caches import Storage, held_by, parts_of, set_layers
+from .caches import Storage, parts_of
 from .interface import Interface
 from .outputs import Output
+from .step import held_by, set_layers
 
 
 @dataclass(frozen=True)

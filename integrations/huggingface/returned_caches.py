@@ -8,9 +8,9 @@ from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
 
 from ...compiler.frontend.torch_compat import pytree
 from ...errors import CompileError
-from .caches import empty_cache, has_only_keys_and_values, set_layers, windows_of
+from .caches import empty_cache, has_only_keys_and_values, windows_of
 from .outputs import leaves_of
-from .step import tensors_of
+from .step import set_layers, tensors_of
 
 
 @dataclass

@@ -58,22 +58,24 @@ def cache_at(known: int, count: int) -> DynamicCache:
     return cache_of([_Layer([], known) for _ in range(count)])
 
 
-def filled_layer(keys: Tensor | None, values: Tensor | None) -> DynamicLayer:
-    layer = DynamicLayer()
-    fill(layer, keys, values)
-    return layer
-
-
-def fill(layer: Any, keys: Tensor | None, values: Tensor | None) -> None:
-    """Unlike `update`, it makes no copy."""
-    if keys is not None:
-        vars(layer).update(keys=keys, values=values, device=keys.device, is_initialized=True)
+def set_layers(cache: Cache, counts: Sequence[int], tensors: Sequence[Tensor]) -> None:
+    """Unlike `update`, it makes no copy. `counts` says how many of the tensors each layer has."""
+    cache.layers += [DynamicLayer() for _ in range(len(cache.layers), len(counts))]
+    given = iter(tensors)
+    for layer, count in zip(cache.layers, counts, strict=False):
+        if count:
+            keys, values = islice(given, count)
+            vars(layer).update(keys=keys, values=values, device=keys.device, is_initialized=True)
 
 
 def tensors_of(cache: Cache) -> list[list[Tensor]]:
     """The keys and the values of each layer, or nothing for one that keeps none."""
     layers: Any = cache.layers
     return [[] if x.keys is None else [x.keys, x.values] for x in layers]
+
+
+def held_by(cache: Cache) -> list[Tensor]:
+    return [x for pair in tensors_of(cache) for x in pair]
 
 
 class Call(nn.Module):
@@ -102,7 +104,7 @@ class CrossAttention(Call):
 
     def forward(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         self.output(inputs, EncoderDecoderCache(DynamicCache(), cross := DynamicCache()))
-        return [x for pair in tensors_of(cross) for x in pair]
+        return held_by(cross)
 
 
 class Step(Call):
@@ -133,9 +135,8 @@ class Step(Call):
             ]
         )
         if self.cross_counts is not None:
-            given = iter(cross)
-            pairs = ([*islice(given, count)] or [None, None] for count in self.cross_counts)
-            cache = EncoderDecoderCache(cache, cache_of([filled_layer(*x) for x in pairs]))
+            set_layers(of_encoder := DynamicCache(), self.cross_counts, cross)
+            cache = EncoderDecoderCache(cache, of_encoder)
         if (mask := self.interface.mask) in inputs:
             length = known + self.interface.tokens_in(inputs).shape[1]
             inputs = {**inputs, mask: inputs[mask].narrow(1, 0, length)}

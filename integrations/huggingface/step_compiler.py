@@ -22,7 +22,7 @@ from .caches import empty_cache, has_only_keys_and_values
 from .identity import identity_of
 from .outputs import Output, computed
 from .pretrained import quiet
-from .step import CrossAttention, Step, tensors_of
+from .step import CrossAttention, Step, held_by, tensors_of
 
 # No two sizes are equal, or export could take them for one.
 _BATCH, _SEQ, _KNOWN, _SOURCE = 2, 5, 8, 12
@@ -103,7 +103,7 @@ class StepCompiler:
             output = Output.like(theirs, inputs)
         if not has_only_keys_and_values(own):
             raise self.refusal("some of its layers keep more than keys and values")
-        kept = [x for pair in tensors_of(own) for x in pair]
+        kept = held_by(own)
         if not kept or any(x.ndim != 4 for x in kept):
             raise self.refusal("it keeps no keys and values by head and position")
         step.counts = list(map(len, tensors_of(own)))
@@ -111,7 +111,7 @@ class StepCompiler:
         self._caches = [x.new_zeros(*x.shape[:2], self._sizes["room"], x.shape[3]) for x in kept]
         if cross is not None:
             step.cross_counts = list(map(len, tensors_of(cross)))
-            self._cross = [own_copy(x) for pair in tensors_of(cross) for x in pair]
+            self._cross = list(map(own_copy, held_by(cross)))
         with self.running("with a cache of a fixed size"):
             if known:
                 step(*self._example(0, known))

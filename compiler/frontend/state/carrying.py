@@ -96,7 +96,7 @@ class CarriedState:
         for path in sorted(state.assigned | state.written):
             key = path if path in state.assigned else id(slots[path].value)
             if key not in clones:
-                name = re.sub(r"\W+", "_", path).strip("_")
+                name = buffer_name(path)
                 while hasattr(self._model, name):
                     name += "_"
                 own_buffers[name] = clones[key] = slots[path].value.detach().clone()
@@ -212,6 +212,11 @@ class CarriedState:
                 raise CompileError(SHARES_MEMORY)
             paths.update(_overlapping(tensor, own))
         return frozenset(paths)
+
+
+def buffer_name(path: str) -> str:
+    """Spells `rnn.state[0]` as `rnn_state_0`."""
+    return re.sub(r"\W+", "_", path).strip("_")
 
 
 def _overlapping(tensor: torch.Tensor, slots: Mapping[str, Slot]) -> list[str]:
