@@ -37,61 +37,61 @@ sweep: .venv/dev .venv/timm .venv/media
 # 10,000 random programs, 10,000 modules with state, and 100,000 damaged files.
 # For one seed: ARGS="--programs 7:8 --modules 0 --files 0"
 fuzz: .venv/dev
-	$(BIN)/python fuzz/run.py $(ARGS)
+	$(BIN)/python tools/fuzz/run.py $(ARGS)
 
 # A million calls, 500 compilations, and more threads than cores.
 soak: .venv/demo
-	$(BIN)/python benchmarks/soak.py $(ARGS)
+	$(BIN)/python tools/benchmarks/soak.py $(ARGS)
 
 # PyTorch's own operator samples. It goes on where it was stopped, and writes docs/operators.md.
 conformance: .venv/dev
-	$(BIN)/python conformance/run.py $(ARGS)
+	$(BIN)/python tools/conformance/run.py $(ARGS)
 
 # Published models on real inputs. It downloads about 3 GB.
 zoo: .venv/zoo .venv/media
-	$(BIN)/python zoo/run.py $(ARGS)
+	$(BIN)/python tools/zoo/run.py $(ARGS)
 
 # For example: make bench ARGS="minilm-s128 --threads 1"
 bench: .venv/bench
-	$(BIN)/python benchmarks/run.py $(ARGS)
+	$(BIN)/python tools/benchmarks/run.py $(ARGS)
 
 bench-generation: .venv/bench .venv/llama
-	$(BIN)/python benchmarks/generation.py $(ARGS)
+	$(BIN)/python tools/benchmarks/generation.py $(ARGS)
 
 # For one job: ARGS=whisper-f32
 bench-jobs: .venv/bench .venv/llama .venv/media build/encode-peers
-	$(BIN)/python benchmarks/jobs/run.py $(ARGS)
+	$(BIN)/python tools/benchmarks/jobs/run.py $(ARGS)
 
 bench-precision: .venv/bench
-	$(BIN)/python benchmarks/precision.py $(ARGS)
+	$(BIN)/python tools/benchmarks/precision.py $(ARGS)
 
 bench-memory: .venv/bench
-	$(BIN)/python benchmarks/memory.py $(ARGS)
+	$(BIN)/python tools/benchmarks/memory.py $(ARGS)
 
 bench-startup: .venv/bench
-	$(BIN)/python benchmarks/startup.py $(ARGS)
+	$(BIN)/python tools/benchmarks/startup.py $(ARGS)
 
 bench-ways-in: .venv/demo
-	$(BIN)/python benchmarks/ways_in.py $(ARGS)
+	$(BIN)/python tools/benchmarks/ways_in.py $(ARGS)
 
 bench-scaling: .venv/demo
-	$(BIN)/python benchmarks/scaling.py $(ARGS)
+	$(BIN)/python tools/benchmarks/scaling.py $(ARGS)
 
 bench-compile: .venv/bench
-	$(BIN)/python benchmarks/compile_time.py $(ARGS)
+	$(BIN)/python tools/benchmarks/compile_time.py $(ARGS)
 
 bench-size: .venv/demo
-	$(BIN)/python benchmarks/graph_size.py $(ARGS)
+	$(BIN)/python tools/benchmarks/graph_size.py $(ARGS)
 
 bench-rewrites: .venv/demo
-	$(BIN)/python benchmarks/rewrites.py $(ARGS)
+	$(BIN)/python tools/benchmarks/rewrites.py $(ARGS)
 
 bench-dynamic: .venv/demo
-	$(BIN)/python benchmarks/dynamic.py $(ARGS)
+	$(BIN)/python tools/benchmarks/dynamic.py $(ARGS)
 
 # ARGS="--picture docs/report.png" takes the README's picture again.
 bench-report: .venv/dev
-	$(BIN)/python benchmarks/report_page.py $(ARGS)
+	$(BIN)/python tools/benchmarks/report_page.py $(ARGS)
 
 # Only the photographs and the recording in these packages are used.
 .venv/media: | $(BIN)/python

@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
-from .lowering.operators import LOWERINGS as _LOWERINGS
 from .lowering.rewriting import Rewrite, RewritePass
+from .lowering.to_kernel.operators import LOWERINGS as _LOWERINGS
 
 __all__ = ["Rewrite", "RewritePass", "aten"]
 

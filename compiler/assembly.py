@@ -6,24 +6,24 @@ import numpy as np
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, ModuleOp, i64
 from xdsl.ir import BlockArgument
 
+from ..abi import CACHE_LINE, FIXED_PARAMETERS, STATE
 from ..dialects import native
 from ..dialects.graph import FuncOp
 from ..dialects.tensor import type_of
-from ..lowering import machine_code, to_llvm
 from ..lowering.compilation import Weights, same_bits
-from ..lowering.homes import is_found
-from ..lowering.target import CACHE_LINE, Target
-from ..lowering.to_loops import FOUND_SIZES, REQUIREMENTS
-from ..runtime import pool
+from ..lowering.kernel.memory.buffer_assignment import is_data_dependent
+from ..lowering.target.cpu import Target
+from ..lowering.to_llvm import machine_code
+from ..lowering.to_llvm import translation as to_llvm
+from ..lowering.to_loops.lower import DATA_SIZES, REQUIREMENTS
+from ..runtime.call.faults import Fault
+from ..runtime.call.signature import Output
 from ..runtime.cpu import Needs
-from ..runtime.faults import Fault
 from ..runtime.memory import allocate
 from ..runtime.program import Build, Program
-from ..runtime.quotas import usable_cores
-from ..runtime.signature import Output
+from ..runtime.threads import pool
+from ..runtime.threads.quotas import usable_cores
 
-# Their places among the parameters of @main.
-_PARAMETERS = {"weights": 1, "state": 2}
 # Features for the system and for cryptography, in which machines with one CPU often differ.
 _NEVER_USED = {
     *("aes", "pclmul", "sha", "vaes", "vpclmulqdq", "rdrnd", "rdseed", "kl", "widekl", "sgx"),
@@ -35,7 +35,7 @@ _NEVER_USED = {
 
 def outputs_of(function: FuncOp) -> list[Output]:
     values = function.terminator.values
-    return [Output(type_of(x).dtype.numpy, type_of(x).rank, is_found(x)) for x in values]
+    return [Output(type_of(x).dtype.numpy, type_of(x).rank, is_data_dependent(x)) for x in values]
 
 
 def compiled_modules(
@@ -61,7 +61,7 @@ def assemble(module: ModuleOp, code: Sequence[bytes], target: Target) -> Build:
         pool.version_of(workers),
         requirements=texts(REQUIREMENTS),
         faults=[Fault(op.cause.data, op.message.data) for op in failures],
-        found_sizes=texts(FOUND_SIZES),
+        data_sizes=texts(DATA_SIZES),
     )
 
 
@@ -74,7 +74,7 @@ class Block:
     """The weights or the state of all builds and variants. What they lay out alike is held once."""
 
     def __init__(self, name: str) -> None:
-        self._parameter, self._end = _PARAMETERS[name], 0
+        self._parameter, self._end = FIXED_PARAMETERS.index(name), 0
         self._placed: dict[str, dict[int, np.ndarray]] = {}
         """By key and offset."""
 
@@ -117,7 +117,7 @@ def place_as_in(
         if (offset := offsets.get(op.key.data)) is None:
             return False
         array, op.offset = weights[op.key.data], IntegerAttr(offset, i64)
-        is_state = isinstance(op.block, BlockArgument) and op.block.index == _PARAMETERS["state"]
+        is_state = isinstance(op.block, BlockArgument) and op.block.index == STATE
         held = (program.state if is_state else program.weights)[offset : offset + array.nbytes]
         if held.nbytes != array.nbytes or not same_bits(
             held.view(array.dtype).reshape(array.shape), array

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..lowering.target import Target, fastest_first
-from ..lowering.to_llvm import kernel_calls
-from ..runtime import seeds
+from ..lowering.target.cpu import Target, fastest_first
+from ..lowering.to_llvm.translation import kernel_calls
+from ..runtime.call import seeds
 from ..runtime.program import Build, Program, Variant
 from .assembly import Block
-from .dump import DumpWriter, folder_of_variant
-from .inspection.record import Record
+from .inspect.record import Record
 from .pipeline import Step
 from .progress import Progress
+from .stages.dump import DumpWriter, folder_of_variant
 from .translation import Translation
 
 

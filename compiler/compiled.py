@@ -8,20 +8,20 @@ from typing import Any, Self
 import numpy as np
 
 from ..errors import Error
-from ..runtime import seeds
-from ..runtime.files import check_writable, save_text
+from ..runtime.artifact.files import check_writable, save_text
+from ..runtime.call import seeds
 from ..runtime.function import Function
 from ..runtime.program import Program
 from .c_export.export import export
-from .inspection import summary
-from .inspection.probes import inputs_of
-from .inspection.profile import Profile
-from .inspection.profiler import Profiler
-from .inspection.record import Record
-from .inspection.verification import Verification
-from .inspection.verifier import verify
-from .report.page import page_of
-from .stages import Stages
+from .inspect import summary
+from .inspect.probes import inputs_of
+from .inspect.profile import Profile
+from .inspect.profiler import Profiler
+from .inspect.record import Record
+from .inspect.report.page import page_of
+from .inspect.verification import Verification
+from .inspect.verifier import verify
+from .stages.recording import Stages
 
 
 class CompiledFunction(Function):

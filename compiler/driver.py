@@ -11,30 +11,30 @@ from typing import Any
 from xdsl.passes import ModulePass
 
 from ..errors import CompileError
-from ..lowering import target as targets
 from ..lowering.compilation import Compilation
-from ..lowering.target import Target
+from ..lowering.target import cpu as targets
+from ..lowering.target.cpu import Target
 from ..runtime.forks import COMPILING
-from ..runtime.pool import check_threads
 from ..runtime.program import Program
+from ..runtime.threads.pool import check_threads
 from .assembly import needs_of
 from .building import Job, build
 from .cache import transcript
 from .cache.folder import Folder
 from .cache.lookup import Lookup
 from .compiled import CompiledFunction
-from .dump import Dump
 from .frontend.capture.examples import positional
 from .frontend.entry import Imported, compare_with_the_model, exported, import_best
 from .frontend.recipes import Recipe
 from .frontend.shapes.regions import Wanted
-from .inspection.origin import Origin, name_of
-from .inspection.record import Record
+from .inspect.origin import Origin, name_of
+from .inspect.record import Record
 from .pipeline import PIPELINE, Step
 from .precision.samples import example_of
 from .progress import Progress
-from .resume import check_fit, is_stage, resume
-from .stages import Recorder
+from .stages.dump import Dump
+from .stages.recording import Recorder
+from .stages.resume import check_fit, is_stage, resume
 from .translation import Translation
 from .user_passes import user_steps
 

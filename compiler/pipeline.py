@@ -1,4 +1,4 @@
-"""The whole compiler. Before it comes frontend/, and after it, lowering/to_llvm.py."""
+"""The whole compiler. Before it comes frontend/, and after it, lowering/to_llvm/translation.py."""
 
 from dataclasses import dataclass
 
@@ -6,23 +6,23 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 from xdsl.transforms.common_subexpression_elimination import CommonSubexpressionElimination
 
-from ..lowering.bands.fusion import FuseBands
 from ..lowering.compilation import Compilation
-from ..lowering.expand_math import ExpandMath
-from ..lowering.fusion.attention import FuseAttention
-from ..lowering.fusion.elementwise import FuseElementwise
-from ..lowering.fusion.epilogues import FuseEpilogues
-from ..lowering.fusion.rows import FuseRows
-from ..lowering.fusion.views import FoldViews
-from ..lowering.layout.channels_last import ChooseLayouts
-from ..lowering.layout.concatenation import WriteInPlace
-from ..lowering.layout.padding import FoldPadding
-from ..lowering.pack_operands import PackOperands
-from ..lowering.plan_memory import PlanMemory
-from ..lowering.to_kernels import LowerToKernels
-from ..lowering.to_loops import LowerToLoops
-from ..lowering.updates import UpdateInPlace
-from ..lowering.winograd.choice import UseWinograd
+from ..lowering.kernel.bands.fusion import FuseBands
+from ..lowering.kernel.fusion.attention import FuseAttention
+from ..lowering.kernel.fusion.elementwise import FuseElementwise
+from ..lowering.kernel.fusion.epilogues import FuseEpilogues
+from ..lowering.kernel.fusion.rows import FuseRows
+from ..lowering.kernel.fusion.views import FoldViews
+from ..lowering.kernel.layout.channels_last import ChooseLayouts
+from ..lowering.kernel.layout.concatenation import WriteInPlace
+from ..lowering.kernel.layout.padding import FoldPadding
+from ..lowering.kernel.memory.planning import PlanMemory
+from ..lowering.kernel.pack_operands import PackOperands
+from ..lowering.kernel.updates import UpdateInPlace
+from ..lowering.kernel.winograd.choice import UseWinograd
+from ..lowering.to_kernel.lower import LowerToKernels
+from ..lowering.to_loops.lower import LowerToLoops
+from ..lowering.to_loops.math.expansion import ExpandMath
 from .precision.passes import QuantiseToInt8, RoundToBf16
 from .rewrites.decompose_softmax import DecomposeSoftmax
 from .rewrites.fold_batch_norm import FoldBatchNorm

@@ -8,20 +8,20 @@ from functools import partial
 from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.graph import FuncOp
-from ..lowering import machine_code
 from ..lowering.compilation import Compilation, Weights
-from ..lowering.target import Target
+from ..lowering.target.cpu import Target
+from ..lowering.to_llvm import machine_code
+from ..runtime.call.signature import Signature
 from ..runtime.program import Build
-from ..runtime.signature import Signature
 from .assembly import assemble, compiled_modules
 from .frontend.comparison.in_pytorch import check_shapes
-from .late_listings import late_listing
-from .listing import Listing
 from .pipeline import Step
 from .progress import Progress
-from .stages import Recorder
+from .stages.late_listings import late_listing
+from .stages.listing import Listing
+from .stages.recording import Recorder
+from .stages.wellformed import check_module
 from .user_passes import blaming_the_input
-from .wellformed import check_module
 
 
 @dataclass(frozen=True)

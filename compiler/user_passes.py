@@ -17,7 +17,7 @@ from ..errors import CompileError, Error
 from ..lowering.compilation import Compilation
 from ..lowering.rewriting import erase_dead_ops
 from .pipeline import PIPELINE, Step
-from .wellformed import Malformed, check_module, check_weights
+from .stages.wellformed import Malformed, check_module, check_weights
 
 _LONGEST_NAME = 60
 _BUILT_IN_NAMES = frozenset(["import", "llvm", "asm", *(step.name for step in PIPELINE)])

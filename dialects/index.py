@@ -32,7 +32,7 @@ class Var:
     extent: Expr | None = None
 
     @property
-    def is_found(self) -> bool:
+    def is_data_dependent(self) -> bool:
         return self.name.startswith("?")
 
     def __str__(self) -> str:
@@ -106,9 +106,9 @@ class Expr:
         return all(variable.is_size for variable in self.variables)
 
     @cached_property
-    def is_found(self) -> bool:
+    def is_data_dependent(self) -> bool:
         """Whether the value is unknown when the call begins."""
-        return any(variable.is_found for variable in self.variables)
+        return any(variable.is_data_dependent for variable in self.variables)
 
     def atoms(self) -> Iterator[Atom]:
         return (atom for monomial, _ in self.terms for atom in monomial)
@@ -352,7 +352,7 @@ def _least(expr: Expr) -> int | None:
 
 def _least_of_size(atom: Atom) -> int | None:
     if isinstance(atom, Var):
-        return 0 if atom.is_found else 1
+        return 0 if atom.is_data_dependent else 1
     lhs, rhs = _least(atom.lhs), _least(atom.rhs)
     match atom.function:
         case "mod":

@@ -32,7 +32,7 @@ def size_name(text: str) -> str:
     return name if name.isidentifier() and name not in RESERVED_WORDS else f"_{name}"
 
 
-def found_size_name(text: str, taken: Container[str]) -> str:
+def data_size_name(text: str, taken: Container[str]) -> str:
     """A new name like `text`, for a size that is found during the call."""
     names = (f"?{size_name(text)}{number if number > 1 else ''}" for number in count(1))
     return next(name for name in names if name not in taken)

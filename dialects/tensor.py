@@ -15,11 +15,9 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
+from ..bfloat16 import BFLOAT16
 from .index import Expr, Index, Shape, product
 from .syntax import format_shape, parse_shape
-
-# NumPy has no bfloat16. A record keeps its bits, and refuses arithmetic on them.
-BFLOAT16 = np.dtype([("bfloat16", np.uint16)], align=True)
 
 
 class DType(Enum):

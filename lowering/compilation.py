@@ -13,12 +13,13 @@ from xdsl.context import Context
 from xdsl.dialects import arith, builtin, func, math, memref, scf, vector
 from xdsl.ir import Operation, SSAValue
 
+from ..bfloat16 import BFLOAT16
 from ..dialects import aten, graph, kernel, native
 from ..dialects.index import Expr, Var
 from ..dialects.source import Source
 from ..dialects.syntax import identifier
-from ..dialects.tensor import BFLOAT16, DType, TensorType
-from .target import Target, host
+from ..dialects.tensor import DType, TensorType
+from .target.cpu import Target, host
 
 
 @dataclass(frozen=True)

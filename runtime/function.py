@@ -12,25 +12,37 @@ from typing import Any, Self
 
 import numpy as np
 
+from ..abi import (
+    FAULT_WORDS,
+    FIXED_WORDS,
+    MAIN,
+    MEASURE,
+    OVERFLOW,
+    PARALLEL,
+    STATE,
+    THREADS,
+    WEIGHTS,
+)
+from ..bfloat16 import BFLOAT16
 from ..errors import ArtifactError, InputError
-from . import artifact, jit, pickling, pool
-from .arrays import BFLOAT16, as_array, describe, like_inputs
-from .faults import FAULT_WORDS, Fault
+from . import jit
+from .artifact import pickling, serialisation
+from .call.arrays import as_array, describe, like_inputs
+from .call.faults import Fault
+from .call.seeds import Seeds
+from .call.signature import Size
+from .call.trees import Leaf
+from .call.workspace import SMALL_ARENA_BYTES, ArenaTrimmer, Workspace
+from .call.writes import are_apart, require_writable, write_back
 from .forks import new_state_lock
 from .memory import address_of, copy_of, first_byte, require_room
 from .program import ANOTHER_VARIANT, Program
-from .quotas import usable_cores
-from .seeds import Seeds
-from .signature import Size
-from .trees import Leaf
-from .workspace import FIXED_WORDS, SMALL_ARENA_BYTES, ArenaTrimmer, Workspace
-from .writes import are_apart, require_writable, write_back
+from .threads import pool
+from .threads.quotas import usable_cores
 
 # Calls through ctypes release the GIL.
 _NativeEntry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _MOST_REMEMBERED_SHAPES = 1024
-# What the code asks for when its sizes overflow.
-_OVERFLOW = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -51,7 +63,7 @@ class _OutOfMemory(InputError, MemoryError):
 def _require_possible(
     arena_bytes: int, outputs: Sequence[tuple[tuple[int, ...], np.dtype]]
 ) -> None:
-    if arena_bytes >= _OVERFLOW:
+    if arena_bytes >= OVERFLOW:
         raise MemoryError("its sizes overflow 64 bits")
     require_room(arena_bytes + sum(prod(shape) * dtype.itemsize for shape, dtype in outputs))
 
@@ -98,16 +110,18 @@ class Function:
             and program.signature.outputs[0].dtype != BFLOAT16
         )
         self._written = [n for n, input in enumerate(program.signature.inputs) if input.written]
-        self._found = [n for n, output in enumerate(program.signature.outputs) if output.is_found]
+        self._data_dependent = [
+            n for n, output in enumerate(program.signature.outputs) if output.is_data_dependent
+        ]
         self._key_offset = program.key_offset
         self._can_run = not program.missing_features
         self._calls_python = bool(imports)  # which checks that it is on its thread's own stack
         if self._can_run:
             shared = pool.entries(self._build.pool, self._build.pool_version)
-            imports = {"stepwell_parallel": shared["stepwell_parallel"], **(imports or {})}
-            entries = ["stepwell_measure", "stepwell_main"]
+            imports = {PARALLEL: shared[PARALLEL], **(imports or {})}
+            entries = [MEASURE, MAIN]
             self._library = jit.link(self._build.code, entries, imports)
-            self._measure: Callable[[Any], int] = _NativeEntry(self._library["stepwell_measure"])
+            self._measure: Callable[[Any], int] = _NativeEntry(self._library[MEASURE])
             self._enter_now: Callable[[Any], int] = _NativeEntry(shared["stepwell_enter"])
         self._variants = [self._variant(n + 1) for n in range(len(program.variants))]
         self._take_own_state()
@@ -166,8 +180,8 @@ class Function:
             while status := enter(workspace.address):
                 self._recover(self._build.faults[status - 1], workspace, layout)
                 needed = len(workspace.arena)
-            if self._found:
-                self._take_found_outputs(workspace, outputs)
+            if self._data_dependent:
+                self._take_data_dependent_outputs(workspace, outputs)
             if self._trimmer.recent_peak or len(workspace.arena) > SMALL_ARENA_BYTES:
                 self._trim(workspace, needed)
         except MemoryError as error:
@@ -200,7 +214,7 @@ class Function:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `stepwell.load`. State is saved as it was before the first call."""
-        artifact.save(self._program, path)
+        serialisation.save(self._program, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The copy is like a loaded function, and goes on from the present state."""
@@ -234,10 +248,12 @@ class Function:
     def _new_workspace(self, layout: _Layout) -> Workspace:
         program, outputs = self._program, self._signature.outputs
         words = FIXED_WORDS + len(self._signature.inputs) + len(outputs) + len(layout.sizes)
-        found = len(self._build.found_sizes) + sum(1 + outputs[n].rank for n in self._found)
-        main = self._library["stepwell_main"]
+        found = len(self._build.data_sizes) + sum(1 + outputs[n].rank for n in self._data_dependent)
+        main = self._library[MAIN]
         workspace = Workspace(main, words, FAULT_WORDS + found, has_stack=not self._calls_python)
-        workspace.frame[:3] = self._threads, *map(address_of, (program.weights, self._state))
+        workspace.frame[THREADS] = self._threads
+        workspace.frame[WEIGHTS] = address_of(program.weights)
+        workspace.frame[STATE] = address_of(self._state)
         return workspace
 
     def _recover(self, fault: Fault, workspace: Workspace, layout: _Layout) -> None:
@@ -255,19 +271,19 @@ class Function:
     def _out_of_memory(self, cause: MemoryError, leaves: Sequence[Any]) -> InputError:
         inputs = zip(self._signature.inputs, leaves, strict=True)
         came = ", ".join(f"{x.name} {list(getattr(value, 'shape', ()))}" for x, value in inputs)
-        values = ", check the values that sizes are computed from" * bool(self._build.found_sizes)
+        values = ", check the values that sizes are computed from" * bool(self._build.data_sizes)
         return _OutOfMemory(
             f"There is not enough memory for a call on {came or 'no inputs'}: {cause}.\n"
             f"Pass smaller inputs{values}, or give the process more memory."
         )
 
     def _sizes_of(self, workspace: Workspace, layout: _Layout) -> dict[str, int]:
-        names = [*(size.name for size in self._signature.sizes), *self._build.found_sizes]
+        names = [*(size.name for size in self._signature.sizes), *self._build.data_sizes]
         return dict(zip(names, [*layout.sizes, *workspace.report[FAULT_WORDS:]], strict=False))
 
-    def _take_found_outputs(self, workspace: Workspace, outputs: list[np.ndarray]) -> None:
-        words = iter(workspace.report[FAULT_WORDS + len(self._build.found_sizes) :])
-        for n in self._found:
+    def _take_data_dependent_outputs(self, workspace: Workspace, outputs: list[np.ndarray]) -> None:
+        words = iter(workspace.report[FAULT_WORDS + len(self._build.data_sizes) :])
+        for n in self._data_dependent:
             output = self._signature.outputs[n]
             offset, *shape = islice(words, 1 + output.rank)
             outputs[n] = np.ndarray(shape, output.dtype, workspace.arena, offset).copy()
@@ -307,7 +323,7 @@ class Function:
         self._measure((ctypes.c_int64 * (1 + len(sizes)))(address_of(results), *sizes.values()))
 
         numbers = iter(results.tolist())
-        if (arena_bytes := next(numbers)) >= _OVERFLOW:
+        if (arena_bytes := next(numbers)) >= OVERFLOW:
             raise MemoryError("its sizes overflow 64 bits")
         for requirement in self._build.requirements:
             if next(numbers) < 0:
@@ -315,7 +331,8 @@ class Function:
                 advice = f", but got {came}.\nCompile for these sizes separately." if came else "."
                 raise InputError(requirement + advice)
         shaped = [
-            ((0,) if o.is_found else tuple(islice(numbers, o.rank)), o.dtype) for o in outputs
+            ((0,) if o.is_data_dependent else tuple(islice(numbers, o.rank)), o.dtype)
+            for o in outputs
         ]
         _require_possible(arena_bytes, shaped)
         return _Layout(list(sizes.values()), arena_bytes, shaped)

@@ -3,10 +3,10 @@
 import os
 
 from ..errors import ArtifactError
-from . import artifact
+from .artifact import serialisation
 from .function import Function
-from .pool import check_threads
 from .program import Program
+from .threads.pool import check_threads
 
 
 def load(
@@ -38,7 +38,7 @@ def load(
 def runnable_program(path: str | os.PathLike[str], verify: bool, mmap: bool = False) -> Program:
     if not isinstance(path, str | os.PathLike):
         raise ArtifactError(f"Expected the path of a file, but got a {type(path).__name__}.")
-    program = artifact.open_file(path, verify, mmap)
+    program = serialisation.open_file(path, verify, mmap)
     if program.missing_features:
         raise ArtifactError(f"{path} cannot run here. {program.why_it_cannot_run}")
     return program

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .quotas import usable_bytes
+from .threads.quotas import usable_bytes
 
 _MUCH = 64 << 20
-CACHE_LINE, PAGE, HUGE_PAGE = 64, 4096, 2 << 20
+PAGE, HUGE_PAGE = 4096, 2 << 20
 first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from .call.faults import Fault
+from .call.signature import Signature
 from .cpu import Needs
-from .faults import Fault
-from .signature import Signature
 
 # Begins the message of a requirement that only chooses between variants.
 ANOTHER_VARIANT = "Another variant takes these sizes."
@@ -28,7 +28,7 @@ class Build:
     """The message for each condition on the sizes."""
     faults: Sequence[Fault]
     """What each status from 1 on means."""
-    found_sizes: Sequence[str]
+    data_sizes: Sequence[str]
     """The sizes that come from data, as the code reports them."""
 
 

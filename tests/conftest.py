@@ -26,5 +26,5 @@ def exact_rotation(monkeypatch):
     """The real one would make fractions. This is orthogonal too, and keeps the numbers."""
     signs = np.float32([1, -1, -1, 1, -1, 1, 1, 1, -1, -1, 1, -1, 1, 1, -1, 1])
     monkeypatch.setattr(
-        "stepwell.lowering.precision.rotation.MATRIX", np.roll(np.diag(signs), 3, axis=1)
+        "stepwell.lowering.kernel.precision.rotation.MATRIX", np.roll(np.diag(signs), 3, axis=1)
     )

@@ -16,8 +16,8 @@ from torch.utils import _pytree as pytree
 from xdsl.parser import Parser
 
 import stepwell
-from stepwell.compiler.commands import opt as stepwell_opt
-from stepwell.compiler.listing import print_module
+from stepwell.compiler.cli import opt as stepwell_opt
+from stepwell.compiler.stages.listing import print_module
 from stepwell.dialects.source import sources_in
 from stepwell.lowering.compilation import Compilation
 

@@ -10,7 +10,7 @@ from stepwell.compiler import driver
 from stepwell.compiler.pipeline import Step
 from stepwell.compiler.rewrites import remove_aliases
 from stepwell.dialects import aten
-from stepwell.lowering.operators import LOWERINGS, elementwise, views
+from stepwell.lowering.to_kernel.operators import LOWERINGS, elementwise, views
 
 
 def test_the_examples(monkeypatch):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ...dialects.tensor import BFLOAT16, DType
-from ...runtime.arrays import without_bfloat16
+from ...bfloat16 import to_bfloat16, without_bfloat16
+from ...dialects.tensor import DType
 
 _MANTISSA_BITS = {DType.bf16: 7, DType.f16: 10, DType.f32: 23, DType.f64: 52}
 
@@ -27,5 +27,4 @@ def rounded(wide: np.ndarray, dtype: DType) -> np.ndarray:
         # Going through float32 would round twice. bfloat16 has its exponents, so count in steps.
         exponent = np.maximum(np.frexp(wide)[1] - 1, np.finfo(np.float32).minexp)
         step = np.ldexp(spacing(dtype), exponent)
-        exact = np.asarray(np.rint(wide / step) * step, np.float32)
-        return np.asarray(exact.view(np.uint32) >> 16, np.uint16).view(BFLOAT16)
+        return to_bfloat16(np.asarray(np.rint(wide / step) * step, np.float32))

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from ...errors import ArtifactError
 from ...interrupts import uninterrupted
-from ...lowering import machine_code
-from ...lowering.target import Target
-from ...runtime import artifact, container, pool
-from ...runtime.files import replacing
+from ...lowering.target.cpu import Target
+from ...lowering.to_llvm import machine_code
+from ...runtime.artifact import container, serialisation
+from ...runtime.artifact.files import replacing
 from ...runtime.program import Program
+from ...runtime.threads import pool
 from .header import Symbols, header_of
 
 
@@ -56,7 +57,7 @@ def export(
             for suffix in (".weights", ".o", ".h")
         )
         # Each file names the others by a digest, so that those of two exports cannot be mixed.
-        placement = container.write(weights, *artifact.taken_apart(program))
+        placement = container.write(weights, *serialisation.taken_apart(program))
         workers = pool.source_for(target.architecture)
         ours, pools = (
             hashlib.sha256(x).hexdigest()[:8] for x in (placement.prefix, workers.encode())

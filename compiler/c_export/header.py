@@ -8,13 +8,13 @@ from string import Template
 
 import numpy as np
 
-from ...runtime.arrays import dtype_name
-from ...runtime.container import Placement
-from ...runtime.faults import FAULT_WORDS
+from ...abi import FAULT_WORDS, FIXED_PARAMETERS, FIXED_WORDS, OVERFLOW
+from ...runtime.artifact.container import Placement
+from ...runtime.call.arrays import dtype_name
+from ...runtime.call.signature import DynamicAxis, Input, Size
+from ...runtime.call.workspace import RECENT_CALLS, SMALL_ARENA_BYTES, STACK_BYTES
 from ...runtime.memory import HUGE_PAGE
 from ...runtime.program import ANOTHER_VARIANT, Build, Program
-from ...runtime.signature import DynamicAxis, Input, Size
-from ...runtime.workspace import RECENT_CALLS, SMALL_ARENA_BYTES, STACK_BYTES
 from .cpuid import places_of
 
 _TYPES = {"float32": "float", "float64": "double", "bool": "bool"}
@@ -108,7 +108,10 @@ def header_of(
         "output_count": len(outputs),
         "requirement_count": max(len(x.build.requirements) for x in variants),
         "rank_sum": ranks,
-        "found_start": FAULT_WORDS + max(len(x.build.found_sizes) for x in variants),
+        **{f"{name}_word": n for n, name in enumerate(FIXED_PARAMETERS)},
+        "fixed_words": FIXED_WORDS,
+        "overflow": OVERFLOW,
+        "outputs_start": FAULT_WORDS + max(len(x.build.data_sizes) for x in variants),
         "key_offset": -1 if program.key_offset is None else program.key_offset,
         "another_variant": _string(ANOTHER_VARIANT),
     }
@@ -139,11 +142,11 @@ def _variant(n: int, variant: Program, functions: Sequence[str]) -> str:
     sizes, outputs = variant.signature.sizes, variant.signature.outputs
     columns = [
         *([x.least for x in sizes], list(map(_most, sizes))),
-        *([x.rank for x in outputs], [int(x.is_found) for x in outputs]),
+        *([x.rank for x in outputs], [int(x.is_data_dependent) for x in outputs]),
     ]
     arrays = (f"{{{', '.join(map(str, [*column, 0]))}}}" for column in columns)
-    found_start = FAULT_WORDS + len(variant.build.found_sizes)
-    members = *functions, f"requirements_{n}", f"faults_{n}", str(found_start), *arrays
+    outputs_start = FAULT_WORDS + len(variant.build.data_sizes)
+    members = *functions, f"requirements_{n}", f"faults_{n}", str(outputs_start), *arrays
     return f"{{{', '.join(members)}}},"
 
 

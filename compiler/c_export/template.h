@@ -106,9 +106,9 @@ typedef struct {
     int64_t (*measure)(int64_t *), (*main)(int64_t *);
     /* The first letter of a fault says whether an index, a condition or the arena is the cause. */
     const char *const *requirements, *const *faults;
-    int found_start;
+    int outputs_start;
     int64_t least[${size_count} + 1], most[${size_count} + 1];
-    int ranks[${output_count} + 1], is_found[${output_count} + 1];
+    int ranks[${output_count} + 1], is_data_dependent[${output_count} + 1];
 } ${name}_variant_;
 
 static inline const ${name}_variant_ *${name}_variants_(void) {
@@ -389,12 +389,12 @@ static inline int ${name}_execute_(${name}_session *session, const ${name}_varia
     call[0] = (int64_t)(intptr_t)variant->main;
     call[1] = ${name}_word_(${name}_aligned_(session->stack) + ${stack_bytes});
     for (;;) {
-        frame[0] = session->threads;
-        frame[1] = ${name}_word_(session->file + ${weights_start});
-        frame[2] = ${name}_word_(${name}_aligned_(session->state));
-        frame[3] = ${name}_word_(${name}_aligned_(session->arena));
-        frame[4] = session->arena_bytes;
-        frame[5] = ${name}_word_(report);
+        frame[${threads_word}] = session->threads;
+        frame[${weights_word}] = ${name}_word_(session->file + ${weights_start});
+        frame[${state_word}] = ${name}_word_(${name}_aligned_(session->state));
+        frame[${arena_word}] = ${name}_word_(${name}_aligned_(session->arena));
+        frame[${capacity_word}] = session->arena_bytes;
+        frame[${report_word}] = ${name}_word_(report);
         int64_t fault = ${enter}(call) - 1, twice = 2 * session->arena_bytes;
         if (fault < 0) return 0;
         if (*variant->faults[fault] == 'i')
@@ -419,7 +419,7 @@ static inline const ${name}_variant_ *${name}_choose_(${name}_session *session, 
             && question[1 + n] <= variant->most[n]) n++;
         if (n != ${size_count}) continue;
         variant->measure(question);
-        if (answers[0] >= (int64_t)1 << 62) {
+        if (answers[0] >= INT64_C(${overflow})) {
             refusal = "These sizes overflow 64 bits";
             continue;
         }
@@ -444,8 +444,8 @@ static inline int ${name}_call_(${name}_session *session, const ${name}_inputs *
         {in, 0, 0, NULL},
     };
     int64_t question[1 + SIZES_], answers[1 + ${requirement_count} + ${rank_sum}];
-    int64_t call[2 + 6 + INPUTS_ + OUTPUTS_ + SIZES_], *frame = call + 2;
-    int64_t report[${found_start} + OUTPUTS_ + ${rank_sum}] = {0};
+    int64_t call[2 + ${fixed_words} + INPUTS_ + OUTPUTS_ + SIZES_], *frame = call + 2;
+    int64_t report[${outputs_start} + OUTPUTS_ + ${rank_sum}] = {0};
 
     if (!session->file) return ${name}_fail_(session, "The session is not open.");
     for (int n = 0; sizes[n].name; n++) {
@@ -454,12 +454,12 @@ static inline int ${name}_call_(${name}_session *session, const ${name}_inputs *
                 sizes[n].name, (long long)sizes[n].value,
                 sizes[n].value < sizes[n].least ? "at least" : "at most",
                 (long long)(sizes[n].value < sizes[n].least ? sizes[n].least : sizes[n].most));
-        question[1 + n] = frame[6 + INPUTS_ + OUTPUTS_ + n] = sizes[n].value;
+        question[1 + n] = frame[${fixed_words} + INPUTS_ + OUTPUTS_ + n] = sizes[n].value;
     }
     for (int n = 0; inputs[n].name; n++) {
         if (!inputs[n].data && inputs[n].bytes)
             return ${name}_fail_(session, "%s is not set.", inputs[n].name);
-        frame[6 + n] = ${name}_word_(inputs[n].data);
+        frame[${fixed_words} + n] = ${name}_word_(inputs[n].data);
     }
 
     const ${name}_variant_ *variant = ${name}_choose_(session, question, answers);
@@ -476,20 +476,20 @@ static inline int ${name}_call_(${name}_session *session, const ${name}_inputs *
     for (int n = 0; variant->requirements[n]; n++) next++;
     for (int n = 0; outputs[n].shape; n++) {
         *outputs[n].rank = variant->ranks[n];
-        if (!variant->is_found[n]) {
+        if (!variant->is_data_dependent[n]) {
             if (${name}_allocate_(session, &outputs[n], next, NULL)) return 1;
             next += variant->ranks[n];
         }
-        frame[6 + INPUTS_ + n] = ${name}_word_(outputs[n].data);
+        frame[${fixed_words} + INPUTS_ + n] = ${name}_word_(outputs[n].data);
     }
     int64_t before = session->arena_bytes;
     int status = ${name}_make_room_(session, answers[0]);
     if (!status) status = ${name}_execute_(session, variant, call, report);
 
     /* An output whose shape depends on data lies in the arena. */
-    next = report + variant->found_start;
+    next = report + variant->outputs_start;
     for (int n = 0; !status && outputs[n].shape; n++) {
-        if (!variant->is_found[n]) continue;
+        if (!variant->is_data_dependent[n]) continue;
         const unsigned char *source = ${name}_aligned_(session->arena) + next[0];
         status = ${name}_allocate_(session, &outputs[n], next + 1, source);
         next += 1 + variant->ranks[n];

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import CompileError, Error
-from ...runtime import container
-from ...runtime.files import DRAFT_SUFFIX, replacing
+from ...runtime.artifact import container
+from ...runtime.artifact.files import DRAFT_SUFFIX, replacing
 
 _DEFAULT_SIZE = "4G"
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}

@@ -17,15 +17,15 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import ArtifactError, CompileError
-from ...lowering.target import Target
-from ...runtime import artifact
+from ...lowering.target.cpu import Target
+from ...runtime.artifact import serialisation
 from ...runtime.program import Program
 from ..frontend.capture.captured import Captured
 from ..frontend.capture.fingerprint import digests_of_examples, fingerprint
 from ..frontend.comparison.agreement import require_agreement
 from ..frontend.entry import Exports, Variants
 from ..frontend.importer.interface import Interface
-from ..inspection.record import Record
+from ..inspect.record import Record
 from ..pipeline import Step
 from . import transcript
 from .folder import Folder
@@ -73,7 +73,7 @@ class Lookup:
         if (entry := self._folder.read(self._key)) is None:
             return None
         header, sections = entry
-        program, captured = artifact.put_together(header, sections), None
+        program, captured = serialisation.put_together(header, sections), None
         if self._identity is None:
             if (variants := self._confirm(header["evidence"], exports)) is None:
                 return None
@@ -105,7 +105,7 @@ class Lookup:
         if self._folder is None or self._key is None:
             return
         with suppress(ArtifactError):  # its signature cannot be saved
-            header, sections = artifact.taken_apart(program)
+            header, sections = serialisation.taken_apart(program)
             more = {f"transcript {n}": transcript.packed(x) for n, x in enumerate(records)}
             self._folder.write(self._key, header | {"evidence": self._evidence}, more | sections)
 
@@ -140,9 +140,9 @@ def _print_of(trace: Captured | None) -> str | None:
 def _compiler() -> tuple[object, ...]:
     """The source itself, since a checkout changes more often than its version number."""
     root, source = Path(__file__).parents[2], hashlib.sha256()
-    for part in ("compiler", "dialects", "integrations", "lowering", "runtime"):
-        for file in sorted((root / part).rglob("*.py")):
-            source.update(file.read_bytes())
+    parts = "compiler", "dialects", "integrations", "lowering", "runtime"
+    for file in sorted([*root.glob("*.py"), *(x for p in parts for x in (root / p).rglob("*.py"))]):
+        source.update(file.read_bytes())
     libraries = map(version, ("torch", "xdsl", "llvmlite", "numpy"))
     return source.hexdigest(), *libraries, sys.version_info[:2]
 

@@ -8,11 +8,11 @@ from functools import cache, partial
 from typing import Any
 
 from ...lowering.compilation import Remark
-from ..inspection.record import Record
-from ..late_listings import LATE, late_listing
-from ..listing import Listing
-from ..saved_sources import plain_sources, read_sources
-from ..stages import Stage
+from ..inspect.record import Record
+from ..stages.late_listings import LATE, late_listing
+from ..stages.listing import Listing
+from ..stages.recording import Stage
+from ..stages.saved_sources import plain_sources, read_sources
 
 _FACTS = "kernel_names", "offsets", "state_names", "earlier_widths"
 

@@ -12,7 +12,7 @@ from ...dialects.graph import FuncOp, RequireOp
 from ...dialects.index import Var
 from ...errors import CompileError, InputError
 from ...lowering.compilation import Remark, Weights
-from ...runtime.signature import Signature
+from ...runtime.call.signature import Signature
 from .capture.captured import Captured, captures, tracing
 from .comparison.agreement import require_agreement
 from .importer.function import import_graph

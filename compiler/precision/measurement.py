@@ -13,8 +13,8 @@ from ...dialects.graph import FuncOp, StateOp, StoredOp
 from ...dialects.kernel import KernelOp
 from ...dialects.tensor import type_of
 from ...lowering.compilation import Compilation, Sample
-from ...lowering.precision.proposals import Proposal, trial_copy
-from ..reference.graph import Evaluator, Stopped
+from ...lowering.kernel.precision.proposals import Proposal, trial_copy
+from ..inspect.reference.graph import Evaluator, Stopped
 from .distance import Distance, distance, typical_error
 from .samples import candidates, with_tones
 

@@ -13,10 +13,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ...lowering.compilation import Compilation
-from ...lowering.precision.bf16 import RoundProduct, RoundTable
-from ...lowering.precision.int8 import QuantiseProduct, QuantiseTable
-from ...lowering.precision.proposals import Proposal, accept
-from ...lowering.precision.rewrites import Narrowing
+from ...lowering.kernel.precision.bf16 import RoundProduct, RoundTable
+from ...lowering.kernel.precision.int8 import QuantiseProduct, QuantiseTable
+from ...lowering.kernel.precision.proposals import Proposal, accept
+from ...lowering.kernel.precision.rewrites import Narrowing
 from ...lowering.rewriting import forget_unused_weights, walk
 from .search import spoiling
 

@@ -19,9 +19,9 @@ from ...dialects.kernel import CheckOp
 from ...dialects.tensor import DType, type_of
 from ...errors import InputError
 from ...lowering.compilation import Sample
-from ...runtime.signature import Signature
+from ...runtime.call.signature import Signature
 from ..analysis.rounding import rounded, widened
-from ..inspection.probes import inputs_of, sizes_of
+from ..inspect.probes import inputs_of, sizes_of
 
 # Without examples, all dynamic sizes take the first of these that the model accepts.
 SIZES = (8, 2, 32, 128, 1024, 16384)
@@ -110,7 +110,9 @@ def _limit_of_index(function: FuncOp, input: SSAValue, sample: Sample) -> int | 
         for op in ops_in(function.block)
         if isinstance(op, CheckOp) and op.bounds is not None and set(op.inputs()) == {input}
     ]
-    return min((int(x.evaluate(sample.sizes)) for x in limits if not x.is_found), default=None)
+    return min(
+        (int(x.evaluate(sample.sizes)) for x in limits if not x.is_data_dependent), default=None
+    )
 
 
 def _may_be_a_signal(array: np.ndarray) -> bool:

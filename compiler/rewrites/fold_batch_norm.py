@@ -22,14 +22,7 @@ from ...dialects.aten import BatchNormOp, ConvolutionOp, LinearOp
 from ...dialects.index import Expr, Shape
 from ...dialects.tensor import DType, TensorType, shape_of
 from ...lowering.rewriting import RewritePass
-from ..analysis.affine import (
-    Affine,
-    ArithmeticOp,
-    NormOp,
-    affine_of,
-    obstacle,
-    scales_or_shifts,
-)
+from ..analysis.affine import Affine, ArithmeticOp, NormOp, affine_of, obstacle, scales_or_shifts
 from ..analysis.rounding import rounded, spacing, widened
 from ..analysis.views import (
     RearrangingOp,

@@ -12,7 +12,7 @@ from itertools import islice
 from xdsl.ir import Block, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
-from ...dialects import aliases, aten
+from ...dialects import aliases, aten, graph
 from ...dialects.graph import StoredOp
 from ...lowering.rewriting import Rewrite, RewritePass
 from ..analysis.views import RearrangingOp, any_index, sources
@@ -62,7 +62,7 @@ class ForwardCopy(Rewrite):
             if aliases.is_read_from(write, op.result):
                 return self.decline(op, f"{op.name} keeps a value that a write replaces")
         if aliases.times_returned(op.result):
-            owners = aliases.owners(original)
+            owners = graph.owners(original)
             if any(isinstance(owner.owner, Block | StoredOp) for owner in owners):
                 return self.decline(op, f"{op.name} keeps a result apart from an input or a weight")
             if aliases.times_returned(*owners):

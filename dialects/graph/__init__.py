@@ -14,6 +14,7 @@ from ..tensor import TensorType
 from .control import ControlOp, IfOp, RepeatOp, YieldOp, ops_in
 from .function import FuncOp, ReturnOp, StateOp, StoredOp, WeightOp, WriteOp
 from .sizes import RequireOp, SizeOp, SizeRange, SizesAttr
+from .views import owners
 
 __all__ = [
     "ControlOp",
@@ -32,6 +33,7 @@ __all__ = [
     "WriteOp",
     "YieldOp",
     "ops_in",
+    "owners",
 ]
 
 Graph = Dialect(

@@ -91,7 +91,7 @@ class RepeatOp(ControlOp):
 
     initial = var_operand_def(TensorType)
     body = region_def("single_block")
-    found = prop_def(StringAttr)
+    size_name = prop_def(StringAttr)
     bound = opt_prop_def(ExprsAttr)
 
     def __init__(
@@ -102,7 +102,7 @@ class RepeatOp(ControlOp):
             operands=[initial],
             result_types=[[value.type for value in initial]],
             regions=[Region(body)],
-            properties={"found": StringAttr(counter), "bound": bound},
+            properties={"size_name": StringAttr(counter), "bound": bound},
         )
 
     @property
@@ -120,7 +120,7 @@ class RepeatOp(ControlOp):
 
     def print(self, printer: Printer) -> None:
         bound = "while" if self.bound is None else f"< {self.bound.data[0]}"
-        printer.print_string(f" {self.found.data} {bound} ")
+        printer.print_string(f" {self.size_name.data} {bound} ")
         with printer.in_parens():
             printer.print_list(
                 zip(self.carried, self.initial, strict=True),

@@ -26,6 +26,7 @@ from ..syntax import ExprsAttr, parse_expr, parse_text, parse_value
 from ..tensor import TensorType, parse_tensor_type, type_of
 from .control import EndOp, RepeatOp, ops_in
 from .sizes import SizeOp, SizeRange, SizesAttr
+from .views import views
 
 
 @irdl_op_definition
@@ -65,8 +66,8 @@ class FuncOp(IRDLOperation):
         return [op for op in self.block.ops if isinstance(op, WriteOp)]
 
     @property
-    def found_sizes(self) -> list[str]:
-        return [op.found.data for op in ops_in(self.block) if isinstance(op, SizeOp)]
+    def data_sizes(self) -> list[str]:
+        return [op.size_name.data for op in ops_in(self.block) if isinstance(op, SizeOp)]
 
     def verify_(self) -> None:
         if not isinstance(self.block.last_op, ReturnOp):
@@ -76,9 +77,9 @@ class FuncOp(IRDLOperation):
         declared = {size.name for size in self.sizes.data}
         for op in (self, *ops_in(self.block)):
             if isinstance(op, SizeOp | RepeatOp):
-                if op.found.data in declared:
-                    raise VerifyException(f"the size {op.found.data} is declared twice")
-                declared.add(op.found.data)
+                if op.size_name.data in declared:
+                    raise VerifyException(f"the size {op.size_name.data} is declared twice")
+                declared.add(op.size_name.data)
             for type in self.block.arg_types if op is self else op.result_types:
                 if not isinstance(type, TensorType):
                     raise VerifyException(f"{type} is not a tensor type")
@@ -183,12 +184,15 @@ class WriteOp(IRDLOperation):
             raise VerifyException("a write cannot change a shape or a dtype")
         if not isinstance(self.next_op, WriteOp | ReturnOp):
             raise VerifyException("writes come just before graph.return")
-        from .. import aliases  # which is written in terms of this file's ops
-
-        if len(aliases.overwrites(self.target)) > 1:
+        if sum(isinstance(x.operation, WriteOp) and x.index == 1 for x in self.target.uses) > 1:
             raise VerifyException("a tensor is written at most once")
-        if aliases.is_read_from(self, self.target):
+        if any(map(self._is_read_from_here_on, views(self.target))):
             raise VerifyException("memory is read after it was written; read a clone of it")
+
+    def _is_read_from_here_on(self, tensor: SSAValue) -> bool:
+        reads = (x for x in tensor.uses if x.index == 0 or not isinstance(x.operation, WriteOp))
+        ends = (x.operation for x in reads if isinstance(x.operation, WriteOp | ReturnOp))
+        return any(op is self or self.is_before_in_block(op) for op in ends)
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")

@@ -63,17 +63,17 @@ class SizeOp(IRDLOperation):
     name = "graph.size"
 
     value = operand_def(TensorType)
-    found = prop_def(StringAttr)
+    size_name = prop_def(StringAttr)
 
-    def __init__(self, found: str, value: SSAValue) -> None:
-        super().__init__(operands=[value], properties={"found": StringAttr(found)})
+    def __init__(self, name: str, value: SSAValue) -> None:
+        super().__init__(operands=[value], properties={"size_name": StringAttr(name)})
 
     def verify_(self) -> None:
-        if not type_of(self.value).is_single(DType.i64) or not self.found.data.startswith("?"):
+        if not type_of(self.value).is_single(DType.i64) or not self.size_name.data.startswith("?"):
             raise VerifyException("graph.size gives a single i64 a name that begins with ?")
 
     def print(self, printer: Printer) -> None:
-        printer.print_string(f" {self.found.data} = ")
+        printer.print_string(f" {self.size_name.data} = ")
         printer.print_ssa_value(self.value)
 
     @classmethod
@@ -98,7 +98,9 @@ class RequireOp(IRDLOperation):
     @property
     def is_known_ahead(self) -> bool:
         """Whether it can be checked before the call. Otherwise it is checked where it stands."""
-        return not self.slack.data[0].is_found and not isinstance(self.parent_op(), ControlOp)
+        return not self.slack.data[0].is_data_dependent and not isinstance(
+            self.parent_op(), ControlOp
+        )
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" {self.slack.data[0]} >= 0, ")

@@ -16,16 +16,16 @@ A view is a map that only loads. Fusion, of every kind, replaces a load by the f
 
 from xdsl.ir import Dialect
 
-from ..home import HomeAttr
+from .allocation import AllocationAttr
 from .bands import BandsOp
 from .indexing import IndexingOp, IndexOp, LoadOp, PositionOp
 from .kernels import CheckOp, KernelOp, MapOp, TensorOp, kernel_of
 from .loops import LoopOp, YieldOp
 from .ordered import ScanMode, ScanOp, ScatterMode, ScatterOp, SortMode, SortOp
-from .reductions import AttendOp, Combiner, ContractOp, DotOp, ProductOp, ReduceOp
+from .reductions import AttentionOp, Combiner, ContractOp, DotOp, ProductOp, ReduceOp
 
 __all__ = [
-    "AttendOp",
+    "AttentionOp",
     "BandsOp",
     "CheckOp",
     "Combiner",
@@ -53,5 +53,5 @@ __all__ = [
 ]
 
 _KERNELS = MapOp, ScanOp, ScatterOp, SortOp, BandsOp, CheckOp
-_IN_A_BODY = ReduceOp, ContractOp, DotOp, AttendOp, LoadOp, IndexOp, PositionOp, YieldOp
-Kernel = Dialect("kernel", [*_KERNELS, *_IN_A_BODY], [HomeAttr])
+_IN_A_BODY = ReduceOp, ContractOp, DotOp, AttentionOp, LoadOp, IndexOp, PositionOp, YieldOp
+Kernel = Dialect("kernel", [*_KERNELS, *_IN_A_BODY], [AllocationAttr])

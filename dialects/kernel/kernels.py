@@ -19,16 +19,12 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from .. import graph
-from ..home import Home, HomeAttr
-from ..syntax import (
-    ExprsAttr,
-    parse_expr,
-    parse_text,
-)
+from ..syntax import ExprsAttr, parse_expr, parse_text
 from ..tensor import TensorType, parse_dtype
+from .allocation import Allocation, AllocationAttr
 from .indexing import LoadOp
 from .loops import LoopOp, parse_axes, parse_body
-from .reductions import AttendOp, ContractOp, DotOp, ReduceOp
+from .reductions import AttentionOp, ContractOp, DotOp, ReduceOp
 
 
 class KernelOp(LoopOp):
@@ -49,8 +45,8 @@ class KernelOp(LoopOp):
         return [op for op in self.block.ops if isinstance(op, ReduceOp)]
 
     @property
-    def product(self) -> ContractOp | DotOp | AttendOp | None:
-        products = (op for op in self.block.ops if isinstance(op, ContractOp | DotOp | AttendOp))
+    def product(self) -> ContractOp | DotOp | AttentionOp | None:
+        products = (op for op in self.block.ops if isinstance(op, ContractOp | DotOp | AttentionOp))
         return next(products, None)
 
     @property
@@ -76,19 +72,19 @@ class KernelOp(LoopOp):
 
 
 class TensorOp(KernelOp):
-    """A kernel that computes a tensor. After memory planning, `home` says where it is kept."""
+    """A kernel that computes a tensor. After plan-memory, `allocation` says where it is stored."""
 
     result = result_def(TensorType)
-    home = opt_prop_def(HomeAttr)
+    allocation = opt_prop_def(AllocationAttr)
     traits = traits_def(Pure())
 
     def print_clauses(self, printer: Printer) -> None:
         printer.print_string(f" -> {self.result.type.dtype.name}")
-        self.print_home(printer)
+        self.print_allocation(printer)
 
-    def print_home(self, printer: Printer) -> None:
-        if self.home is not None:
-            printer.print_string(f" in {self.home.data}")
+    def print_allocation(self, printer: Printer) -> None:
+        if self.allocation is not None:
+            printer.print_string(f" in {self.allocation.data}")
 
     def verify_body(self) -> None:
         type = self.result.type
@@ -102,7 +98,7 @@ class TensorOp(KernelOp):
         properties |= cls.parse_clauses(parser)
         parser.parse_punctuation("->")
         type = TensorType.of(parse_dtype(parser), extents)
-        properties |= cls.parse_home(parser)
+        properties |= cls.parse_allocation(parser)
         return cls.over(extents, parse_body(parser, axes), [type], **properties)
 
     @staticmethod
@@ -115,9 +111,9 @@ class TensorOp(KernelOp):
         return {}
 
     @staticmethod
-    def parse_home(parser: Parser) -> dict[str, Attribute]:
+    def parse_allocation(parser: Parser) -> dict[str, Attribute]:
         is_placed = parser.parse_optional_keyword("in")
-        return {"home": HomeAttr(Home.parse(parser))} if is_placed else {}
+        return {"allocation": AllocationAttr(Allocation.parse(parser))} if is_placed else {}
 
 
 @irdl_op_definition

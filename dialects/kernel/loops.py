@@ -21,11 +21,7 @@ from xdsl.traits import IsTerminator, Pure
 from xdsl.utils.exceptions import VerifyException
 
 from ..index import Expr, Shape
-from ..syntax import (
-    ExprsAttr,
-    parse_expr,
-    parse_values,
-)
+from ..syntax import ExprsAttr, parse_expr, parse_values
 
 
 @irdl_op_definition

@@ -112,9 +112,9 @@ class ContractOp(ProductOp):
     into panels of equal width, and the last panel is padded. The depth runs over all the axes.
 
     With `winograd[%y, %x]`, the first axes run over the patch of inputs behind a tile of results
-    along %y and %x, and rhs is a filter after the transform of lowering/winograd/transforms.py.
-    The result is that filter's sum over its own window. A third load may give the `importance` of
-    each channel, for lowering/winograd/guard.py.
+    along %y and %x, and rhs is a filter after Winograd's transform. The result is that filter's
+    sum over its own window. A third load may give the `importance` of each channel, for
+    lowering/kernel/winograd/guard.py.
     """
 
     name = "kernel.contract"
@@ -142,8 +142,8 @@ class ContractOp(ProductOp):
         if not isinstance(self.yielded[0].owner, LoadOp):
             raise VerifyException("the first value of kernel.contract must be a plain load")
         parent = self.parent_op()
-        if parent is None or parent.name not in ("kernel.map", "kernel.scatter", AttendOp.name):
-            raise VerifyException("kernel.contract belongs in a map, a scatter or kernel.attend")
+        if parent is None or parent.name not in ("kernel.map", "kernel.scatter", AttentionOp.name):
+            raise VerifyException("kernel.contract belongs in a map, a scatter or kernel.attention")
         if self.packed and self.rhs.source_type.rank != 4:
             raise VerifyException("a packed operand has rank 4")
         if self.importance is not None:
@@ -221,14 +221,14 @@ _DOTS = (
 
 
 @irdl_op_definition
-class AttendOp(ProductOp):
+class AttentionOp(ProductOp):
     """The sum of `softmax(score) * value`. Where every score is -inf it is NaN, or 0 if `safe`.
 
     The score is any formula around one `kernel.contract`, of a query and a key. If the keys and
     the values are `cached`, those that a mask hides need not be read, even if they are NaN.
     """
 
-    name = "kernel.attend"
+    name = "kernel.attention"
     FLAGS: ClassVar[Sequence[str]] = ("safe", "cached")
 
     safe = opt_prop_def(UnitAttr)
@@ -241,11 +241,11 @@ class AttendOp(ProductOp):
     def verify_body(self) -> None:
         super().verify_body()
         if (parent := self.parent_op()) is None or parent.name != "kernel.map":
-            raise VerifyException("kernel.attend belongs in kernel.map")
+            raise VerifyException("kernel.attention belongs in kernel.map")
         if [type(op) for op in self.block.ops if op.regions] != [ContractOp]:
             raise VerifyException("a score holds one kernel.contract and no other reduction")
         if len(self.axes) != 1 or self.similarity.is_convolution:
-            raise VerifyException("kernel.attend and its kernel.contract have one axis each")
+            raise VerifyException("kernel.attention and its kernel.contract have one axis each")
 
 
 def _load_of(factor: SSAValue) -> LoadOp:

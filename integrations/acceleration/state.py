@@ -10,7 +10,7 @@ from ...compiler.compiled import CompiledFunction
 from ...compiler.frontend.state.carrying import buffer_name
 from ...compiler.frontend.state.slots import Slot, slots_of
 from ...errors import CompileError
-from ...runtime.arrays import from_torch, to_torch
+from ...runtime.call.arrays import from_torch, to_torch
 
 
 class SharedState:

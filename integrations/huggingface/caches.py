@@ -21,7 +21,7 @@ from transformers.cache_utils import (
 )
 
 from ...errors import InputError
-from ...runtime.arrays import to_torch
+from ...runtime.call.arrays import to_torch
 from .buffers import Buffers, Layout
 from .step import held_by, set_layers
 

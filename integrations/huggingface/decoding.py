@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers.cache_utils import Cache
 
-from ...runtime.arrays import from_torch, to_torch
+from ...runtime.call.arrays import from_torch, to_torch
 from .buffers import Layout, forgotten_at, markers_of
 from .caches import Storage, parts_of
 from .interface import Interface

@@ -16,7 +16,7 @@ from ...compiler.frontend.capture.whole_slices import whole_slices_allowed
 from ...compiler.frontend.recipes import Recipe
 from ...compiler.frontend.torch_compat import pytree
 from ...errors import CompileError
-from ...runtime.arrays import from_torch
+from ...runtime.call.arrays import from_torch
 from .buffers import SPARE, Layout, forgotten_at, markers_of
 from .caches import empty_cache, has_only_keys_and_values
 from .identity import identity_of

@@ -13,7 +13,7 @@ from ...compiler.frontend.fx.locations import list_places
 from ...compiler.frontend.recipes import Recipe
 from ...compiler.frontend.torch_compat import pytree
 from ...errors import CompileError, InputError
-from ...runtime.arrays import as_numpy
+from ...runtime.call.arrays import as_numpy
 from ..huggingface.pretrained import json_of, loading, quiet, with_weights
 from ..huggingface.rotary import make_scaling_traceable
 from .inputs import Inputs, processed_inputs

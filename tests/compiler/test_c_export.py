@@ -14,7 +14,7 @@ from torch import nn
 
 import stepwell
 from stepwell import ArtifactError
-from stepwell.lowering.target import NAMED_TARGETS
+from stepwell.lowering.target.cpu import NAMED_TARGETS
 
 STRICT = "-Wall", "-Wextra", "-Werror", "-pedantic"
 PRELUDE = r"""

@@ -12,7 +12,7 @@ from small_models import net
 from support import assert_matches
 
 import stepwell
-from stepwell.compiler.dump import MANIFEST, Dump
+from stepwell.compiler.stages.dump import MANIFEST, Dump
 
 WRITES = {"open", "write", "close", "__exit__", "flush", "fsync", "replace", "chmod", "unlink"}
 
@@ -67,7 +67,7 @@ def test_the_old_files_stay_or_all_are_new(write, tmp_path):
 @pytest.mark.parametrize("moment", [1, 6, 25, 60, 130])
 def test_a_dump_ends_with_a_whole_stage(moment, tmp_path):
     model, x = net()
-    with pytest.raises(KeyboardInterrupt), ctrl_c(moment, "compiler/dump.py"):
+    with pytest.raises(KeyboardInterrupt), ctrl_c(moment, "compiler/stages/dump.py"):
         stepwell.compile(model, x, dump=tmp_path)
     files = json.loads((tmp_path / MANIFEST).read_text())["files"]
     assert sorted(path.name for path in tmp_path.glob("*.mlir")) == files
@@ -79,7 +79,10 @@ def test_the_cache_gets_a_whole_entry_or_none(tmp_path, monkeypatch):
     monkeypatch.setenv("STEPWELL_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("STEPWELL_CACHE_SIZE", "1G")
     for moment in (0, 2, 5):
-        with pytest.raises(KeyboardInterrupt), ctrl_c(moment, "runtime/files.py", "container.py"):
+        with (
+            pytest.raises(KeyboardInterrupt),
+            ctrl_c(moment, "runtime/artifact/files.py", "container.py"),
+        ):
             stepwell.compile(torch.neg, torch.ones(3))
         assert contents(tmp_path) == {}
 

@@ -11,9 +11,9 @@ from support import Model, in_sweep, randomised, remarks_of, stage_file
 from torch import nn
 
 import stepwell
-from stepwell.compiler.dump import EXAMPLES
 from stepwell.compiler.precision.distance import Distance
 from stepwell.compiler.precision.search import MOST_RUNS, spoiling
+from stepwell.compiler.stages.dump import EXAMPLES
 
 r = torch.randn
 

@@ -8,7 +8,7 @@ from xdsl.pattern_rewriter import op_type_rewrite_pattern
 from xdsl.transforms.common_subexpression_elimination import CommonSubexpressionElimination
 
 import stepwell
-from stepwell.compiler.reading import parse_listing
+from stepwell.compiler.stages.reading import parse_listing
 from stepwell.dialects.source import Source
 from stepwell.dialects.tensor import DType, TensorType
 from stepwell.passes import Rewrite, RewritePass, aten

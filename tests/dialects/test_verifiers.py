@@ -6,8 +6,8 @@ from support import parse
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import ParseError, VerifyException
 
-import stepwell.lowering.operators  # noqa: F401  (declares the operators without a class)
-from stepwell.compiler.listing import print_module
+import stepwell.lowering.to_kernel.operators  # noqa: F401  (declares the operators without a class)
+from stepwell.compiler.stages.listing import print_module
 
 
 def function(line):

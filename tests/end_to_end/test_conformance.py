@@ -12,7 +12,7 @@ import torch
 from samples import DTYPES, ENTRIES
 from support import in_sweep
 
-from stepwell.lowering.operators import LOWERINGS
+from stepwell.lowering.to_kernel.operators import LOWERINGS
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/operators.md").read_text()
@@ -69,7 +69,7 @@ def test_a_fault_is_noticed(build, outcome, monkeypatch):
 def test_a_second_run_goes_on_from_the_first(tmp_path):
     def run(*entries):
         options = "--dtypes", "bool", "--samples", "1", "--workers", "1", "--journals", tmp_path
-        command = [sys.executable, ROOT / "conformance/run.py", *entries, *options]
+        command = [sys.executable, ROOT / "tools/conformance/run.py", *entries, *options]
         return subprocess.run(command, capture_output=True, text=True, check=True)
 
     run("flip")

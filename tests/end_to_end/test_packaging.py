@@ -26,7 +26,7 @@ f.report("report.html")
 f.export_c("c")
 f.save("model.stepwell")
 numpy.save("x.npy", x), numpy.save("y.npy", f(x))
-import stepwell.passes, stepwell.compiler.commands.opt
+import stepwell.passes, stepwell.compiler.cli.opt
 ours = [module for name, module in sys.modules.items() if name.startswith("stepwell")]
 assert all(module.__file__.startswith(sys.argv[1]) for module in ours)
 """

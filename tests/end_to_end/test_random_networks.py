@@ -11,7 +11,7 @@ from support import (
 from verdicts import small_cache
 
 from stepwell.compiler.assembly import needs_of
-from stepwell.lowering.target import NAMED_TARGETS
+from stepwell.lowering.target.cpu import NAMED_TARGETS
 
 QUICK, ALL = 6, 400
 PASSES = "fold-views", "choose-layouts", "fuse-epilogues", "fold-padding", "write-in-place"

@@ -15,9 +15,9 @@ from support import assert_every_op_has_a_source, assert_stages_parse_back
 from verdicts import judge
 
 import stepwell
-from stepwell.lowering import plan_memory
-from stepwell.lowering.llvm_instructions import RULES
-from stepwell.lowering.loop_builder import LoopBuilder
+from stepwell.lowering.kernel.memory import planning
+from stepwell.lowering.to_llvm.instructions import RULES
+from stepwell.lowering.to_loops.builder import LoopBuilder
 
 PROGRAMS = range(20)
 
@@ -97,7 +97,7 @@ FAULTS = {
         case_of("F.scaled_dot_product_attention(x0, x0, x0)", shape=(1, 70, 64)),
     ),
     "tensors lie outside the arena": (
-        patch.object(plan_memory, "_end_of", lambda buffers, floor: floor),
+        patch.object(planning, "_end_of", lambda buffers, floor: floor),
         case_of("x0.cumsum(0)", "v1.cumsum(1)"),
     ),
     "a result is off by 1e-4": (rule("arith.divf", sloppy_division), case_of("x0 / 3")),

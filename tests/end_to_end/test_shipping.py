@@ -15,7 +15,7 @@ import transformers
 from support import assert_close_overall, randomised, run_command
 
 import stepwell
-from stepwell.compiler.commands.main import main
+from stepwell.compiler.cli.main import main
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 WORDS = ["[PAD]", "[UNK]", "steps", "lead", "down", "to", "the", "water"]

@@ -3,7 +3,7 @@
 // Whatever lies between the first product and the softmax becomes the score.
 // CHECK:      graph.func
 // CHECK-NEXT: %y = kernel.map (%i0 < n, %i1 < 6) -> f32 {
-// CHECK-NEXT:   kernel.attend (%k < n)
+// CHECK-NEXT:   kernel.attention (%k < n)
 // CHECK-NEXT:     kernel.contract (%k_1 < 8)
 // CHECK:          math.tanh
 // CHECK:          kernel.load %v[%k, %i1]
@@ -18,7 +18,7 @@ graph.func @main(%q: f32[n, 8], %keys: f32[8, n], %v: f32[n, 6]) sizes(n in 1 to
 }
 
 // -----
-// CHECK-NOT: kernel.attend
+// CHECK-NOT: kernel.attention
 // CHECK:     fuse-attention declined: the scores or the weights have another user
 graph.func @main(%q: f32[5, 8], %keys: f32[8, 5], %v: f32[5, 6]) {
   %scores = aten.mm %q, %keys : f32[5, 5]

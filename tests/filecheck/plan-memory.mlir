@@ -56,7 +56,7 @@ graph.func @main(%x: f32[4], %i: i64[2]) {
 }
 
 // -----
-// Both branches compute into the result's home.
+// Both branches compute into the result's allocation.
 // CHECK:      %exp = kernel.map {{.*}} in output[0]
 // CHECK:      } else {
 // CHECK-NEXT: kernel.map {{.*}} in output[0]

@@ -41,7 +41,7 @@ graph.func @main(%cache: f32[2, 9, 4], %new: f32[3, 4]) {
 
 // -----
 
-// CHECK: kernel.attend safe cached
+// CHECK: kernel.attention safe cached
 graph.func @main(%k: f32[2, 9, 4], %v: f32[2, 9, 4], %q: f32[2, 1, 4], %new: f32[2, 1, 4]) {
   %keys = aten.slice_scatter %k, %new, dim = 1, start = 2, end = 3 : f32[2, 9, 4]
   %values = aten.slice_scatter %v, %new, dim = 1, start = 2, end = 3 : f32[2, 9, 4]

@@ -19,7 +19,7 @@ from transformers.integrations import sdpa_attention
 
 import stepwell
 from stepwell import CompileError, InputError
-from stepwell.compiler.commands.main import main
+from stepwell.compiler.cli.main import main
 from stepwell.integrations.generation import agreement, decoder
 from stepwell.integrations.generation.causal import step_compiler_for
 from stepwell.integrations.generation.generation_config import Settings

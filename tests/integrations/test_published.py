@@ -10,7 +10,7 @@ from support import assert_close_overall, in_sweep, randomised, run_command
 from tokenizers import Tokenizer
 
 import stepwell
-from stepwell.compiler.commands.main import main
+from stepwell.compiler.cli.main import main
 from stepwell.integrations.shipping.published import from_pretrained
 from stepwell.integrations.shipping.sentences import SentenceEmbedder
 

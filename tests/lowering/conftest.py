@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from stepwell.compiler.assembly import needs_of
-from stepwell.lowering import target as targets
+from stepwell.lowering.target import cpu as targets
 
 
 @pytest.fixture(params=list(targets.NAMED_TARGETS))

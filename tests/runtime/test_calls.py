@@ -7,7 +7,7 @@ from torch.export import Dim
 
 import stepwell
 from stepwell import InputError
-from stepwell.lowering.target import host_architecture
+from stepwell.lowering.target.cpu import host_architecture
 
 r = torch.randn
 

@@ -14,7 +14,7 @@ from support import assert_equal_to_rounding
 import stepwell
 from stepwell import CompileError, InputError
 from stepwell.runtime import memory
-from stepwell.runtime.workspace import RECENT_CALLS, SMALL_ARENA_BYTES
+from stepwell.runtime.call.workspace import RECENT_CALLS, SMALL_ARENA_BYTES
 
 N = [{0: "n"}]
 

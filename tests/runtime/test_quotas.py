@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from stepwell.runtime.quotas import cpu_quotas, usable_bytes
+from stepwell.runtime.threads.quotas import cpu_quotas, usable_bytes
 
 
 def system(root, groups, files, **others):

@@ -19,7 +19,9 @@ from torch import nn
 
 import stepwell
 from stepwell import ArtifactError, CompileError, InputError
-from stepwell.runtime import checksum, chunks, container, cpu
+from stepwell.runtime import cpu
+from stepwell.runtime.artifact import checksum, container
+from stepwell.runtime.threads import chunks
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs code for x86-64")
 VERSION_1 = Path(__file__).with_name("version-1.stepwell")

@@ -5,9 +5,9 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from stepwell.runtime import written_pages
-from stepwell.runtime.digests import Digest
-from stepwell.runtime.watch import Watch
+from stepwell.runtime.watch import written_pages
+from stepwell.runtime.watch.digests import Digest
+from stepwell.runtime.watch.watching import Watch
 
 SIZE = (3 << 20) + 77
 
@@ -100,7 +100,7 @@ def test_pages_are_read_again_only_after_a_write_if_the_system_tells():
 def test_a_forked_child_watches_its_own_memory_and_writes_to_shared_memory(server):
     server("""
         import mmap
-        from stepwell.runtime.watch import Watch
+        from stepwell.runtime.watch.watching import Watch
 
         def child():
             assert not any(x.has_changed() for x in watches)

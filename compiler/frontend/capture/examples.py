@@ -11,7 +11,7 @@ import torch
 from torch.export import Dim
 
 from ....errors import CompileError
-from ....runtime.arrays import is_laid_out_plainly
+from ....runtime.call.arrays import is_laid_out_plainly
 from ..torch_compat import DerivedDim, assume, map_dynamic_shapes, pytree
 from .records import as_records, shapes_for_records
 

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from ....runtime.quotas import usable_cores
+from ....runtime.threads.quotas import usable_cores
 from ..fx.calls import SYMBOLIC
 from ..fx.core import number
 from ..fx.numbering import digest_of

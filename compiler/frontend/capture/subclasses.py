@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ....runtime.arrays import has_own_operators
+from ....runtime.call.arrays import has_own_operators
 from ..torch_compat import (
     are_subclass_functions_on,
     as_instance,

@@ -15,8 +15,8 @@ from torch.fx import Node
 
 from ....errors import CompileError
 from ....lowering.compilation import Remark
-from ....runtime.arrays import as_plain_tensor
-from ....runtime.quotas import usable_bytes
+from ....runtime.call.arrays import as_plain_tensor
+from ....runtime.threads.quotas import usable_bytes
 from ..capture.captured import Captured
 from ..capture.examples import own_copy, resized
 from ..capture.faithful import autocast_restored

@@ -10,8 +10,8 @@ from xdsl.ir import BlockArgument
 
 from ....dialects.graph import FuncOp, StateOp
 from ....errors import InputError
-from ....runtime.arrays import from_torch
-from ....runtime.signature import Signature
+from ....runtime.call.arrays import from_torch
+from ....runtime.call.signature import Signature
 from ..capture.examples import own_copy
 from ..capture.records import as_instances, as_records
 from ..entry import Imported

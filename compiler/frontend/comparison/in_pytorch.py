@@ -12,9 +12,9 @@ from ....dialects.aten.call import AtenOp, map_leaves
 from ....dialects.graph import FuncOp, RequireOp, ops_in
 from ....dialects.index import Expr, Var
 from ....dialects.tensor import type_of
-from ....lowering.plan_memory import typical_sizes
-from ....runtime.arrays import from_torch, to_torch
-from ...wellformed import Malformed
+from ....lowering.kernel.memory.planning import typical_sizes
+from ....runtime.call.arrays import from_torch, to_torch
+from ...stages.wellformed import Malformed
 from .. import decompositions as decompositions  # which defines the operators in torch.ops.stepwell
 from ..torch_compat import schema_of
 
@@ -42,7 +42,7 @@ def check_shapes(function: FuncOp) -> None:
         if isinstance(op, RequireOp) and op.is_known_ahead and op.slack.data[0].evaluate(sizes) < 0:
             return  # the types need not hold at these sizes
         if isinstance(op, AtenOp) and op.operands:
-            if not any(type_of(x).elements.is_found for x in (*op.operands, *op.results)):
+            if not any(type_of(x).elements.is_data_dependent for x in (*op.operands, *op.results)):
                 try:
                     _results(op, without_data, sizes)
                 except Malformed:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....lowering.operators.random import PARITY, ROTATIONS, ROUNDS
+from ....lowering.to_kernel.operators.random import PARITY, ROTATIONS, ROUNDS
 from ..torch_compat import assume
 from .table import LIBRARY, aten, decomposes
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ....lowering.operators import LOWERINGS
+from ....lowering.to_kernel.operators import LOWERINGS
 from ..torch_compat import core_decompositions, schema_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from ....errors import CompileError
-from ....runtime.digests import Span
-from ....runtime.pool import check_threads
-from ....runtime.quotas import usable_cores
-from ....runtime.watch import Watch
+from ....runtime.threads.pool import check_threads
+from ....runtime.threads.quotas import usable_cores
+from ....runtime.watch.digests import Span
+from ....runtime.watch.watching import Watch
 from ..torch_compat import version_of
 
 

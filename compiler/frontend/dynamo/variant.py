@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.traceback import preserve_node_meta
 
 from ....errors import CompileError, InputError
-from ....runtime.arrays import as_plain_tensor
+from ....runtime.call.arrays import as_plain_tensor
 from ....runtime.function import Function
 from ...driver import compile
 from ..torch_compat import ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD

@@ -10,7 +10,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from ....runtime.arrays import from_torch
+from ....runtime.call.arrays import from_torch
 from ..torch_compat import is_fake, without_modes
 from .calls import SYMBOLIC, draws_random_numbers, is_random, name_of
 from .storage import memory_of, written_by

@@ -10,9 +10,9 @@ from xdsl.ir import Block, Operation, SSAValue
 from ....dialects import graph, index
 from ....dialects.index import Expr, Index, at_most
 from ....dialects.source import Source
-from ....dialects.syntax import found_size_name, identifier, short_name
+from ....dialects.syntax import data_size_name, identifier, short_name
 from ....dialects.tensor import DType, TensorType, shape_of, type_of
-from ....lowering.operators import LOWERINGS
+from ....lowering.to_kernel.operators import LOWERINGS
 from ..fx.locations import module_of, source_of
 
 
@@ -24,7 +24,7 @@ class GraphBuilder:
         self.node: Node | None = None
         self.rounds: tuple[Expr, ...] = ()
         """The counters of the loops that `block` lies in."""
-        self._found_names: set[str] = set()
+        self._data_size_names: set[str] = set()
 
     @property
     def source(self) -> Source:
@@ -67,17 +67,17 @@ class GraphBuilder:
         return self.call("permute", type_of(tensor).dtype, shape, input=tensor, dims=order)
 
     def new_size_name(self, name: str) -> str:
-        self._found_names.add(found := found_size_name(name, self._found_names))
+        self._data_size_names.add(found := data_size_name(name, self._data_size_names))
         return found
 
-    def find_size(self, number: SSAValue, name: str) -> Expr:
+    def size_from_data(self, number: SSAValue, name: str) -> Expr:
         """The one number in a tensor, or 0 if that is negative."""
         op = graph.SizeOp(self.new_size_name(name), self.cast(number, DType.i64))
         self.append(op)
-        return index.size(op.found.data)
+        return index.size(op.size_name.data)
 
     def count(self, mask: SSAValue, name: str = "count") -> Expr:
-        return self.find_size(
+        return self.size_from_data(
             self.call("sum", DType.i64, [], input=self.cast(mask, DType.bool)), name
         )
 

@@ -37,7 +37,9 @@ class ControlFlow:
         for block, branch in zip(blocks, graphs, strict=True):
             with g.inside(block), self.numbers.scope():
                 yields.append(self.inline(branch, values))
-        inner = {op.found.data for b in blocks for op in b.walk() if isinstance(op, graph.SizeOp)}
+        inner = {
+            op.size_name.data for b in blocks for op in b.walk() if isinstance(op, graph.SizeOp)
+        }
         for result, *pair in zip(node.meta["val"], *yields, strict=True):
             self._choose_sizes(result, condition, pair, inner)
 
@@ -65,7 +67,7 @@ class ControlFlow:
             chosen = g.call(
                 "where", DType.i64, [], condition=g.reshape(condition, []), input=input, other=other
             )
-            self.numbers.learn(extent, g.find_size(chosen, "chosen"))
+            self.numbers.learn(extent, g.size_from_data(chosen, "chosen"))
 
     def while_loop(self, node: Node) -> Sequence[SSAValue]:
         test, body, first, constants = cast(Any, node.args)

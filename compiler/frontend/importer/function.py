@@ -19,7 +19,7 @@ from ....dialects.source import inherit
 from ....dialects.syntax import identifier
 from ....dialects.tensor import DType, shape_of, type_of
 from ....errors import CompileError
-from ....runtime import seeds
+from ....runtime.call import seeds
 from ..fx.calls import SYMBOLIC, MissingOperand, Unsupported, name_of, named_arguments
 from ..fx.core import CoreGraph
 from ..fx.locations import lend_sources, list_places, source_of, source_of_model

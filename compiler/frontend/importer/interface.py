@@ -14,9 +14,9 @@ from ....dialects.graph import FuncOp
 from ....dialects.index import Expr
 from ....dialects.tensor import type_of
 from ....errors import CompileError, InputError
-from ....runtime.arrays import has_own_operators
-from ....runtime.signature import DynamicAxis, Input, Signature, Size
-from ....runtime.trees import Branch, Constant, Leaf, Number, Tree, leaves_of
+from ....runtime.call.arrays import has_own_operators
+from ....runtime.call.signature import DynamicAxis, Input, Signature, Size
+from ....runtime.call.trees import Branch, Constant, Leaf, Number, Tree, leaves_of
 from ...assembly import outputs_of
 from ..capture.captured import Captured
 from ..capture.records import Record

@@ -85,7 +85,7 @@ class Numbers:
         try:
             return self._read(parse(condition))
         except Unsupported:  # it compares floats
-            return self._g.find_size(self._float(parse(condition)), "holds") - 1
+            return self._g.size_from_data(self._float(parse(condition)), "holds") - 1
 
     def operand(self, number: Any) -> Any:
         if isinstance(number, torch.SymFloat):
@@ -121,7 +121,7 @@ class Numbers:
         if isinstance(number, torch.SymFloat):
             self._floats |= dict.fromkeys(map(str, symbols), g.cast(tensor, DType.f64))
         elif isinstance(number, torch.SymBool):
-            self._integers |= dict.fromkeys(map(str, symbols), g.find_size(tensor, "item"))
+            self._integers |= dict.fromkeys(map(str, symbols), g.size_from_data(tensor, "item"))
         elif isinstance(number, torch.SymInt):
             ranges = map(number.node.shape_env.var_to_range.get, symbols)
             value, below = self._both_signs(tensor, "item")
@@ -134,7 +134,7 @@ class Numbers:
         """A size is never negative, so an integer is the difference of two."""
         g, whole = self._g, self._g.cast(number, DType.i64)
         negated = g.call("neg", DType.i64, [], input=whole)
-        return g.find_size(whole, name), g.find_size(negated, f"minus_{name}")
+        return g.size_from_data(whole, name), g.size_from_data(negated, f"minus_{name}")
 
     def _read(self, node: ast.expr) -> Expr:
         return read_expression(node, self._variable)
@@ -152,7 +152,7 @@ class Numbers:
             return self._sizes.variable(node)
         number = self._float(node)
         if all(map(self._keeps_positive, ast.walk(node))):
-            self._integers[text] = self._g.find_size(number, "rounded")
+            self._integers[text] = self._g.size_from_data(number, "rounded")
         else:
             self._integers[text] = Expr.__sub__(*self._both_signs(number, "rounded"))
         return self._integers[text]

@@ -11,8 +11,8 @@ from xdsl.utils.exceptions import VerifyException
 
 from ....dialects.aten.call import Kind, map_leaves
 from ....dialects.tensor import TensorType
-from ....lowering.operators import LOWERINGS
-from ....lowering.operators.table import Lowering
+from ....lowering.to_kernel.operators import LOWERINGS
+from ....lowering.to_kernel.operators.table import Lowering
 from ..fx.calls import Unsupported, defaults, name_of, named_arguments
 from .builder import GraphBuilder
 

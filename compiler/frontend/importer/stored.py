@@ -8,7 +8,7 @@ from torch.fx import Node
 from ....dialects import graph
 from ....dialects.syntax import identifier
 from ....lowering.compilation import Weights
-from ....runtime.arrays import from_torch
+from ....runtime.call.arrays import from_torch
 from ..fx.core import CoreGraph
 
 

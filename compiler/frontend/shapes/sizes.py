@@ -16,7 +16,7 @@ from ....dialects.graph import SizeRange
 from ....dialects.index import Expr, Var, equal
 from ....dialects.syntax import size_name
 from ....errors import CompileError
-from ....runtime.signature import Size
+from ....runtime.call.signature import Size
 from ..capture.captured import Captured
 from ..capture.examples import asked_range, name_of_size
 from ..fx.calls import Unsupported

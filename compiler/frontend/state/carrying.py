@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from ....errors import CompileError
-from ....runtime.arrays import has_own_operators
+from ....runtime.call.arrays import has_own_operators
 from ..capture.faithful import traced_as_in_eager
 from ..capture.records import as_instances, as_records
 from ..capture.subclasses import stand_in, subclasses_followed, without_stand_ins

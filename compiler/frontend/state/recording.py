@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
-from ....runtime.arrays import from_torch
+from ....runtime.call.arrays import from_torch
 from ..fx.calls import name_of
 from ..fx.storage import owner_of, written_by
 from ..torch_compat import pytree, without_modes

@@ -12,7 +12,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import stepwell
 from stepwell.compiler.frontend.capture import equal_calls
 from stepwell.compiler.frontend.decompositions import decomposer
-from stepwell.lowering import to_llvm
+from stepwell.lowering.to_llvm import translation as to_llvm
 
 r = torch.randn
 

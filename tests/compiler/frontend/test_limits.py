@@ -9,10 +9,10 @@ from support import assert_equal_to_rounding, assert_stages_parse_back, check, o
 
 import stepwell
 from stepwell import ArtifactError, CompileError
-from stepwell.compiler import reading
 from stepwell.compiler.frontend.capture import limits
-from stepwell.lowering import plan_memory
-from stepwell.runtime import container
+from stepwell.compiler.stages import reading
+from stepwell.lowering.kernel.memory import planning
+from stepwell.runtime.artifact import container
 
 
 def test_the_highest_rank(tmp_path):
@@ -110,7 +110,7 @@ def compile_and_count_calls(model):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_the_work_grows_in_step_with_the_graph(form):
-    with patch.object(plan_memory, "MOST_RIVALS", 8):
+    with patch.object(planning, "MOST_INTERFERING", 8):
         small, large = (compile_and_count_calls(FORMS[form](nodes)) for nodes in (60, 180))
     assert large < 3.3 * small
 
@@ -123,7 +123,7 @@ def test_tensors_that_are_set_apart_keep_their_values(is_dynamic):
         return torch.cat([part.flip(0).cumsum(1) for part in reversed(parts)])
 
     shapes = [{0: "n"}] if is_dynamic else None
-    with patch.object(plan_memory, "MOST_RIVALS", 2):
+    with patch.object(planning, "MOST_INTERFERING", 2):
         compiled = check(model, torch.randint(-9, 9, (20, 3)), dynamic_shapes=shapes)
     x = torch.randint(-9, 9, (300 if is_dynamic else 20, 3))
     assert torch.equal(compiled(x), model(x))

@@ -2,7 +2,7 @@ import pytest
 from small_models import FC, HEAD, NORM, RELU, SOFTMAX, net
 from support import assert_every_op_has_a_source, check
 
-from stepwell.compiler.reading import parse_listing
+from stepwell.compiler.stages.reading import parse_listing
 from stepwell.dialects.source import Source, sources_within
 
 

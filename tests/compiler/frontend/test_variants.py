@@ -20,7 +20,7 @@ from torch.export import Dim
 
 import stepwell
 from stepwell import CompileError, InputError
-from stepwell.compiler.commands.main import main
+from stepwell.compiler.cli.main import main
 from stepwell.compiler.frontend.shapes import regions
 
 r = torch.randn

@@ -1,0 +1,91 @@
+"""What a kernel stands for in the model, and how much work it is."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from xdsl.dialects import arith
+from xdsl.dialects.builtin import AnyFloat
+from xdsl.ir import Operation, SSAValue
+
+from ...dialects import kernel
+from ...dialects.index import Expr, ceil_div, minimum, product
+from ...dialects.source import Source, sources_within
+from ...dialects.syntax import short_name
+from ...dialects.tensor import type_of
+from ...lowering.kernel.axes import axes_behind, count_points, extent_of
+from ...lowering.kernel.winograd.transforms import TAPS
+
+_NO_ARITHMETIC = (
+    *(arith.ConstantOp, arith.SelectOp, arith.BitcastOp, arith.ExtFOp, arith.TruncFOp),
+    *(arith.SIToFPOp, arith.UIToFPOp, kernel.LoadOp),
+)
+# The maximum, a difference, its exp and the sum of those.
+_FLOPS_OF_SOFTMAX = 4
+
+
+@dataclass(frozen=True)
+class Kernel:
+    op: kernel.KernelOp
+    function: str
+    """Equal kernels share one."""
+
+    @cached_property
+    def sources(self) -> list[Source]:
+        """The first is that of its product, if it has one, and otherwise that of its result."""
+        return sources_within(self.op) or [Source()]
+
+    @property
+    def flops(self) -> Expr:
+        """A multiply-add counts as 2, and any other float operation, even exp, as 1."""
+        return sum(map(_flops_of, self.op.walk()), Expr())
+
+    @property
+    def bytes(self) -> Expr:
+        """What it writes, and each element that it reads once. No cache could make that less."""
+        return sum(self._traffic(), Expr())
+
+    def _traffic(self) -> Iterator[Expr]:
+        op, loads = self.op, self.op.loads()
+        for tensor in op.inputs():
+            reads = (_runs(load.result) for load in loads if load.source is tensor)
+            yield _bytes(tensor, minimum(sum(reads, Expr()), type_of(tensor).elements))
+        if isinstance(op, kernel.TensorOp):
+            is_partial = isinstance(op, kernel.ScatterOp)
+            yield _bytes(op.result, product(op.extents) if is_partial else op.result.type.elements)
+
+
+def operator_of(source: Source) -> str:
+    """`addmm` for the node `addmm_3`."""
+    return short_name(re.sub(r"_\d+$", "", source.node))
+
+
+def _bytes(tensor: SSAValue, elements: Expr) -> Expr:
+    return elements * type_of(tensor).dtype.numpy.itemsize
+
+
+def _runs(value: SSAValue) -> Expr:
+    return count_points(axes_behind(value))
+
+
+def _flops_of(op: Operation) -> Expr:
+    if (
+        not op.results
+        or not isinstance(op.results[0].type, AnyFloat)
+        or isinstance(op, _NO_ARITHMETIC)
+    ):
+        return Expr()
+    if not isinstance(op, kernel.LoopOp):
+        return _runs(op.results[0])
+    steps = product(op.extents)
+    if isinstance(op, kernel.ReduceOp):
+        return _runs(op.result) * steps
+    if isinstance(op, kernel.AttentionOp):
+        return _runs(op.result) * steps * 2 + _runs(op.yielded[0]) * _FLOPS_OF_SOFTMAX
+    if isinstance(op, kernel.DotOp):
+        return _runs(op.result) * steps * 2
+    assert isinstance(op, kernel.ContractOp)
+    # Winograd's products are made once for each tile. Its transforms are not counted.
+    tiles = product(ceil_div(extent_of(axis), op.extents[0] - TAPS + 1) for axis in op.tiled)
+    return count_points(axes_behind(op.result) - set(op.tiled)) * tiles * steps * 2

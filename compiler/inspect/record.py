@@ -1,0 +1,64 @@
+"""All that the compilation of one variant leaves besides the code."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from xdsl.dialects.builtin import ModuleOp
+
+from ...dialects import kernel
+from ...dialects.graph import FuncOp, ops_in
+from ...lowering.compilation import Remark
+from ...lowering.target.cpu import Target
+from ...lowering.to_loops.lower import is_run
+from ..stages.reading import parse_listing
+from ..stages.recording import Stage
+from .kernels import Kernel
+from .origin import Origin
+
+
+@dataclass(frozen=True)
+class Record:
+    """It keeps the stages as text, which is far smaller than ops, and parses them on demand."""
+
+    name: str
+    target: Target
+    origin: Origin | None
+    """None for a function that was compiled from a stage."""
+    variant: int = 0
+    stages: Mapping[str, Stage] = field(default_factory=dict)
+    remarks: Sequence[Remark] = ()
+    kernel_names: Sequence[str] = ()
+    """The function for each kernel call in `@main`."""
+    offsets: Mapping[str, int] = field(default_factory=dict)
+    """Where each weight and each state lies in its block, which variants and targets share."""
+    state_names: Sequence[str] = ()
+    earlier_widths: Mapping[str, int] = field(default_factory=dict)
+    """As in its `Compilation`."""
+    is_reused: bool = False
+    """Whether it came from the cache."""
+
+    @property
+    def plan_stage(self) -> Stage | None:
+        names = list(self.stages)
+        if "lower-to-loops" not in names:
+            return None
+        return self.stages[names[names.index("lower-to-loops") - 1]]
+
+    @cached_property
+    def plan(self) -> FuncOp | None:
+        return self.plan_stage and FuncOp.of(parse_listing(self.plan_stage.listing))
+
+    @cached_property
+    def loops(self) -> ModuleOp:
+        return parse_listing(self.stages["expand-math"].listing)
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        """One for each kernel call in `@main`."""
+        if self.plan is None:
+            return []
+        ops = [
+            op for op in ops_in(self.plan.block) if isinstance(op, kernel.KernelOp) and is_run(op)
+        ]
+        return [Kernel(op, name) for op, name in zip(ops, self.kernel_names, strict=True)]

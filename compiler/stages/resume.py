@@ -1,0 +1,183 @@
+"""Takes a compilation up again, at a stage that was dumped and perhaps edited since."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, replace
+from pathlib import Path
+
+import numpy as np
+from xdsl.dialects import func
+from xdsl.dialects.builtin import MemRefType, ModuleOp, NameLoc, NoneAttr, StringAttr
+from xdsl.ir import Operation
+
+from ...abi import FIXED_WORDS
+from ...dialects import graph, kernel, native
+from ...dialects.index import Expr, equal, size
+from ...dialects.tensor import DType, TensorType
+from ...errors import CompileError
+from ...lowering.compilation import Compilation, Remark, Weights
+from ...lowering.target.cpu import Target
+from ...runtime.call.signature import DynamicAxis, Input, Signature
+from ...runtime.call.trees import Leaf, tuple_of
+from ..assembly import outputs_of
+from ..pipeline import PIPELINE, Step
+from .dump import Dump
+from .reading import Text, read_file
+from .wellformed import Malformed, check_weights
+
+_NAMES = ["import", *(step.name for step in PIPELINE)]
+
+
+def is_stage(model: object) -> bool:
+    return isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".mlir"
+
+
+def load_weights(module: ModuleOp, saved: Mapping[str, np.ndarray], weights: Weights) -> None:
+    weights.saved = saved
+    for op in module.walk():
+        if isinstance(op, graph.StoredOp | native.WeightOp) and op.key.data not in weights:
+            if op.key.data not in saved:
+                raise Malformed(op, f"the dump has no weight called {op.key.data!r}")
+            weights[op.key.data] = saved[op.key.data]
+    check_weights(module, weights)
+
+
+def resume(
+    path: Path, dump: Dump, steps: Sequence[Step], compilation: Compilation
+) -> tuple[ModuleOp, Signature, list[Step]]:
+    """Gives those of `steps` that are still to be done."""
+    text = Text(read_file(path), str(path))
+    module = text.read(compilation, dump)
+    with text.pointing_at_faults():
+        load_weights(module, dump.weights, compilation.weights)
+        signature = _signature(module, dump.signature)
+    check_fit(module, dump, compilation.target)
+    return module, signature, _steps_left(path, module, steps, compilation)
+
+
+def check_fit(module: ModuleOp, dump: Dump, target: Target) -> None:
+    is_packed = _level(module).start >= _NAMES.index("pack-operands")
+    if is_packed and target.vector_bytes != dump.vector_bytes:
+        raise CompileError(
+            f"This stage is laid out for vectors of {dump.vector_bytes} bytes.\n"
+            "Compile it for a target that has those, or start from an earlier stage."
+        )
+
+
+def check_order(name: str, module: ModuleOp) -> None:
+    """A pass on kernels knows nothing of the forms that later ones make, and could spoil them."""
+    if _NAMES.index("lower-to-kernels") < _NAMES.index(name) < (done := _level(module).start):
+        raise CompileError(
+            f"{name} cannot run after {_NAMES[done]}, whose work is in this IR.\n"
+            "Start from an earlier stage."
+        )
+
+
+def _level(module: ModuleOp) -> range:
+    """The stages that the module can be, judged by its ops. An edit may have added aten ops."""
+    first = max(_NAMES.index(_made_by(op)) for op in module.walk())
+    lasts = map(_NAMES.index, ("decompose-softmax", "fuse-bands", "plan-memory", "expand-math"))
+    return range(first, next(last for last in lasts if last >= first) + 1)
+
+
+def _made_by(op: Operation) -> str:
+    match op:
+        case func.FuncOp():
+            return "lower-to-loops"
+        case graph.FuncOp() if op.arena is not None:
+            return "plan-memory"
+        case kernel.BandsOp():
+            return "fuse-bands"
+        case kernel.ContractOp() if op.packed or op.tiled:
+            return "pack-operands" if op.packed else "use-winograd"
+        case kernel.DotOp() if op.packed:
+            return "pack-operands"
+        case kernel.DotOp():
+            return "round-to-bf16" if op.scale is None else "quantise-to-int8"
+        case kernel.KernelOp():
+            return "lower-to-kernels"
+        case _:
+            return "import"
+
+
+def _steps_left(
+    path: Path, module: ModuleOp, steps: Sequence[Step], compilation: Compilation
+) -> list[Step]:
+    """A pass on kernels may count on those before it, and only the file's name tells which ran."""
+    level, function = _level(module), module.ops.first
+    if level.start > 0 and not all(step.name in _NAMES for step in steps):
+        raise CompileError(f"`passes` run on the aten level, and {path} is past it.")
+    for step in [x for x in steps if x.precision and _NAMES.index(x.name) < level.start]:
+        if not any(path.parent.glob(f"*-{step.name}.mlir")):
+            raise CompileError(
+                f'precision="{step.precision}" needs {step.name}, and {path} is past it.\n'
+                "Start from an earlier stage."
+            )
+        steps = [other for other in steps if other is not step]
+    if not isinstance(function, graph.FuncOp):
+        return list(steps[-1:])
+    if function.arena is not None:
+        return list(steps[-2:])
+    named = [n for n in level if _NAMES[n] in path.stem]
+    if not named and level.start > 0:
+        why = "the file is not named after a stage of its level, so optional passes are skipped"
+        compilation.remarks.append(Remark("import", False, why, f"{path.name}:1"))
+        named = [len(_NAMES)]
+    done = _NAMES[: max(named, default=0) + 1]
+    return [step for step in steps if step.name not in done or not step.optional]
+
+
+def _signature(module: ModuleOp, dumped: Signature) -> Signature:
+    """The results of a graph may have been changed, to look at something on the way."""
+    function = module.ops.first
+    if not isinstance(function, graph.FuncOp):
+        _check_entries(module, dumped)
+        return dumped
+    ours, theirs = (
+        [astuple(x)[:3] for x in sizes] for sizes in (function.sizes.data, dumped.sizes)
+    )
+    if ours != theirs or not _takes(function, dumped.inputs):
+        raise Malformed(function, "the inputs and their sizes must stay as they were dumped")
+    written, inputs = {write.target for write in function.writes}, []
+    for value, input in zip(function.block.args, dumped.inputs, strict=True):
+        value.location = NameLoc(StringAttr(input.name), NoneAttr())
+        inputs.append(replace(input, written=value in written))
+    outputs, result = outputs_of(function), dumped.result
+    if [x.rank for x in outputs] != [x.rank for x in dumped.outputs]:
+        result = Leaf() if len(outputs) == 1 else tuple_of([Leaf()] * len(outputs))
+    return replace(dumped, inputs=inputs, outputs=outputs, result=result)
+
+
+def _takes(function: graph.FuncOp, inputs: Sequence[Input]) -> bool:
+    required = {op.slack.data[0] for op in function.block.ops if isinstance(op, graph.RequireOp)}
+
+    def agree(extent: Expr, axis: int | DynamicAxis) -> bool:
+        given = axis if isinstance(axis, int) else size(axis.size.name) * axis.scale + axis.offset
+        if (
+            not isinstance(axis, int)
+            and axis.size.least == axis.size.most
+            and extent.constant is not None
+        ):
+            return extent == axis.size.least * axis.scale + axis.offset
+        # An axis such as `h // 2` has a size of its own, which a requirement ties to the others.
+        return extent == given or bool({equal(extent, given), equal(given, extent)} & required)
+
+    types = [type for type in function.block.arg_types if isinstance(type, TensorType)]
+    return len(types) == len(inputs) and all(
+        (type.dtype.numpy, type.rank) == (input.dtype, len(input.shape))
+        and all(map(agree, type.shape, input.shape))
+        for type, input in zip(types, inputs, strict=True)
+    )
+
+
+def _check_entries(module: ModuleOp, signature: Signature) -> None:
+    entries = {op.sym_name.data: op for op in module.ops if isinstance(op, func.FuncOp)}
+    if not {"main", "measure"} <= entries.keys():
+        raise Malformed(module, "the loops level needs the functions @main and @measure")
+    tensors = [
+        DType.of(np.empty(0, x.dtype)).stored for x in (*signature.inputs, *signature.outputs)
+    ]
+    types = entries["main"].function_type.inputs.data[FIXED_WORDS:]
+    elements = [type.element_type for type in types if isinstance(type, MemRefType)]
+    if elements != tensors or len(types) != len(tensors) + len(signature.sizes):
+        raise Malformed(entries["main"], "the parameters of @main must stay as they were dumped")

@@ -1,0 +1,141 @@
+"""fuse-attention: nothing of the size queries x keys is stored.
+
+    s = map (i, j) { g(contract (k) { q[i, k], key[j, k] }) }
+    p = map (i, j) { softmax of s[i, :] }
+    map (i, f) { contract (j) { p[i, j], v[j, f] } }
+                    ->  map (i, f) { attention (j) { g(contract (k) { ... }), v[j, f] } }
+
+Scaling, masks, biases and caps are all just `g`, so it does not matter how a model spells them.
+"""
+
+from collections.abc import Hashable
+
+from xdsl.dialects import arith
+from xdsl.dialects import math as ops
+from xdsl.dialects.builtin import FloatAttr
+from xdsl.ir import SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
+
+from ....dialects.index import at_most
+from ....dialects.kernel import AttentionOp, ContractOp, LoadOp, MapOp, ReduceOp
+from ....dialects.source import fused
+from ...rewriting import Rewrite
+from ..axes import LARGEST_FUSED_HEAD, Axes, ProductAxes, fits_a_head, proper_axes, row_axes
+from .inlining import FusionPass, count_ops, fits_into, inline, sole_consumer
+
+_MOST_OPS_IN_A_SOFTMAX = 20
+_MOST_KERNELS_IN_A_MASK = 4
+
+
+class JoinAroundSoftmax(Rewrite):
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, kernel: MapOp, rewriter: PatternRewriter) -> None:
+        weighted = kernel.product
+        if not isinstance(weighted, ContractOp):
+            return
+        softmax = weighted.lhs.source.owner
+        if not isinstance(softmax, MapOp) or (score := _input_of_softmax(softmax)) is None:
+            return
+        scores = score.source.owner
+        if not isinstance(scores, MapOp) or not isinstance(scores.product, ContractOp):
+            return
+        if kernel.convolution or scores.convolution:
+            return
+        similarity, (keys,) = scores.product, weighted.extents
+        if any(
+            self.weights.of(product.rhs.source) is not None for product in (weighted, similarity)
+        ):
+            return  # a product with packed weights is faster
+        if keys == 1 or not at_most(1, keys) or keys != softmax.extents[-1]:
+            return
+
+        axes = Axes()
+        key, (*row, column) = axes[weighted.axes[0]], weighted.lhs.index(axes)
+        index = score.index(dict(zip(softmax.axes, [*row, column], strict=True)))
+        point = dict(zip(scores.axes, index, strict=True))
+        query = similarity.lhs.index(point | {similarity.axes[0]: axes[similarity.axes[0]]})
+        if column != key or any(position.depends_on(key) for position in (*row, *query)):
+            return self.decline(softmax, "it does not run over the keys of both products")
+        if not any(position.depends_on(key) for position in index):
+            return
+        is_private = sole_consumer(scores) is softmax and sole_consumer(softmax) is kernel
+        if not is_private or not softmax.result.has_one_use():
+            return self.decline(softmax, "the scores or the weights have another user")
+        if not all(map(fits_a_head, (similarity.extents[0], ProductAxes.of(kernel).extents[2]))):
+            return self.decline(softmax, f"a head is dynamic or wider than {LARGEST_FUSED_HEAD}")
+
+        self.report(softmax, "computed blockwise between its two products")
+        rewriter.replace(weighted.lhs, load := LoadOp.of(scores.result, index, axes.by_variable))
+        attention = AttentionOp.over(
+            weighted.extents, weighted.body.detach_block(0), weighted.result_types
+        )
+        attention.location = fused(weighted, softmax)
+        rewriter.erase(softmax)
+        rewriter.replace(weighted, attention)
+        inline(scores, [load], rewriter)
+
+
+def _input_of_softmax(kernel: MapOp) -> LoadOp | None:
+    """The load `x`, if the kernel is exp(x - max(x)) * (1 / sum(exp(x - max(x)))) by rows."""
+    load = next((op for op in kernel.block.ops if isinstance(op, LoadOp)), None)
+    if load is None or not kernel.axes or count_ops(kernel) > _MOST_OPS_IN_A_SOFTMAX:
+        return None
+    axes, last = Axes(), kernel.axes[-1]
+    if last in row_axes(kernel) or any(r.extents != kernel.extents[-1:] for r in kernel.reductions):
+        return None
+    axes.update({reduction.axes[0]: axes[last] for reduction in kernel.reductions})
+
+    def spelled(value: SSAValue) -> Hashable:
+        match op := value.owner:
+            case LoadOp():
+                return op.source, op.index(axes)
+            case ReduceOp() if op.parent is kernel.block:
+                return op.combiner.data, spelled(op.yielded[0])
+            case arith.ConstantOp(value=FloatAttr(value=number)):
+                return number.data
+            case arith.SubfOp() | arith.MulfOp() | arith.DivfOp() | ops.ExpOp():
+                return type(op), *map(spelled, op.operands)
+        return value
+
+    x = spelled(load.result)
+    exp = ops.ExpOp, (arith.SubfOp, x, ("max", x))
+    expected = arith.MulfOp, exp, (arith.DivfOp, 1, ("sum", exp))
+    is_plain = set(load.axes) <= set(kernel.axes)
+    return load if is_plain and spelled(kernel.yielded[0]) == expected else None
+
+
+class RecomputeMask(Rewrite):
+    """A mask or a bias that is made from smaller tensors is computed with each score."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, kernel: MapOp, rewriter: PatternRewriter) -> None:
+        if isinstance(attention := kernel.product, AttentionOp):
+            while found := _next_mask(kernel, attention):
+                mask, load = found
+                inline(mask, [load], rewriter)
+
+
+def _next_mask(kernel: MapOp, attention: AttentionOp) -> tuple[MapOp, LoadOp] | None:
+    for op in attention.block.ops:
+        if isinstance(op, LoadOp) and op is not attention.rhs and len(op.axes) > 1:
+            mask = op.source.owner
+            if isinstance(mask, MapOp) and _is_outer_product(mask) and fits_into(mask, kernel):
+                return mask, op
+    return None
+
+
+def _is_outer_product(kernel: MapOp, levels: int = _MOST_KERNELS_IN_A_MASK) -> bool:
+    """Whether it is cheap arithmetic on tensors of fewer axes, or on others like itself."""
+    for op in kernel.block.ops:
+        if op.regions or op.dialect_name() not in ("arith", "kernel"):
+            return False
+        if isinstance(op, LoadOp) and len(op.axes) >= len(proper_axes(kernel)):
+            inner = op.source.owner
+            if not (levels and isinstance(inner, MapOp) and _is_outer_product(inner, levels - 1)):
+                return False
+    return True
+
+
+class FuseAttention(FusionPass):
+    name = "fuse-attention"
+    REWRITES = (JoinAroundSoftmax, RecomputeMask)

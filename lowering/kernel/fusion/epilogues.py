@@ -1,0 +1,46 @@
+"""fuse-epilogues: what follows a product is done to each tile, before it is stored."""
+
+from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
+
+from ....dialects.kernel import LoadOp, MapOp
+from ...rewriting import Rewrite
+from ..axes import Axes, ProductAxes, proper_axes
+from .inlining import FusionPass, count_indices, inline, loads_of, sole_consumer
+
+
+class FuseEpilogue(Rewrite):
+    """t = map (i, j) { contract }, map (j, i) { g(t[i, j]) }  ->  map (j, i) { g(contract) }
+
+    So a bias, an activation, a residual and a permutation all fuse alike.
+    """
+
+    CONSUMERS_FIRST = True
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, producer: MapOp, rewriter: PatternRewriter) -> None:
+        consumer, loads = sole_consumer(producer), loads_of(producer)
+        if producer.product is None or not isinstance(consumer, MapOp):
+            return
+        if consumer.product or consumer.reductions or count_indices(loads) > 1:
+            return
+        if consumer.result.type.elements != producer.result.type.elements:
+            return
+        if set(loads[0].axes) == set(proper_axes(consumer)) and _keeps_roles(producer, loads[0]):
+            consumer.location = producer.location  # users look for a product, not for its ReLU
+            inline(producer, loads, rewriter)
+
+
+def _keeps_roles(producer: MapOp, load: LoadOp) -> bool:
+    """An axis that ran over both rows and columns would leave no tile to keep in registers."""
+    index = dict(zip(producer.axes, load.index(Axes()), strict=True))
+    roles = ProductAxes.of(producer)
+    batch, rows, columns = (
+        {variable for axis in role for variable in index[axis].variables if not variable.is_size}
+        for role in (roles.batch, roles.rows, roles.columns)
+    )
+    return not (batch & rows or batch & columns or rows & columns)
+
+
+class FuseEpilogues(FusionPass):
+    name = "fuse-epilogues"
+    REWRITES = (FuseEpilogue,)

@@ -1,0 +1,79 @@
+"""fold-views: reshape, permute, expand and slice become the indices of their readers."""
+
+from collections.abc import Sequence
+
+from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
+
+from ....dialects.index import flatten
+from ....dialects.kernel import ContractOp, LoadOp, MapOp
+from ...rewriting import Rewrite
+from ..axes import Axes, innermost_axis
+from .inlining import (
+    FusionPass,
+    all_loads_of,
+    inline,
+    loads_of,
+    location_through,
+    nests,
+    product_fed_by,
+)
+
+
+class FoldView(Rewrite):
+    """t = map (i, j) { x[j, i] }  ...  t[a, b]  ->  x[b, a]"""
+
+    CONSUMERS_FIRST = True
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, view: MapOp, rewriter: PatternRewriter) -> None:
+        fold_view(view, rewriter)
+
+
+def fold_view(view: MapOp, rewriter: PatternRewriter) -> None:
+    source = view.only_load
+    if source is None or source.padded:
+        return
+    for load in all_loads_of(view):
+        if not load.padded or not nests(view, load):
+            continue
+        axes = Axes()
+        if _keeps_borders(view, source, load.unproved(load.index(axes))):
+            index = axes.behind(load, view, source)
+            direct = LoadOp.of(source.source, index, axes.by_variable, load.padded)
+            direct.location = location_through(view, source, load)
+            rewriter.replace(load, direct)
+    inline(view, [load for load in loads_of(view) if _stays_fast(load, view, source)], rewriter)
+
+
+def _keeps_borders(view: MapOp, source: LoadOp, dimensions: Sequence[int]) -> bool:
+    """Whether each of the view's `dimensions` is a whole one of its source."""
+    axes = Axes()
+    places = list(zip(source.index(axes), source.source_type.shape, strict=True))
+    return all(
+        [place for place in places if place[0].depends_on(axis)] == [(axis, extent)]
+        for axis, extent in ((axes[view.axes[n]], view.extents[n]) for n in dimensions)
+    )
+
+
+def _stays_fast(load: LoadOp, view: MapOp, source: LoadOp) -> bool:
+    """A product's inner loop must walk its factors by a fixed stride, and channels one by one.
+
+    A view that would break that stays, and the kernel before it is then fused to write its layout.
+    """
+    product = product_fed_by(load)
+    if product is None:
+        return True
+    kernel, axes = product.parent_op(), Axes()
+    offset = flatten(axes.behind(load, view, source), source.source_type.shape)
+    if isinstance(product, ContractOp) and isinstance(kernel, MapOp):
+        if load is product.rhs:  # it is packed anyway, but a filter must keep its channels
+            is_repeated = not all(offset.depends_on(axes[axis]) for axis in load.axes)
+            return not (product.is_convolution and is_repeated)
+        if product.is_convolution and (inner := innermost_axis(kernel)) is not None:
+            return offset.stride(axes[inner]) in (1, axes.offset(load).stride(axes[inner]))
+    return offset.stride(axes[product.axes[-1]]) is not None
+
+
+class FoldViews(FusionPass):
+    name = "fold-views"
+    REWRITES = (FoldView,)

@@ -1,0 +1,1 @@
+"""Buffer assignment: where each tensor is stored. Start at planning.py."""

@@ -1,0 +1,123 @@
+"""A product's left factor as runs of equal length, so that it can be narrowed once for all uses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ....dialects.index import Expr, Shape, flatten, lies_within
+from ....dialects.kernel import ContractOp, KernelOp
+from ...to_kernel.builder import KernelBuilder, Tensor
+from ...to_kernel.scalar import Scalar
+from ..axes import Axes, ProductAxes
+from .rewrites import SHORTEST_ROW
+
+# A run is padded to whole vectors of floats.
+STEP = 16
+# Scaling a group's sums costs as much as multiplying so many more of its numbers.
+GROUP_COST = 8
+
+
+@dataclass(frozen=True)
+class Runs:
+    """A run is a row of a matrix, or the channels of one pixel. It is cut into groups."""
+
+    b: KernelBuilder
+    contract: ContractOp
+    shape: Shape
+    """Of the runs, without their own axis."""
+    length: int
+    groups: int
+    group: int
+    element: Callable[[Shape, Expr], Scalar]
+    """That of a run, at a position below `length`."""
+    run_at: Callable[[Axes], Shape]
+    """The run that the product reads."""
+
+    @staticmethod
+    def of(
+        b: KernelBuilder, kernel: KernelOp, contract: ContractOp, longest_group: int | None
+    ) -> Runs | None:
+        """None unless each tap of the product reads one whole run."""
+        lhs, length = contract.lhs, contract.extents[-1].evaluate({})
+        source, roles = Tensor(b, lhs.source), ProductAxes.of(kernel)
+        if length < SHORTEST_ROW or not source.rank:
+            return None
+        cut = _cut(length, longest_group)
+        if not contract.is_convolution and not lhs.padded:
+
+            def in_row(run: Shape, k: Expr) -> Scalar:
+                return source[lhs.index(roles.at(*run) | {contract.axes[0]: k})]
+
+            def row_at(axes: Axes) -> Shape:
+                return axes.position(roles.batch), axes.position(roles.rows)
+
+            return Runs(b, contract, roles.extents[:2], length, *cut, in_row, row_at)
+
+        def pixel_at(axes: Axes) -> Shape:
+            *pixel, channel = lhs.index(axes)
+            return *pixel, (channel - axes[contract.axes[-1]]) // length
+
+        def in_pixel(run: Shape, k: Expr) -> Scalar:
+            return source[*run[:-1], run[-1] * length + k]
+
+        axes = Axes()
+        k, run = axes[contract.axes[-1]], pixel_at(axes)
+        runs, rest = divmod(source.shape[-1], length)
+        is_whole = rest == 0 and lhs.index(axes)[-1] == run[-1] * length + k
+        if not is_whole or any(x.depends_on(k) for x in run) or not lies_within(run[-1], runs):
+            return None
+        return Runs(b, contract, (*source.shape[:-1], runs), length, *cut, in_pixel, pixel_at)
+
+    @property
+    def grouped_shape(self) -> Shape:
+        return *self.shape, Expr.of(self.groups), Expr.of(self.group)
+
+    def grouped(self, element: Callable[[Shape, Expr], Scalar]) -> Callable[..., Scalar]:
+        """`element` as a formula over `grouped_shape`, with zeros in the padding."""
+        if self.groups * self.group == self.length:
+            return lambda *i: element(i[:-2], i[-2] * self.group + i[-1])
+        copy = self.b.map([*self.shape, self.length], lambda *i: element(i[:-1], i[-1]))
+        return lambda *i: self.b.load(copy, [*i[:-2], i[-2] * self.group + i[-1]], padded=True)
+
+    def padded(self, rows: np.ndarray) -> np.ndarray:
+        """Rows of weights, with each tap's padded as a run is."""
+        taps = rows.reshape(len(rows), -1, self.length)
+        return _padded(taps, self.groups * self.group).reshape(len(rows), -1)
+
+    def dot(self, lhs: Tensor, rhs: Tensor, row: Callable[[Axes], Expr], *more: Tensor) -> Scalar:
+        """`rhs` has `padded` rows. `more` holds one number for each group."""
+        b, contract = self.b, self.contract
+        axes, extents = b.inside(contract), (*contract.extents[:-1], *self.grouped_shape[-2:])
+
+        def loads(*point: Expr) -> Sequence[Scalar]:
+            *taps, group, k = point
+            axes.update(zip(contract.axes, [*taps, Expr()], strict=True))
+            at, is_padded = (*self.run_at(axes), group), contract.lhs.padded is not None
+            return [
+                b.load(lhs, [*at, k], is_padded),
+                rhs[row(axes), flatten(point, extents)],
+                *(b.load(tensor, at, is_padded) for tensor in more),
+            ]
+
+        return b.dot(extents, loads)
+
+
+def padded_rows(table: np.ndarray, longest_group: int | None) -> np.ndarray:
+    return _padded(table, math.prod(_cut(table.shape[-1], longest_group)))
+
+
+def _padded(array: np.ndarray, length: int) -> np.ndarray:
+    zeros = np.zeros((*array.shape[:-1], length - array.shape[-1]), array.dtype)
+    return np.concatenate([array, zeros], -1) if zeros.size else array
+
+
+def _cut(length: int, longest: int | None) -> tuple[int, int]:
+    """The number of groups, and their length."""
+    whole = math.ceil(length / STEP) * STEP
+    lengths = range(min(longest, whole), 0, -STEP) if longest else [whole]
+    group = min(lengths, key=lambda n: math.ceil(length / n) * (n + GROUP_COST))
+    return math.ceil(length / group), group

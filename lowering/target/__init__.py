@@ -1,0 +1,1 @@
+"""The hardware as data: a CPU's features, its microkernels, and a model of its speed."""

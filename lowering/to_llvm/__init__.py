@@ -1,0 +1,1 @@
+"""Level 3 to machine code. Start at translation.py."""

@@ -1,0 +1,422 @@
+"""Level 3 loops and memory, so that a schedule reads like the loop nest that it emits.
+
+Positions stay symbolic `Expr`s until they reach a load or a store. That is how the builder can
+tell a contiguous vector access from a broadcast or a gather.
+"""
+
+from collections import deque
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, partial, reduce
+
+from xdsl.dialects import arith, memref, scf, vector
+from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    IndexType,
+    MemRefType,
+    UnitAttr,
+    bf16,
+    f16,
+    f32,
+    i1,
+)
+from xdsl.ir import Attribute, Block, Region, SSAValue
+
+from ...dialects import index, native
+from ...dialects.index import Atom, Expr, Index, Shape, Var, at_most
+from ...dialects.syntax import identifier
+from ...dialects.tensor import type_of
+from .emitter import Emitter, element_type, lanes_of, with_lanes
+
+INDEX = IndexType()
+HALVES = f16, bf16
+# Marks a loop for LLVM to unroll, which is much cheaper than building each copy here.
+UNROLL = "unroll"
+# A kernel that shares out work by itself takes the number of threads like a size.
+THREADS = "%threads"
+# A longer sum is computed from one that is known, if there is such.
+MOST_TERMS = 8
+
+
+@cache
+def buffer_type(element: Attribute) -> MemRefType:
+    return MemRefType(element, [DYNAMIC_INDEX])
+
+
+def buffer_for(tensor: SSAValue) -> MemRefType:
+    return buffer_type(type_of(tensor).dtype.stored)
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """One vector's worth of a loop."""
+
+    position: Expr
+    """The loop's index, in terms of `lane`."""
+    lane: Expr
+    width: int
+    mask: SSAValue | None
+    """The lanes that are inside the loop, unless all are."""
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """How a kernel splits into pieces that threads can take in any order."""
+
+    count: Expr
+    cycles: Expr
+    """A rough cost of one task."""
+
+
+class LoopBuilder(Emitter):
+    """Builds one function. Its last parameters hold the dynamic sizes."""
+
+    def __init__(
+        self,
+        parameters: Sequence[tuple[str | None, Attribute]],
+        sizes: Sequence[str],
+        on_request: Container[str] = (),
+    ) -> None:
+        """A size that is `on_request`, or a long sum of such, becomes a parameter when read."""
+        super().__init__([*parameters, *((identifier(name), INDEX) for name in sizes)])
+        self.task_split: Tasks | None = None
+        self.sizes = sizes
+        variables = (Var(name, is_size=True) for name in sizes)
+        values = self.entry.args[len(parameters) :]
+        self._variables: dict[Var, SSAValue] = dict(zip(variables, values, strict=True))
+        self._known: dict[Expr, SSAValue] = {}
+        self._on_request, self._long_sums = on_request, deque[Expr](maxlen=4)
+        self.requested: dict[Expr, SSAValue] = {}
+        """The parameters that follow those for `sizes`."""
+
+    # Indices
+
+    def bind(self, value: SSAValue, extent: Index) -> Expr:
+        """Let expressions refer to `value`, which lies in `[0, extent)`."""
+        expr = index.axis(f"v{len(self._variables)}.", extent)
+        self._variables.update(dict.fromkeys(expr.variables, value))
+        return expr
+
+    def define_size(self, name: str, value: SSAValue) -> None:
+        self._variables[Var(name, is_size=True)] = value
+
+    def let(self, expr: Expr, extent: Index) -> Expr:
+        """Hide how `expr` was computed, and keep only its range."""
+        return expr if expr.constant is not None else self.bind(self.index(expr), extent)
+
+    def index(self, expr: Index) -> SSAValue:
+        expr = Expr.of(expr)
+        if expr.constant is not None:
+            return self.constant(expr.constant, INDEX)
+        if expr not in self._known and len(expr.terms) > MOST_TERMS:
+            if (known := self._known_part(expr)) is not None:
+                rest = expr - known
+                value = self.requested.get(known) or self._known[known]
+                self._known[expr] = value if rest == 0 else self.add(value, self.index(rest))
+            self._long_sums.append(expr)
+        if expr not in self._known:
+            terms = [
+                reduce(
+                    self.mul, [*map(self._atom, atoms), *[self.index(c)] * (c != 1 or not atoms)]
+                )
+                for atoms, c in expr.terms
+            ]
+            # Scalars first, so that only one sum has to be widened to a vector.
+            self._known[expr] = reduce(
+                self.add, sorted(terms, key=lambda term: lanes_of(term) or 0)
+            )
+        return self._known[expr]
+
+    def _known_part(self, expr: Expr) -> Expr | None:
+        """Where hundreds of ragged inputs are joined, each offset would be a sum of hundreds."""
+        outer = Expr(tuple(x for x in expr.terms if x[0] and all(map(self._is_on_request, x[0]))))
+        if len(outer.terms) > MOST_TERMS:
+            self._request(outer)
+            return outer
+        recent = (x for x in reversed(self._long_sums) if x in self._known)
+        return next((x for x in recent if len((expr - x).terms) < len(expr.terms) // 2), None)
+
+    def _is_on_request(self, atom: Atom) -> bool:
+        return all(x.is_size and x.name in self._on_request for x in Expr.of(atom).variables)
+
+    def _request(self, expr: Expr) -> SSAValue:
+        if expr not in self.requested:
+            self.requested[expr] = self.entry.insert_arg(INDEX, len(self.entry.args))
+        return self.requested[expr]
+
+    def _atom(self, atom: Atom) -> SSAValue:
+        if isinstance(atom, Var):
+            return self._variables.get(atom) or self._request(Expr.of(atom))
+        lhs = self.index(atom.lhs)
+        if atom.function in ("min", "max"):
+            op = arith.MinSIOp if atom.function == "min" else arith.MaxSIOp
+            return self.apply(op, lhs, self.index(atom.rhs))
+        divisor = self.index(index.maximum(atom.rhs, 1))  # an empty tensor must not trap
+        if at_most(0, atom.lhs):
+            return self.apply(
+                arith.DivUIOp if atom.function == "div" else arith.RemUIOp, lhs, divisor
+            )
+        quotient = self.apply(arith.FloorDivSIOp, lhs, divisor)
+        return quotient if atom.function == "div" else self.sub(lhs, self.mul(quotient, divisor))
+
+    # Control flow
+
+    @contextmanager
+    def _inside(self, block: Block) -> Iterator[None]:
+        outer = self.block, self._known
+        self.block, self._known = block, dict(self._known)
+        yield
+        if not isinstance(block.last_op, scf.YieldOp | scf.ConditionOp):
+            self.emit(scf.YieldOp())
+        self.block, self._known = outer
+
+    def _for(
+        self, start: SSAValue, stop: SSAValue, carried: Sequence[SSAValue], name: str, unroll: bool
+    ) -> scf.ForOp:
+        block = Block(arg_types=[INDEX, *(value.type for value in carried)])
+        block.args[0].name_hint = name
+        loop = self.emit(scf.ForOp(start, stop, self.index(1), carried, block))
+        if unroll and isinstance(stop.owner, arith.ConstantOp):
+            loop.attributes[UNROLL] = UnitAttr()
+        return loop
+
+    @contextmanager
+    def loop(self, count: Index, name: str = "i", unroll: bool = False) -> Iterator[Expr]:
+        if count == 1:
+            yield Expr()
+            return
+        block = self._for(self.index(0), self.index(count), [], name, unroll).body.block
+        with self._inside(block):
+            yield self.bind(block.args[0], count)
+
+    def fold(
+        self,
+        count: Index,
+        initial: Sequence[SSAValue],
+        step: Callable[[Expr, Sequence[SSAValue]], Sequence[SSAValue]],
+        name: str = "k",
+        unroll: bool = False,
+    ) -> Sequence[SSAValue]:
+        """A loop that carries values in registers: `step` gets them, and returns the next ones."""
+        if count == 0:
+            return initial
+        if count == 1:
+            return step(Expr(), initial)
+        loop = self._for(self.index(0), self.index(count), initial, name, unroll)
+        position, *carried = loop.body.block.args
+        with self._inside(loop.body.block):
+            self.emit(scf.YieldOp(*step(self.bind(position, count), carried)))
+        return loop.results
+
+    @contextmanager
+    def as_long_as(self, condition: Callable[[], SSAValue]) -> Iterator[None]:
+        """A `while` loop. What changes from round to round is kept in a `Cell`."""
+        before, after = Block(), Block()
+        self.emit(scf.WhileOp([], [], Region(before), Region(after)))
+        with self._inside(before):
+            self.emit(scf.ConditionOp(condition()))
+        with self._inside(after):
+            yield
+
+    @contextmanager
+    def when(self, condition: SSAValue) -> Iterator[None]:
+        block = Block()
+        self.emit(scf.IfOp(condition, [], Region(block)))
+        with self._inside(block):
+            yield
+
+    @contextmanager
+    def tasks(self, *extents: Index, cycles: Index) -> Iterator[Shape]:
+        """The outermost loop, over the range of tasks in the function's first two parameters.
+
+        Inside a task, it is a plain loop over all of them, and adds to that task's cost.
+        """
+        if self.task_split is not None:
+            total = self.task_split.cycles + index.product(extents) * cycles
+            self.task_split = replace(self.task_split, cycles=total)
+            with ExitStack() as loops:
+                yield tuple(loops.enter_context(self.loop(extent)) for extent in extents)
+            return
+        self.task_split = Tasks(index.product(extents), Expr.of(cycles))
+        begin, end = self.entry.args[:2]
+        block = self._for(begin, end, [], "task", unroll=False).body.block
+        with self._inside(block):
+            position = index.unflatten(self.bind(block.args[0], self.task_split.count), extents)
+            yield tuple(map(self.let, position, extents))
+
+    @contextmanager
+    def runs_of_tasks(self, *extents: Index, most: int, cycles: Index) -> Iterator[Shape]:
+        """Like `tasks`, but takes up to `most` neighbours along the last axis at once.
+
+        Gives the position of the first, and then their number.
+        """
+        if most == 1:
+            with self.tasks(*extents, cycles=cycles) as position:
+                yield *position, Expr.of(1)
+            return
+        if self.task_split is not None:
+            runs = index.ceil_div(extents[-1], most)
+            with self.tasks(*extents[:-1], runs, cycles=cycles * most) as (*position, run):
+                yield *position, run * most, index.minimum(extents[-1] - run * most, most)
+            return
+        count = index.product(extents)
+        self.task_split = Tasks(count, Expr.of(cycles))
+        begin, end = (self.bind(limit, count + 1) for limit in self.entry.args[:2])
+        task = Cell(self, "task", begin, count)
+        with self.as_long_as(lambda: self.compare("slt", self.index(task.get()), self.index(end))):
+            first = self.let(task.get(), count)
+            position = tuple(map(self.let, index.unflatten(first, extents), extents))
+            left = index.minimum(end - first, extents[-1] - position[-1])
+            length = self.let(index.minimum(left, most), most + 1)
+            yield *position, length
+            task.set(first + length)
+
+    # Vectors
+
+    def lanes(self, first: Index, width: int, count: Index) -> Lanes:
+        """`width` positions from `first`, of which the first `count` exist."""
+        type = with_lanes(INDEX, width)
+        lane = self.bind(self.invariant(type, lambda: native.LanesOp(result_types=[type])), width)
+        if at_most(width, count):
+            return Lanes(lane + first, lane, width, None)
+        mask = self.emit(vector.CreateMaskOp([self.index(count)], with_lanes(i1, width)))
+        return Lanes(lane + first, lane, width, mask.mask_vector)
+
+    def vectors(
+        self, count: Index, width: int, group: int = 1, unroll: bool = False
+    ) -> Iterator[Lanes]:
+        """A loop that takes `group` vectors at a time, then single vectors, then a masked rest.
+
+        The body of the `for` statement is emitted once for each of those parts that can occur.
+        """
+        done, rest = Expr(), Expr.of(count)
+        for lanes in dict.fromkeys([group * width, width]):
+            steps, rest = divmod(rest, lanes)
+            if steps != 0:
+                with self.loop(steps, "vector", unroll) as v:
+                    yield self.lanes(done + v * lanes, lanes, lanes)
+            done += steps * lanes
+        if rest != 0:
+            with self.when(self.compare("sgt", self.index(rest), 0)):
+                yield self.lanes(done, width, rest)
+
+    # Memory
+
+    def scratch(self, element: Attribute, count: int, name: str) -> SSAValue:
+        """A buffer on the thread's stack."""
+        buffer = self.invariant(object(), lambda: memref.AllocaOp.get(element, 64, [count]))
+        buffer.name_hint = name
+        return buffer
+
+    def zeros(self, like: SSAValue, count: int, width: int) -> SSAValue:
+        """A buffer of zeros on the stack, which a `select` can put in the place of `like`."""
+        assert isinstance(like.type, MemRefType)
+        buffer = self.scratch(like.type.element_type, count, "zeros")
+        zero = self.constant(0, f32 if like.type.element_type in HALVES else like.type.element_type)
+        for lanes in self.vectors(count, width):
+            self.store(zero, buffer, lanes.position, lanes)
+        return self.as_parameter(buffer)
+
+    def as_parameter(self, buffer: SSAValue) -> SSAValue:
+        """Scratch, with the type that a tensor's buffer has."""
+        assert isinstance(buffer.type, MemRefType)
+        return self.emit(memref.CastOp.get(buffer, buffer_type(buffer.type.element_type))).dest
+
+    def _varies(self, offset: Expr) -> bool:
+        return any(not x.is_size and lanes_of(self._variables[x]) for x in offset.variables)
+
+    def _start_if_contiguous(self, offset: Expr, lanes: Lanes) -> SSAValue | None:
+        start = offset - lanes.lane
+        return None if self._varies(start) else self.index(start)
+
+    def load(self, buffer: SSAValue, offset: Index, lanes: Lanes | None = None) -> SSAValue:
+        """A scalar if `offset` is the same in all lanes, and otherwise a vector. Halves widen."""
+        value = self._load(buffer, Expr.of(offset), lanes)
+        is_half = element_type(value) in HALVES
+        return self.apply(arith.ExtFOp, value, result=f32) if is_half else value
+
+    def load_padded(
+        self,
+        buffer: SSAValue,
+        at: Shape,
+        shape: Shape,
+        unproved: Sequence[int],
+        lanes: Lanes | None,
+    ) -> SSAValue:
+        """An element of a tensor, or 0 if the index is outside in one of some dimensions."""
+        inside, offset = self.is_inside(at, shape, unproved), index.flatten(at, shape)
+        if lanes is not None and lanes_of(inside) and self._varies(offset):
+            mask = inside if lanes.mask is None else self.apply(arith.AndIOp, lanes.mask, inside)
+            return self.load(buffer, offset, replace(lanes, mask=mask))
+        nearest = list(at)
+        for n in unproved:
+            nearest[n] = index.minimum(index.maximum(at[n], 0), shape[n] - 1)
+        value = self.load(buffer, index.flatten(nearest, shape), lanes)
+        if (width := lanes_of(value)) and not lanes_of(inside):  # a mask needs no branch
+            count = self.select(inside, self.index(width), 0)
+            inside = self.emit(vector.CreateMaskOp([count], with_lanes(i1, width))).mask_vector
+        return self.select(inside, value, 0)
+
+    def is_inside(self, at: Shape, shape: Shape, dimensions: Sequence[int]) -> SSAValue:
+        tests = (self.compare("ult", self.index(at[n]), self.index(shape[n])) for n in dimensions)
+        return reduce(partial(self.apply, arith.AndIOp), tests)
+
+    def _load(self, buffer: SSAValue, offset: Expr, lanes: Lanes | None) -> SSAValue:
+        assert isinstance(buffer.type, MemRefType)
+        if lanes is None or not self._varies(offset):
+            return self.create(
+                memref.LoadOp, [buffer, self.index(offset)], buffer.type.element_type
+            )
+        type = with_lanes(buffer.type.element_type, lanes.width)
+        start = self._start_if_contiguous(offset, lanes)
+        if start is None:
+            operands = [buffer, self.index(offset), lanes.mask]
+            return self.emit(native.GatherOp(operands=operands, result_types=[type])).result
+        if lanes.mask is None:
+            return self.create(vector.LoadOp, [buffer, start], type)
+        return self.emit(
+            vector.MaskedLoadOp(buffer, [start], lanes.mask, self.constant(0, type))
+        ).result
+
+    def store(
+        self, value: SSAValue, buffer: SSAValue, offset: Index, lanes: Lanes | None = None
+    ) -> None:
+        assert isinstance(buffer.type, MemRefType)
+        offset, value = Expr.of(offset), self._as_stored(value, buffer.type.element_type)
+        if lanes is None or not self._varies(offset):  # then only the first lane exists
+            self.emit(memref.StoreOp.get(self.first_lane(value), buffer, [self.index(offset)]))
+            return
+        value, start = self.splat(value, lanes.width), self._start_if_contiguous(offset, lanes)
+        if start is None:
+            self.emit(native.ScatterOp(operands=[value, buffer, self.index(offset), lanes.mask]))
+        elif lanes.mask is None:
+            self.emit(vector.StoreOp(value, buffer, [start]))
+        else:
+            self.emit(vector.MaskedStoreOp(buffer, [start], lanes.mask, value))
+
+    def _as_stored(self, value: SSAValue, element: Attribute) -> SSAValue:
+        if element_type(value) == i1:
+            return self.apply(arith.ExtUIOp, value, result=element)
+        if element not in HALVES:
+            return value
+        if isinstance(value.owner, arith.ExtFOp) and element_type(value.owner.input) == element:
+            return value.owner.input
+        return self.apply(arith.TruncFOp, value, result=element)
+
+    def prefetch(self, buffer: SSAValue, offset: Expr) -> None:
+        self.emit(native.PrefetchOp(operands=[buffer, self.index(offset)]))
+
+
+class Cell:
+    """A variable that holds an index from 0 to `most`. LLVM keeps it in a register."""
+
+    def __init__(self, b: LoopBuilder, name: str, initial: Index, most: Index) -> None:
+        self._b, self._most, self._slot = b, most, b.scratch(INDEX, 1, name)
+        self.set(initial)
+
+    def get(self) -> Expr:
+        return self._b.bind(self._b.load(self._slot, 0), self._most + 1)
+
+    def set(self, value: Index) -> None:
+        self._b.store(self._b.index(value), self._slot, 0)

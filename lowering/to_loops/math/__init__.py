@@ -1,0 +1,1 @@
+"""Elementary functions and conversions of half types, as vector arithmetic."""

@@ -1,0 +1,203 @@
+"""Emits a kernel's formula at one point of its axes, or at a vector of points."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from xdsl.dialects import arith, func
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr, i1, i64
+from xdsl.ir import Operation, SSAValue
+
+from ....dialects.index import Expr, Index, Shape, at_most, ceil_div, flatten, product
+from ....dialects.kernel import (
+    IndexingOp,
+    IndexOp,
+    KernelOp,
+    LoadOp,
+    LoopOp,
+    PositionOp,
+    ReduceOp,
+    ScatterOp,
+)
+from ...kernel import axes
+from ...target.cpu import Target
+from ..builder import INDEX, Lanes, LoopBuilder
+from ..math.polynomials import EXPANSIONS
+from .combiners import Accumulator
+
+# An instruction takes about four cycles. So a reduction, or a polynomial, in which each waits for
+# the one before, works on this many vectors at once.
+VECTORS_IN_FLIGHT = 4
+
+
+@dataclass(frozen=True)
+class KernelFunction:
+    """A kernel, and the function that its schedule fills in."""
+
+    kernel: KernelOp
+    b: LoopBuilder
+    buffers: Mapping[SSAValue, SSAValue]
+    """The parameter for each tensor."""
+    output: SSAValue
+    target: Target
+    band: Mapping[SSAValue, Expr] = field(default_factory=dict)
+    """Inside kernel.bands, what its axes stand for."""
+    part_of: tuple[Expr, Shape] | None = None
+    """If the result is a box in a larger output: where it starts, and that output's shape."""
+    helpers: list[func.FuncOp] = field(default_factory=list)
+    """Further functions that the schedule has made. Their names end in `number`."""
+    number: int = 0
+
+    @property
+    def group(self) -> int:
+        """How many vectors of results to compute at once. Short formulas overlap by themselves."""
+        has_polynomial = any(type(op) in EXPANSIONS for op in self.kernel.block.ops)
+        return VECTORS_IN_FLIGHT if has_polynomial else 1
+
+    def result_offset(self, point: Mapping[SSAValue, Expr]) -> Expr:
+        if isinstance(self.kernel, ScatterOp):
+            position = self.kernel.yielded[0].owner
+            assert isinstance(position, IndexOp)
+            return position.index(point)[0]
+        start, shape = self.part_of or (0, self.kernel.extents)
+        return start + flatten([point[axis] for axis in self.kernel.axes], shape)
+
+    def at(self, point: Mapping[SSAValue, Expr], lanes: Lanes | None = None) -> Body:
+        return Body(self, {**dict.fromkeys(self.kernel.axes, Expr()), **self.band, **point}, lanes)
+
+
+@dataclass
+class Body:
+    """Emits each value when it is first asked for. It is a vector only if it varies by lane."""
+
+    function: KernelFunction
+    point: dict[SSAValue, Expr]
+    lanes: Lanes | None
+    values: dict[SSAValue, SSAValue] = field(default_factory=dict)
+
+    def at(self, point: Mapping[SSAValue, Expr], lanes: Lanes | None = None) -> Body:
+        """The body in an inner loop. It reuses what has been emitted so far."""
+        return Body(self.function, self.point | dict(point), lanes or self.lanes, dict(self.values))
+
+    def given(self, value: SSAValue, emitted: SSAValue) -> Body:
+        self.values[value] = emitted
+        return self
+
+    def __getitem__(self, value: SSAValue) -> SSAValue:
+        pending = [value]  # no recursion: joining a thousand tensors is a chain of a thousand ops
+        while pending:
+            current = pending.pop()
+            if current in self.values:
+                continue
+            assert isinstance(current.owner, Operation)
+            operands = () if isinstance(current.owner, IndexingOp) else current.owner.operands
+            if missing := [operand for operand in operands if operand not in self.values]:
+                pending += [current, *reversed(missing)]
+            else:
+                with self.function.b.on_behalf_of(current.owner):
+                    self.values[current] = self._emit(current.owner)
+        return self.values[value]
+
+    def store_result(self) -> None:
+        value = self[self.function.kernel.yielded[-1]]
+        self.function.b.store(value, *self.place_of(None), self.lanes)
+
+    def place_of(self, load: LoadOp | None) -> tuple[SSAValue, Expr]:
+        """The buffer and the offset of a load, or else of the result."""
+        f = self.function
+        if load is not None:
+            return f.buffers[load.source], flatten(self._index(load), load.source_type.shape)
+        return f.output, f.result_offset(self.point)
+
+    def load(self, op: LoadOp, index: Shape) -> SSAValue:
+        b, buffer, shape = self.function.b, self.function.buffers[op.source], op.source_type.shape
+        if unproved := op.unproved(index):
+            return b.load_padded(buffer, index, shape, unproved, self.lanes)
+        return b.load(buffer, flatten(index, shape), self.lanes)
+
+    def _emit(self, op: Operation) -> SSAValue:
+        b = self.function.b
+        match op:
+            case arith.ConstantOp(value=FloatAttr(value=number) | IntegerAttr(value=number)):
+                return b.constant(number.data, op.result.type)
+            case LoadOp():
+                value = self.load(op, tuple(self._index(op)))
+                return b.compare("ne", value, 0) if op.result.type == i1 else value
+            case IndexOp():
+                return b.apply(arith.IndexCastOp, b.index(self._index(op)[0]), result=i64)
+            case PositionOp():
+                position = b.apply(arith.IndexCastOp, self[op.value], result=INDEX)
+                return b.apply(arith.MinUIOp, position, b.index(op.extent - 1))
+            case ReduceOp():
+                return self._reduce(op)
+            case _:
+                operands = [self[operand] for operand in op.operands]
+                choices = {n: x for n, x in op.properties.items() if n in ("predicate", "function")}
+                return b.apply(type(op), *operands, result=op.results[0].type, **choices)
+
+    def _index(self, op: LoadOp | IndexOp) -> Sequence[Expr]:
+        gathered = {
+            axis: self.function.b.bind(self[axis], axis.owner.extent)
+            for axis in op.axis_operands
+            if isinstance(axis.owner, PositionOp)
+        }
+        return op.index(self.point | gathered)
+
+    def _reduce(self, op: ReduceOp) -> SSAValue:
+        b, element = self.function.b, op.yielded[0]
+        if self.lanes is not None:  # the lanes are taken, so each runs a reduction of its own
+            steps = product(op.extents)
+            total = Accumulator(b, op.combiner.data, op.result.type, steps)
+            state = b.fold(
+                steps,
+                total.start(self.lanes.width),
+                lambda k, state: total.include(state, self.at(axes.unflatten(k, op.axes))[element]),
+            )
+            return total.finish(state, across_lanes=False)
+
+        outer, inner = split_for_vectors(op, list(op.axes))
+        count, width = axes.count_points(inner), self.function.target.lanes()
+        if at_most(2 * VECTORS_IN_FLIGHT * width, count):
+            width *= VECTORS_IN_FLIGHT
+        whole, rest = divmod(count, width)
+        steps = axes.count_points(outer) * ceil_div(count, width)
+        total = Accumulator(b, op.combiner.data, op.result.type, steps)
+
+        def sweep(position: Expr, state: Sequence[SSAValue]) -> Sequence[SSAValue]:
+            def step(state: Sequence[SSAValue], first: Expr, present: Index) -> list[SSAValue]:
+                lanes = b.lanes(first, width, present)
+                point = axes.unflatten(position, outer) | axes.unflatten(lanes.position, inner)
+                return total.include(state, self.at(point, lanes)[element], lanes.mask)
+
+            state = b.fold(whole, state, lambda v, state: step(state, v * width, width))
+            return b.fold(
+                ceil_div(rest, width), state, lambda _, state: step(state, whole * width, rest)
+            )
+
+        state = b.fold(axes.count_points(outer), total.start(width), sweep)
+        return total.finish(state, across_lanes=True)
+
+
+def split_for_vectors(
+    loop: LoopOp, candidates: list[SSAValue], f: KernelFunction | None = None
+) -> tuple[list[SSAValue], list[SSAValue]]:
+    """Split axes into outer ones, and the longest tail that all accesses walk as one loop.
+
+    With `f`, the store of its result is one of them.
+    """
+    names = axes.Axes()
+    offsets = [names.offset(op) for op in loop.walk() if isinstance(op, LoadOp)]
+    offsets += [op.index(names)[0] for op in loop.walk() if isinstance(op, IndexOp)]
+    if f is not None:
+        offsets.append(f.result_offset(names))
+
+    def continues(outer: SSAValue, inner: SSAValue, offset: Expr) -> bool:
+        step = offset.stride(names[inner])
+        return step is not None and offset.stride(names[outer]) == step * axes.extent_of(inner)
+
+    outer = [axis for axis in candidates if axes.extent_of(axis) != 1]
+    tail = [outer.pop()] if outer else []
+    while outer and all(continues(outer[-1], tail[0], offset) for offset in offsets):
+        tail.insert(0, outer.pop())
+    return [axis for axis in candidates if axis not in tail], tail

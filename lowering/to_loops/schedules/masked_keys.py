@@ -1,0 +1,148 @@
+"""Finds the keys that attention may skip: the last ones, as far as a block of queries sees none.
+
+The mask is evaluated and not recognised, so this serves causal masks and padding, however they are
+spelled. It changes no result. A NaN or an infinity gets through a mask, as NaN, so keys are only
+skipped if they, their values and the queries are of moderate size, or if they lie in a cache.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from xdsl.dialects import arith
+from xdsl.dialects import math as ops
+from xdsl.dialects.builtin import VectorType, i1
+from xdsl.ir import SSAValue
+
+from ....dialects.index import Expr, Index, at_most, ceil_div, maximum
+from ....dialects.kernel import AttentionOp
+from ...kernel.axes import ProductAxes
+from ..builder import Cell, Lanes
+from .body import VECTORS_IN_FLIGHT, KernelFunction
+from .combiners import Combiner
+from .tiles import piece_length
+
+# A bound on the sum of squares of all those numbers, and so on each product of a query and a key.
+MODERATE = 1e30
+_MONOTONE = (arith.AddfOp, arith.SubfOp, arith.MulfOp, arith.ExtFOp, arith.TruncFOp, ops.TanhOp)
+
+
+def visible_keys(
+    f: KernelFunction,
+    roles: ProductAxes,
+    attention: AttentionOp,
+    batch: Expr,
+    queries: Lanes,
+    first: Expr,
+    present: Expr,
+) -> Expr | None:
+    """How many keys `present` queries from `first` need. None if that is known to be all."""
+    b, keys, similarity = f.b, attention.extents[0], attention.similarity
+    if not (at_most(1, keys) and may_hide_keys(attention)):
+        return None
+    (key,), (k,) = attention.axes, similarity.axes
+    count = Cell(b, "keys", keys, keys)
+
+    def last_is_hidden() -> SSAValue:
+        last = b.let(maximum(count.get() - 1, 0), keys)
+        everywhere = are_hidden(
+            f, attention, roles.at(batch, queries.position) | {key: last}, queries
+        )
+        return b.apply(arith.AndIOp, everywhere, b.compare("sgt", b.index(count.get()), 0))
+
+    with b.as_long_as(last_is_hidden):
+        count.set(count.get() - 1)
+
+    seen = count.get()
+    if attention.cached:
+        return seen
+    with b.when(b.compare("slt", b.index(seen), b.index(keys))):
+
+        def query_at(n: Expr, v: Lanes) -> SSAValue:
+            point = roles.at(batch, b.let(first + n, roles.extents[1])) | {k: v.position}
+            return f.at(point, v)[similarity.lhs.result]
+
+        def key_at(n: Expr, v: Lanes) -> SSAValue:
+            point = roles.at(batch) | {key: b.let(seen + n, keys), k: v.position}
+            return f.at(point, v)[similarity.rhs.result]
+
+        def value_at(n: Expr, v: Lanes) -> SSAValue:
+            point = roles.at(batch, column=v.position) | {key: b.let(seen + n, keys)}
+            return f.at(point, v)[attention.rhs.result]
+
+        width = VECTORS_IN_FLIGHT * f.target.lanes(attention.rhs.source_type.dtype)
+        total = b.constant(0, VectorType(attention.result.type, [width]))
+        total = _add_squares(f, total, width, present, similarity.extents[0], query_at)
+        total = _add_squares(f, total, width, keys - seen, similarity.extents[0], key_at)
+        total = _add_squares(f, total, width, keys - seen, roles.extents[2], value_at)
+        with b.when(
+            b.compare(
+                "ugt", Combiner.of("sum", attention.result.type).join_lanes(b, total), MODERATE
+            )
+        ):
+            count.set(keys)
+    return count.get()
+
+
+def may_hide_keys(attention: AttentionOp) -> bool:
+    return _has_mask(attention) and _is_monotone(attention)
+
+
+def are_hidden(
+    f: KernelFunction, attention: AttentionOp, point: Mapping[SSAValue, Expr], lanes: Lanes
+) -> SSAValue:
+    """In all lanes. A monotone score that is -inf at both ends is so between them."""
+    b, hidden = f.b, f.b.constant(1, i1)
+    for end in (-MODERATE, MODERATE):
+        body = f.at(point, lanes)
+        body.given(attention.similarity.result, b.constant(end, attention.result.type))
+        hidden = b.apply(
+            arith.AndIOp, hidden, b.compare("oeq", body[attention.yielded[0]], -math.inf)
+        )
+    if lanes.mask is not None:
+        hidden = b.select(lanes.mask, hidden, 1)
+    return Combiner.of("min", i1).join_lanes(b, hidden)
+
+
+def _add_squares(
+    f: KernelFunction,
+    total: SSAValue,
+    width: int,
+    rows: Index,
+    length: Expr,
+    element: Callable[[Expr, Lanes], SSAValue],
+) -> SSAValue:
+    b = f.b
+
+    def add_row(row: Expr, state: Sequence[SSAValue]) -> Sequence[SSAValue]:
+        def add_part(part: Expr, state: Sequence[SSAValue]) -> list[SSAValue]:
+            x = element(row, b.lanes(part * width, width, piece_length(length, part, width)))
+            return [b.fma(x, x, state[0])]
+
+        return b.fold(ceil_div(length, width), state, add_part, "part")
+
+    return b.fold(rows, [total], add_row, "row")[0]
+
+
+def _has_mask(attention: AttentionOp) -> bool:
+    """Whether the score depends on the key other than through its product with the query."""
+    users = {use.operation for use in attention.axes[0].uses}
+    return bool(users - {attention.rhs, attention.similarity.rhs})
+
+
+def _is_monotone(attention: AttentionOp) -> bool:
+    """Whether the score only rises, or only falls, with the product of the query and the key."""
+    varying: set[SSAValue] = {attention.similarity.result}
+    for op in attention.block.ops:
+        places = [n for n, operand in enumerate(op.operands) if operand in varying]
+        if not places or op is attention.block.last_op:
+            continue
+        if isinstance(op, arith.SelectOp):
+            keeps_order = 0 not in places
+        elif isinstance(op, arith.DivfOp):
+            keeps_order = places == [0]
+        else:
+            keeps_order = isinstance(op, _MONOTONE) and len(places) == 1
+        if not keeps_order:
+            return False
+        varying.update(op.results)
+    return True

@@ -1,0 +1,78 @@
+"""What a product fetches while it multiplies: the next weights, and the lines for its epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from ....abi import CACHE_LINE
+from ....dialects.index import Expr, at_most, ceil_div, minimum
+from ....dialects.kernel import LoadOp
+from ....dialects.tensor import TensorType, type_of
+from ...kernel.axes import Axes
+from ..builder import LoopBuilder
+from .body import Body, KernelFunction
+
+# With dynamic rows, the prefetches keep up if there are this many tiles.
+FEW_TILES = 3
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """While a piece of a packed factor is in use, its tiles together walk through the next one."""
+
+    b: LoopBuilder
+    packed: SSAValue
+    layout: TensorType
+    pace: Expr
+    """Elements for each step of a tile."""
+
+    @staticmethod
+    def of(b: LoopBuilder, packed: SSAValue, layout: TensorType, tiles: Expr) -> Prefetch:
+        width = layout.shape[-1]
+        return Prefetch(b, packed, layout, b.let(ceil_div(width, tiles), width + 1))
+
+    def start(self, piece: Expr, tile: Expr, steps: Expr) -> Expr:
+        """It stays inside the factor: on a page that is not mapped, each try walks the tables."""
+        end, share = self.layout.elements, self.pace * steps
+        return self.b.let(minimum(piece + tile * share, end - share), end)
+
+    def emit(self, start: Expr, k: Expr, steps: int) -> None:
+        pace = self.pace.constant or ceil_div(self.layout.shape[-1], FEW_TILES).evaluate({})
+        for line in range(0, steps * pace, CACHE_LINE // self.layout.dtype.numpy.itemsize):
+            self.b.prefetch(self.packed, start + k * self.pace + line)
+
+
+def large_accesses(f: KernelFunction, along: Sequence[SSAValue]) -> list[LoadOp | None]:
+    """The epilogue's loads, and None for its store, that run `along` a tensor beyond the cache.
+
+    A tile touches a few lines in each of its rows, which the CPU's own prefetcher does not follow.
+    """
+    axes, kernel = Axes(), f.kernel
+
+    def is_large(tensor: SSAValue) -> bool:
+        type = type_of(tensor)
+        return at_most(f.target.scratch_bytes, type.elements * type.dtype.numpy.itemsize)
+
+    def runs_along(offset: Expr) -> bool:
+        return any(offset.stride(axes[axis]) == 1 for axis in along)
+
+    loads = (op for op in kernel.block.ops if isinstance(op, LoadOp))
+    plain = (op for op in loads if set(op.axes) <= {*kernel.axes, *f.band})
+    found: list[LoadOp | None] = [
+        op for op in plain if is_large(op.source) and runs_along(axes.offset(op))
+    ]
+    if (f.part_of or is_large(kernel.results[0])) and runs_along(f.result_offset(axes)):
+        found.append(None)
+    return found
+
+
+def prefetch_accesses(body: Body, accesses: Sequence[LoadOp | None], columns: int) -> None:
+    f = body.function
+    for access in accesses:
+        dtype = type_of(f.kernel.results[0] if access is None else access.source).dtype
+        buffer, start = body.place_of(access)
+        for line in range(0, columns, CACHE_LINE // dtype.numpy.itemsize):
+            f.b.prefetch(buffer, start + line)

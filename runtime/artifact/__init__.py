@@ -1,0 +1,1 @@
+"""The `.stepwell` file, and pickles. docs/format.md describes the format."""

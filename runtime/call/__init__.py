@@ -1,0 +1,1 @@
+"""What one call needs: its signature, its arrays, its memory and its errors."""

@@ -1,0 +1,1 @@
+"""The worker threads, and how many cores this process may use."""

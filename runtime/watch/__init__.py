@@ -1,0 +1,1 @@
+"""Notices writes to weights that were compiled in."""
