@@ -1,4 +1,4 @@
-"""Who reads and who writes the memory of a tensor, through any of its views.
+"""Alias analysis: which ops read and write the memory of a tensor, through any of its views.
 
 remove-aliases and plan-memory both decide by this analysis.
 """
@@ -20,7 +20,7 @@ def readers(*values: SSAValue) -> Iterator[Operation]:
 
 
 def last_readers(value: SSAValue) -> list[Operation]:
-    """The writes and the return, with which the graph ends, that read `value` or a view of it."""
+    """The final `graph.write` and `graph.return` ops that read `value` or a view of it."""
     return [op for op in readers(value) if isinstance(op, WriteOp | ReturnOp)]
 
 

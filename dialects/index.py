@@ -22,9 +22,9 @@ MOST_CALLS = 32
 
 @dataclass(frozen=True)
 class Var:
-    """A size, or an axis, which runs from 0 below its extent.
+    """A variable: a size, or a loop axis, which runs from 0 to its extent, exclusive.
 
-    A size of the inputs is at least 1. One that is found during the call, like `?count`, may be 0.
+    A size of the inputs is at least 1. A data-dependent size, like `?count`, may be 0.
     """
 
     name: str
@@ -102,12 +102,12 @@ class Expr:
 
     @cached_property
     def is_size(self) -> bool:
-        """Whether the value is the same throughout one kernel."""
+        """Whether it depends on sizes alone, and so is invariant within a kernel."""
         return all(variable.is_size for variable in self.variables)
 
     @cached_property
     def is_data_dependent(self) -> bool:
-        """Whether the value is unknown when the call begins."""
+        """Whether it uses a data-dependent size, and so is unknown when the call begins."""
         return any(variable.is_data_dependent for variable in self.variables)
 
     def atoms(self) -> Iterator[Atom]:
@@ -213,7 +213,7 @@ Shape: TypeAlias = tuple[Expr, ...]
 
 
 def _total(addends: Sequence[Any]) -> Any:
-    """One addition after another would sort a long sum again and again."""
+    """The sum of `addends`, merged at once: adding one by one would sort a long sum each time."""
     if len(addends) > 2 and all(isinstance(x, Expr | int) for x in addends):
         if any(isinstance(x, Expr) for x in addends):
             return Expr.sum(term for x in addends for term in Expr.of(x).terms)
@@ -265,7 +265,7 @@ def maximum(a: Index, b: Index) -> Expr:
 
 
 def equal(a: Index, b: Index) -> Expr:
-    """The slack of `a == b`: a condition is written as what is negative exactly where it fails."""
+    """The slack of `a == b`: an expression that is negative exactly where the condition fails."""
     return minimum(a - b, b - a)
 
 
@@ -274,7 +274,7 @@ def unequal(a: Index, b: Index) -> Expr:
 
 
 def from_start(position: Index, extent: Index) -> Expr:
-    """Resolve a position that counts from the end if it is negative. It stops at the start."""
+    """Resolve a position that counts from the end if it is negative, and clamp it at 0."""
     is_negative = minimum(maximum(-position, 0), 1)
     return maximum(is_negative * extent + position, 0)
 
@@ -333,7 +333,7 @@ def _call(function: Function, lhs: Index, rhs: Index) -> Expr:
 
 @lru_cache(maxsize=1 << 14)
 def _least(expr: Expr) -> int | None:
-    """An integer that `expr` never falls below."""
+    """A constant lower bound of `expr`, or None if none is proved."""
     lower = _bound(expr, upper=False)
     if lower is None or lower.constant is not None:
         return None if lower is None else lower.constant
@@ -366,7 +366,7 @@ def _least_of_size(atom: Atom) -> int | None:
 
 
 def _bound(expr: Expr, upper: bool) -> Expr | None:
-    """A bound in terms of sizes alone."""
+    """An upper or lower bound of `expr` in terms of sizes alone, or None if none is proved."""
     addends: list[Expr] = []
     for monomial, coefficient in expr.terms:
         varying = [atom for atom in monomial if not atom.is_size]

@@ -65,7 +65,7 @@ def sources_in(location: Attribute) -> Iterator[Source]:
 
 
 def sources_within(op: Operation) -> list[Source]:
-    """Those of `op` and of its body. Its own comes first."""
+    """The distinct sources of `op` and of the ops in its body, its own first."""
     locations = dict.fromkeys(inner.location for inner in op.walk())
     return list(dict.fromkeys(source for x in locations for source in sources_in(x)))
 
@@ -76,7 +76,7 @@ def location_of(sources: Iterable[Source]) -> LocationAttr:
 
 
 def fused(*ops: Operation) -> LocationAttr:
-    """The location of an op that does the work of all these."""
+    """The fused location for an op that replaces all of `ops`."""
     return location_of(source for op in ops for source in sources_within(op))
 
 

@@ -22,7 +22,7 @@ def identifier(text: str) -> str:
 
 
 def short_name(operator: str) -> str:
-    """`batch_norm` for `_native_batch_norm_legit_no_training`."""
+    """An operator's short name, such as `batch_norm` for `_native_batch_norm_legit_no_training`."""
     return operator.lstrip("_").removeprefix("native_").partition("_legit")[0]
 
 
@@ -33,19 +33,19 @@ def size_name(text: str) -> str:
 
 
 def data_size_name(text: str, taken: Container[str]) -> str:
-    """A new name like `text`, for a size that is found during the call."""
+    """A name like `?text` for a data-dependent size, which is not in `taken`."""
     names = (f"?{size_name(text)}{number if number > 1 else ''}" for number in count(1))
     return next(name for name in names if name not in taken)
 
 
 def parse_text(parser: AttrParser) -> str:
-    """A string literal. xDSL's lexer takes one with escaped UTF-8 in it for bytes."""
+    """Parse a string literal. xDSL's lexer reads one with escaped UTF-8 as a bytes literal."""
     text = parser.parse_optional_str_literal()
     return parser.parse_bytes_literal().decode() if text is None else text
 
 
 def parse_optional_value(parser: Parser) -> SSAValue | None:
-    """A `%value` that is already defined, so that its type need not be spelled out again."""
+    """Parse an optional `%value`. It must be defined already, so its type need not be repeated."""
     if (operand := parser.parse_optional_unresolved_operand()) is None:
         return None
     values = parser.ssa_values.get(operand.operand_name, ())
@@ -75,7 +75,10 @@ def parse_expr(
     parse_axis: Callable[[], Expr | None] = lambda: None,
     negated: bool = False,
 ) -> Expr:
-    """`batch * 2 + div(seq, 4) - 1`. `negated` says that a leading minus was read already."""
+    """Parse an index expression, such as `batch * 2 + div(seq, 4) - 1`.
+
+    `negated` says that a leading minus was read already.
+    """
 
     def factor() -> Expr:
         if (
@@ -115,7 +118,7 @@ def format_shape(shape: Sequence[Expr]) -> str:
 
 
 def slot(position: int) -> Var:
-    """Stands in a stored expression for the op's index operand at `position`."""
+    """The placeholder variable, in a stored expression, for the index operand at `position`."""
     return Var(f"operand{position}.")
 
 

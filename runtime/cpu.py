@@ -14,7 +14,7 @@ class Needs:
     architecture: str
     system: str
     features: Sequence[str]
-    """LLVM's names for instruction sets. Where it cannot list them, its name for the CPU."""
+    """The required CPU features by LLVM's names, or the CPU's name where LLVM cannot list them."""
 
     @staticmethod
     def of(triple: str, features: Sequence[str]) -> "Needs":

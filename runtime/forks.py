@@ -1,4 +1,4 @@
-"""The locks. A child inherits one without the thread that holds it, so a fork takes each first.
+"""Fork-safe locks. A child inherits a lock without its holder, so a fork takes each first.
 
 All are reentrant. A signal handler or a finaliser can run in a thread that holds any of them, and
 may call, reset, pickle or fork. That happens only between two native calls, when state is whole.
@@ -24,7 +24,7 @@ _state_locks: WeakSet["threading.RLock"] = WeakSet()
 class _Forks(threading.local):
     def __init__(self) -> None:
         self.in_progress: list[ExitStack] = []
-        """The locks that each has taken. A signal handler may fork in the middle of a fork."""
+        """The locks that each fork in progress holds. A signal handler may fork during a fork."""
 
 
 _forks = _Forks()
@@ -47,7 +47,10 @@ def _try_to_take_all(held: ExitStack, seconds: float) -> bool:
 
 
 def _take_all() -> None:
-    """Python forks even if this raises, so an error from a signal handler has to wait."""
+    """Take all locks before a fork.
+
+    Python forks even if this raises, so an error from a signal handler is deferred until then.
+    """
     _forks.in_progress.append(held := ExitStack())
     seconds, errors = _FIRST_WAIT_SECONDS, list[BaseException]()
     while len(errors) < _MOST_INTERRUPTIONS:

@@ -47,13 +47,13 @@ _MOST_REMEMBERED_SHAPES = 1024
 
 @dataclass(frozen=True)
 class _Layout:
-    """What follows from the shapes of the inputs."""
+    """The dynamic sizes, arena size and output shapes that follow from the inputs' shapes."""
 
     sizes: list[int]
     arena_bytes: int
     outputs: list[tuple[tuple[int, ...], np.dtype]]
     variant: int = 0
-    """The one that takes these shapes. The rest is set only if that is the function's own."""
+    """The variant that takes these shapes. The other fields are set only for variant 0."""
 
 
 class _OutOfMemory(InputError, MemoryError):
@@ -77,7 +77,7 @@ def _one_at_a_time(enter: Callable[[Any], int], turn: "threading.RLock") -> Call
 
 
 def _unpickle(program: tuple[Any, ...], threads: int | None, mapped_file: str | None) -> "Function":
-    """Pickles name this function."""
+    """Rebuild a pickled `Function`. Existing pickles refer to this function by its name."""
     version, header, sections = program
     unpickled = pickling.unpickled(version, header, sections, mapped_file)
     return Function(unpickled, threads, mapped_file=mapped_file)
@@ -90,7 +90,7 @@ def _shallow_copy(function: Any) -> Any:
 
 
 class Function:
-    """Call it like the model. Several threads may, at once; with state, they take turns."""
+    """A compiled model, called like the original. Threads may share it, in turn if it has state."""
 
     def __init__(
         self,
@@ -144,7 +144,10 @@ class Function:
             self._enter = _one_at_a_time(enter, self._turn) if len(self._state) else enter
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """A small model runs in the time of a few Python calls, so the usual case makes none."""
+        """Run the model.
+
+        A small model runs in the time of a few Python calls, so the usual case makes none.
+        """
         signature, words, shapes = self._signature, [], ()
         is_usual = len(args) == self._usual_count and not kwargs
         leaves = args if is_usual else signature.leaves(args, kwargs)
@@ -194,7 +197,7 @@ class Function:
         return signature.result.build(iter(like_inputs(outputs, leaves)))
 
     def check_shapes(self, shapes: tuple[tuple[int, ...], ...]) -> None:
-        """Raises what a call would, if it does not take inputs of these shapes."""
+        """Raise what a call would, if the function does not take inputs of these shapes."""
         if shapes not in self._layouts:
             self._lay_out(shapes)
 
@@ -204,7 +207,7 @@ class Function:
             self._state[:] = self._program.state
 
     def fresh(self) -> Self:
-        """Another function with the same code and weights, and state of its own from the start."""
+        """A new function that shares the code and weights, with its own state at initial values."""
         (other := _shallow_copy(self))._take_own_state()
         return other
 
@@ -217,7 +220,7 @@ class Function:
         serialisation.save(self._program, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The copy is like a loaded function, and goes on from the present state."""
+        """Pickle the program and its current state. The copy behaves like a loaded function."""
         parts = pickling.pickled(self._program), self._threads_asked, self._mapped_file
         return _unpickle, parts, self._present_state()
 
@@ -233,7 +236,7 @@ class Function:
             return self._state.copy()
 
     def _with_key(self, key: int) -> Callable[[Any], int]:
-        """A call that starts again for lack of memory keeps its key."""
+        """An entry that sets the random key first, so a retry for lack of memory keeps that key."""
 
         def enter(call: Any) -> int:
             with self._turn:
@@ -257,7 +260,10 @@ class Function:
         return workspace
 
     def _recover(self, fault: Fault, workspace: Workspace, layout: _Layout) -> None:
-        """A call that has failed has written nothing. If it lacked memory, it can start again."""
+        """Raise the error for `fault`, or grow the arena for a retry if the call lacked memory.
+
+        A call that has failed has written nothing, so it can start again.
+        """
         if fault.cause != "arena":
             raise fault.error(workspace.report[:FAULT_WORDS], self._sizes_of(workspace, layout))
         needed = workspace.report[0]
@@ -299,7 +305,10 @@ class Function:
         return layout
 
     def _choose(self, shapes: tuple[tuple[int, ...], ...]) -> _Layout:
-        """If no variant takes them, the error is that of the one on whose path they lie."""
+        """The layout from the first variant that takes `shapes`.
+
+        If none does, the error is that of the variant whose path the model takes at these sizes.
+        """
         sizes, refusals = self._program.widest_signature.solve(shapes), list[InputError]()
         for n, function in enumerate([self, *self._variants]):
             if all(map(Size.admits, function._signature.sizes, sizes.values())):

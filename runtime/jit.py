@@ -17,7 +17,7 @@ _LIBRARIES_PER_ENGINE = 16
 
 @lru_cache(maxsize=1)
 def _engine(generation: int) -> llvm.LLJIT:
-    """It lives as long as any of its libraries."""
+    """The JIT engine for one generation of libraries. It lives as long as any of them."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # JITLink keeps an object in one piece. The older linker maps each section by itself, and aborts

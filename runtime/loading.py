@@ -1,4 +1,4 @@
-"""`stepwell.load`."""
+"""Implements `stepwell.load`."""
 
 import os
 

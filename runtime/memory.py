@@ -16,7 +16,7 @@ first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
 def allocate(size: int, may_be_huge: bool = True) -> np.ndarray:
-    """Zeroed bytes, on huge pages where the system gives them: products stream through a lot."""
+    """Allocate zeroed bytes, on huge pages if possible, since products stream through a lot."""
     huge = may_be_huge and size >= HUGE_PAGE
     try:
         pages = mmap.mmap(-1, max(size, 1) + huge * HUGE_PAGE, flags=mmap.MAP_PRIVATE)
@@ -34,7 +34,7 @@ def allocate(size: int, may_be_huge: bool = True) -> np.ndarray:
 
 
 def require_room(size: int) -> None:
-    """Asking the system takes a while, so it is done only for much."""
+    """Raise `MemoryError` if `size` bytes cannot fit. The check is slow, so small sizes skip it."""
     if size >= _MUCH and size > (usable := usable_bytes()):
         raise MemoryError(f"{size:,} bytes are needed, and this process may use {usable:,}")
 

@@ -1,4 +1,4 @@
-"""All that the compiler hands over, and all that a saved file holds."""
+"""A compiled program: all that the compiler hands over, and all that a saved file holds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,14 +22,14 @@ class Build:
     code: Sequence[bytes]
     """Object files. The first has `stepwell_measure` and `stepwell_main`."""
     pool: bytes
-    """One with the worker threads."""
+    """The object file of the thread pool."""
     pool_version: int
     requirements: Sequence[str]
     """The message for each condition on the sizes."""
     faults: Sequence[Fault]
-    """What each status from 1 on means."""
+    """The fault that each nonzero status stands for: status n is `faults[n - 1]`."""
     data_sizes: Sequence[str]
-    """The sizes that come from data, as the code reports them."""
+    """The names of the data-dependent sizes, in the order in which the code reports them."""
 
 
 @dataclass(frozen=True)
@@ -44,18 +44,18 @@ class Variant:
 class Program:
     signature: Signature
     builds: Sequence[Build]
-    """The fastest first."""
+    """The machine code for each target, the fastest first."""
     weights: np.ndarray
-    """For all builds."""
+    """The bytes of the weights, which all builds share."""
     state: np.ndarray
-    """The first values of the buffers that the model writes."""
+    """The initial values of the buffers that the model writes."""
     variants: Sequence[Variant] = ()
-    """They share the weights and the state. A call runs the first code that takes its sizes."""
+    """Further variants, with the same weights and state. A call runs the first that fits."""
     key_offset: int | None = None
-    """Where in the state a call gets the key for its random numbers, if it draws any."""
+    """The offset in the state of a call's random key, or None if it draws no random numbers."""
 
     def variant(self, n: int) -> "Program":
-        """The n-th by itself. The program's own code is the 0th."""
+        """A program with only the n-th variant. The program's own code is variant 0."""
         chosen = [self, *self.variants][n]
         return replace(self, signature=chosen.signature, builds=chosen.builds, variants=())
 
@@ -74,7 +74,7 @@ class Program:
 
     @property
     def build(self) -> Build:
-        """The fastest that this machine can run, or else the least demanding."""
+        """The fastest build that this machine can run, or else the least demanding."""
         return next((x for x in self.builds if not x.needs.missing()), self.builds[-1])
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Fields(dict[str, Any]):
-    """Like a Hugging Face output, it is read by key, by attribute or by position."""
+    """A dict that can be read by key, by attribute or by position, like a Hugging Face output."""
 
     def __getattr__(self, name: str) -> Any:
         try:

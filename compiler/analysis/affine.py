@@ -20,13 +20,16 @@ ArithmeticOp: TypeAlias = AddOp | SubOp | MulOp | DivOp
 
 @dataclass(frozen=True)
 class Affine:
-    """In float64. The two arrays broadcast together."""
+    """The `scale` and `shift` of `x * scale + shift`, as float64 arrays that broadcast together."""
 
     scale: np.ndarray
     shift: np.ndarray
 
     def per_channel(self, at: Shape, channel: Expr, count: Expr) -> Affine | None:
-        """The scale and shift for each value of `channel`, unless the element `at` needs more."""
+        """The scale and shift as vectors over `channel`, or None if they vary along another axis.
+
+        `at` is the symbolic index of an element, and `count` the number of channels.
+        """
         scale, shift = np.broadcast_arrays(self.scale, self.shift)
         index = unbroadcast(at, scale.shape)
         if not depends_only_on(index, channel):
@@ -50,7 +53,7 @@ def scales_or_shifts(
 
 
 def obstacle(op: NormOp | ArithmeticOp, x: SSAValue, constants: Constants) -> str | None:
-    """Why such an op has no `Affine` that could take its place."""
+    """Why `op` cannot be replaced by an `Affine`, or None if it can."""
     if isinstance(op, BatchStatisticsNormOp):
         return "it has no running statistics, and takes those of each batch"
     if isinstance(op, BatchNormOp) and not all(value in constants for value in op.inputs[1:]):

@@ -1,4 +1,4 @@
-"""The numbers in a value that follows from weights alone, such as `w.T`, `w[:64]` or `g / s`."""
+"""Constant evaluation of values that depend only on weights, such as `w.T`, `w[:64]` or `g / s`."""
 
 from collections.abc import Callable
 from itertools import accumulate
@@ -37,7 +37,7 @@ _MOVES = aten.ReshapeOp, aten.PermuteOp, aten.ExpandOp, aten.AxisViewOp
 
 
 class Constants:
-    """Numbers are computed when they are asked for. Views of weights take no memory."""
+    """Tells which values are constant, and evaluates them lazily. Weight views take no memory."""
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
@@ -67,7 +67,7 @@ class Constants:
         return np.asarray(absent if value is None else value, np.float64)
 
     def name(self, value: SSAValue) -> str:
-        """That of the first weight that `value` comes from."""
+        """The name of the first weight that `value` is computed from."""
         weights = (step for step in _upstream(value, {}) if isinstance(step.owner, WeightOp))
         return next(map(weight_name, weights), "constant")
 
@@ -89,7 +89,10 @@ def _operands(value: SSAValue) -> tuple[SSAValue, ...]:
 
 
 def _upstream(value: SSAValue, known: dict[SSAValue, bool]) -> list[SSAValue]:
-    """`value` after all that it is computed from, but for the `known`. A chain may be long."""
+    """`value` and its dependencies in topological order, without those in `known`.
+
+    It does not recurse, since a chain may be long.
+    """
     ordered: dict[SSAValue, None] = {}
     pending = [value]
     while pending:

@@ -9,18 +9,18 @@ _MANTISSA_BITS = {DType.bf16: 7, DType.f16: 10, DType.f32: 23, DType.f64: 52}
 
 
 def spacing(dtype: DType) -> float:
-    """The distance from 1 to the next number."""
+    """The machine epsilon of `dtype`: the distance from 1 to the next number."""
     return 2.0 ** -_MANTISSA_BITS[dtype]
 
 
 def widened(array: np.ndarray) -> np.ndarray:
-    """The same numbers in float64."""
+    """`array` converted to float64."""
     with np.errstate(invalid="ignore"):
         return without_bfloat16(array).astype(np.float64)
 
 
 def rounded(wide: np.ndarray, dtype: DType) -> np.ndarray:
-    """The nearest numbers of a float dtype. Ties go to even, and overflow to infinity."""
+    """`wide` rounded to a float dtype, to nearest with ties to even. Overflow gives infinity."""
     with np.errstate(all="ignore"):
         if dtype is not DType.bf16:
             return np.asarray(wide).astype(dtype.numpy)

@@ -64,12 +64,12 @@ def reshaped_from(value: SSAValue) -> list[SSAValue]:
 
 
 def earlier_form(value: SSAValue, shape: Shape) -> SSAValue | None:
-    """The first tensor of this shape among those that `value` is a reshape of."""
+    """The earliest tensor of `shape` that `value` is a reshape of, or None."""
     return next((form for form in reshaped_from(value)[::-1] if shape_of(form) == shape), None)
 
 
 def rearrangements(value: SSAValue) -> list[SSAValue]:
-    """`value`, and all that reshapes and permutes make of it."""
+    """`value`, and every tensor derived from it by reshapes and permutes."""
     found = [value]
     for form in found:
         found += [op.result for op in users(form) if isinstance(op, RearrangingOp)]

@@ -18,6 +18,6 @@ _BITS = {
 
 
 def places_of(features: Container[str]) -> dict[str, tuple[int, int, int, int]]:
-    """The leaf, the subleaf, the register and the bit."""
+    """The `cpuid` leaf, subleaf, register and bit of each of `features`, by name."""
     listed = ((place, *x.split(":")) for place, bits in _BITS.items() for x in bits.split())
     return {name: (*place, int(bit)) for place, name, bit in listed if name in features}

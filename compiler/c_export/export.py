@@ -1,4 +1,4 @@
-"""`f.export_c`."""
+"""Implements `f.export_c`, which writes the object file, the C header and the weights."""
 
 import hashlib
 import os
@@ -42,7 +42,7 @@ def export(
     folder: str | os.PathLike[str],
     name: str,
 ) -> None:
-    """`modules` has the LLVM IR of each variant."""
+    """Write `name`.o, .h and .weights into `folder`. `modules` has each variant's LLVM IR."""
     check_c_name(name)
     check_one_target(len(program.builds))
     if len({(*x.output_names, *(y.dtype for y in x.outputs)) for x in program.signatures}) > 1:

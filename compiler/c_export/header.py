@@ -23,7 +23,7 @@ _TYPES |= dict.fromkeys(("float16", "bfloat16"), "uint16_t")
 
 @dataclass(frozen=True)
 class Symbols:
-    """Those of the worker threads."""
+    """The symbol names of the thread pool's entry points."""
 
     enter: str
     forget_workers: str
@@ -37,7 +37,7 @@ def header_of(
     functions: Sequence[Sequence[str]],
     placement: Placement,
 ) -> str:
-    """`functions` names the two entries of each variant."""
+    """The text of the C header. `functions` names the two entry points of each variant."""
     signature, build = program.widest_signature, program.build
     variants = [program.variant(n) for n in range(len(functions))]
     sizes = dict(
@@ -155,7 +155,7 @@ def _most(size: Size) -> int | str:
 
 
 def _members(prefix: str, names: Iterable[str]) -> list[str]:
-    """The prefix keeps a name from being a keyword or a macro."""
+    """Unique C struct member names for `names`. The prefix avoids keywords and macros."""
     members: list[str] = []
     for name in names:
         member = "_".join([prefix, *re.findall(r"[A-Za-z0-9]+", name)])
@@ -179,7 +179,10 @@ def _extent(axis: int | DynamicAxis, sizes: Mapping[Size, str]) -> str:
 
 
 def _bytes_of(input: Input, sizes: Mapping[Size, str]) -> str:
-    """It is unsigned, since it is computed before the sizes are checked, and may overflow."""
+    """A C expression for the size of `input` in bytes.
+
+    It is unsigned, since it is computed before the sizes are checked, and may overflow.
+    """
     extents = (
         f"(uint64_t){x}"
         if isinstance(x, int)
@@ -198,7 +201,7 @@ def _type_of(dtype: np.dtype) -> str:
 
 
 def _string(text: str | bytes) -> str:
-    """Two question marks could begin a trigraph."""
+    """`text` as a C string literal. Question marks are escaped, as two could begin a trigraph."""
     data = text.encode(errors="backslashreplace") if isinstance(text, str) else text
     plain = (chr(x) if 32 <= x < 127 and chr(x) not in '"\\?' else f"\\{x:03o}" for x in data)
     return f'"{"".join(plain)}"'

@@ -1,4 +1,4 @@
-"""How far an approximate tensor is from the right one, as a share of the right one's size."""
+"""The relative error of an approximate tensor against a reference."""
 
 import math
 from dataclasses import dataclass
@@ -14,12 +14,12 @@ MOST_SAMPLED = 1 << 16
 @dataclass(frozen=True)
 class Distance:
     largest: float = 0
-    """The largest difference over the largest value. For labels, the share that differ."""
+    """The largest difference over the largest value. For labels, the fraction that differ."""
     typical: float = 0
-    """The median difference over the median size, which a few huge values cannot hide."""
+    """The median difference over the median magnitude, which a few huge values cannot hide."""
 
     def at_least(self, other: "Distance", share: float) -> "Distance":
-        """The worse of each figure, where only a share of the other's counts."""
+        """The larger of each error in `self` and in `other`, with `other` scaled by `share`."""
         return Distance(
             max(self.largest, share * other.largest), max(self.typical, share * other.typical)
         )
@@ -42,7 +42,7 @@ def distance(actual: np.ndarray, expected: np.ndarray) -> Distance:
 
 
 def typical_error(actual: np.ndarray, expected: np.ndarray) -> float | None:
-    """The median difference over the median size. None if `expected` has only zeros and NaNs."""
+    """The median difference over the median magnitude. None if `expected` is all zeros or NaNs."""
     actual, expected = np.broadcast_arrays(actual, expected)
     places = slice(None)
     if expected.size > MOST_SAMPLED:

@@ -1,4 +1,4 @@
-"""How far each layer and the model's results move when weights are made small."""
+"""Measures the error in each layer and in the model's results when weights are quantised."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -24,14 +24,14 @@ SHARE_OF_TONE = 1 / 3
 
 @dataclass(frozen=True)
 class _Reference:
-    """One call of the model with all its weights as they are."""
+    """One reference call of the model, with all weights at full precision."""
 
     sample: Sample
     stored: Mapping[str, np.ndarray]
     """The weights, and the state that the call starts from."""
     results: Sequence[np.ndarray]
     share: float
-    """Of an error on this sample, so much counts."""
+    """The factor by which an error on this sample is scaled."""
 
 
 class Measurement:
@@ -57,7 +57,7 @@ class Measurement:
                 self._add_reference(tones, weights, SHARE_OF_TONE)
 
     def error(self, weights: Collection[str]) -> Distance:
-        """The worst distance over all samples and results, with only these weights small."""
+        """The worst error over all samples and results, with only `weights` quantised."""
         chosen = [proposal for proposal in self._proposals.values() if proposal.weight in weights]
         function, worst = FuncOp.of(trial_copy(self._module, chosen)), Distance()
         for right in self._references:
@@ -73,7 +73,10 @@ class Measurement:
     def _add_reference(
         self, sample: Sample, stored: Mapping[str, np.ndarray], share: float
     ) -> None:
-        """Each proposal is computed beside the op that it may replace, from the same inputs."""
+        """Record a reference call on `sample`, and update `layer_errors`.
+
+        Each proposal is computed beside the op that it may replace, from the same inputs.
+        """
 
         def compare(op: Operation, values: Mapping[SSAValue, np.ndarray]) -> None:
             if (proposal := self._proposals.get(op)) is None:
@@ -90,7 +93,7 @@ class Measurement:
 def _after_a_call(
     function: FuncOp, sample: Sample, stored: Mapping[str, np.ndarray]
 ) -> Mapping[str, np.ndarray]:
-    """The weights, with the state that this call leaves."""
+    """`stored`, with the states updated by one call on `sample`."""
     written = {
         write.target.owner.key.data: write.value
         for write in function.writes
@@ -101,7 +104,7 @@ def _after_a_call(
 
 
 def _observed(function: FuncOp) -> list[SSAValue]:
-    """The floats that the model gives or writes, and those behind any labels or flags.
+    """The tensors to compare: floats that are returned or written, or that feed labels or flags.
 
     A near tie would make the labels themselves a poor measure.
     """

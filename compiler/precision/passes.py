@@ -1,6 +1,6 @@
-"""round-to-bf16 and quantise-to-int8: each large weight is made small, unless that spoils a result.
+"""round-to-bf16 and quantise-to-int8: each large weight is quantised, unless that spoils a result.
 
-The reference evaluator runs the model with and without small weights. No scale comes from those
+The reference evaluator runs the model with and without quantisation. No scale comes from those
 runs, only the choice of weights.
 """
 
@@ -44,7 +44,7 @@ class NarrowingPass(ModulePass):
     def _refusals(
         self, module: ModuleOp, proposals: Sequence[Proposal], compilation: Compilation
     ) -> dict[str, str]:
-        """Why each weight that stays in float does."""
+        """The weights that must stay in float, each with the reason."""
         from .measurement import Measurement  # it imports PyTorch, which stepwell-opt does without
 
         weights = list(dict.fromkeys(proposal.weight for proposal in proposals))

@@ -1,4 +1,4 @@
-"""The inputs that small weights are tried on: the examples, and a test tone beside them.
+"""The inputs that quantisation error is measured on: the examples, and a test tone beside them.
 
 Examples often only give shapes. One that holds a single value says nothing about real inputs, so it
 is filled with random ones. White noise still hides what matters in real signals, that weak parts
@@ -35,7 +35,7 @@ FEWEST_IN_A_SIGNAL = 16
 def example_of(
     signature: Signature, arguments: tuple[tuple[Any, ...], Mapping[str, Any]] | None
 ) -> Sample | None:
-    """None if there are no examples, or if the compiled function would refuse them."""
+    """The example arguments as a `Sample`. None if there are none, or a call would refuse them."""
     if arguments is None:
         return None
     try:
@@ -53,7 +53,10 @@ def candidates(function: FuncOp, example: Sample | None) -> Iterator[Sample]:
 
 
 def with_tones(function: FuncOp, sample: Sample) -> Sample | None:
-    """None if no input is a signal. Caches and masks are not."""
+    """`sample` with each signal input replaced by a test tone, or None if no input is a signal.
+
+    Caches and masks are no signals.
+    """
     written = {write.target for write in function.writes}
     tones = {
         n: _tone_like(array)
@@ -87,7 +90,10 @@ def _blanks(function: FuncOp) -> Iterator[Sample]:
 
 
 def _filled(function: FuncOp, sample: Sample) -> Sample:
-    """Floats are drawn between 0 and their one value, or 1, and indices from their whole range."""
+    """`sample` with random values in each input that holds only one repeated value.
+
+    Floats are drawn between 0 and that value (1 if it is 0), and indices from their whole range.
+    """
     written, random = {write.target for write in function.writes}, np.random.default_rng(0)
 
     def filled(value: SSAValue, array: np.ndarray) -> np.ndarray:

@@ -22,7 +22,7 @@ TYPICAL_LIMIT = 0.16
 class Group:
     weights: Sequence[str]
     error: Distance
-    """That of the results with these weights small, and no others."""
+    """The error in the model's results with only these weights quantised."""
 
     @property
     def is_acceptable(self) -> bool:
@@ -35,7 +35,7 @@ class Group:
 
 
 def spoiling(weights: Sequence[str], error_of: Callable[[Sequence[str]], Distance]) -> list[Group]:
-    """The groups to leave as they are, so that all other weights together are acceptable."""
+    """The groups of weights to leave unquantised, so that all others together are acceptable."""
     measured: dict[tuple[str, ...], Group] = {(): Group((), Distance())}
 
     def group(*names: str) -> Group:

@@ -1,4 +1,4 @@
-"""What the rewrites on the `aten` level build new ops with."""
+"""The base class of the `aten` rewrites, and helpers that build new ops."""
 
 from collections.abc import Iterable, Sequence
 
@@ -38,7 +38,7 @@ class AtenRewrite(Rewrite):
 
 
 def in_place_of(old: AtenOp, new: AtenOp, absorbed: Iterable[Operation] = ()) -> AtenOp:
-    """A product that takes its neighbours in keeps its own name, and its own source line first."""
+    """Give `new` the name of `old`, and a location fused from `old` first and then `absorbed`."""
     new.location, new.result.name_hint = fused(old, *absorbed), old.result.name_hint
     return new
 

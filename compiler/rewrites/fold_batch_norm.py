@@ -55,7 +55,7 @@ class _Channel:
 class _Step:
     op: NormOp | ArithmeticOp
     operand: int
-    """The position of the tensor that it scales and shifts."""
+    """The position in `op.operands` of the tensor that is scaled and shifted."""
     affine: Affine
 
 
@@ -112,7 +112,10 @@ class FoldIntoProduct(AtenRewrite):
                     self.decline(op, "the product has another user")
 
     def _steps_before(self, product: Product) -> Iterator[_Step]:
-        """Nearest first. A convolution has none, since its padding would not be shifted."""
+        """The BatchNorms that fold into the product's input, nearest first.
+
+        A convolution has none, since its padding would not be shifted.
+        """
         if not isinstance(product, LinearOp):
             return
         value, at, is_shared = product.input, any_index(product.input), False
@@ -152,7 +155,11 @@ class FoldIntoProduct(AtenRewrite):
     def _folded(
         self, product: Product, before: list[_Step], after: list[_Step]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The weight comes as [group, input, output, rest]. Only transposed ones have all four."""
+        """The weight and the bias in float64, with all steps folded in.
+
+        The weight has the shape [group, input, output, rest]. Only a transposed convolution uses
+        all four axes.
+        """
         weight, bias = self.constants.wide(product.weight), self.constants.wide(product.bias)
         for step in reversed(before):
             weight, bias = weight * step.affine.scale, bias + weight @ step.affine.shift
@@ -167,7 +174,10 @@ class FoldIntoProduct(AtenRewrite):
 
 
 def _loss(exact: np.ndarray, weight: np.ndarray, bias: np.ndarray, by_input: bool) -> str | None:
-    """What goes wrong in rounding. A weight may vanish beside a larger one of its own channel."""
+    """How rounding damages the folded weight or bias, or None if it does not.
+
+    A weight may underflow harmlessly beside a larger one of its own channel.
+    """
     error = abs(widened(weight) - exact)
     if not np.isfinite(error).all() or not np.isfinite(widened(bias)).all():
         return "not be finite"

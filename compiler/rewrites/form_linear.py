@@ -48,7 +48,7 @@ class _FormsLinear(AtenRewrite):
     def bias(
         self, addend: SSAValue, factor: Number, weight: SSAValue, rewriter: PatternRewriter
     ) -> SSAValue:
-        """`addend * factor`, with one value for each feature."""
+        """`addend * factor` as a bias vector, with one value for each output feature."""
         bias = reshaped(addend, [type_of(addend).elements], rewriter)
         features = shape_of(weight)[:1]
         if shape_of(bias) != features:

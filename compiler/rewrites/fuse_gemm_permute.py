@@ -26,7 +26,7 @@ _PRODUCTS = LinearOp | MmOp | BmmOp | AddmmOp
 
 @dataclass
 class _Path:
-    """What leads to a permute: a product, a bias, an activation, and reshapes anywhere between."""
+    """The ops before a permute: a product, a bias, an activation, and any reshapes between."""
 
     start: SSAValue
     intermediates: list[SSAValue] = field(default_factory=list)
@@ -54,7 +54,7 @@ class _Path:
 
 
 def _is_activation(op: AtenOp) -> bool:
-    """Any element-wise op of one tensor and numbers, in one dtype: relu, gelu, `x * 0.125`."""
+    """Whether `op` takes only one tensor and numbers, and keeps its type: relu, `x * 0.125`."""
     first = next(iter(op.arguments.values()))
     return list(op.inputs) == [first] and op.result.type == first.type
 

@@ -57,7 +57,7 @@ class _Sibling:
 
     @property
     def form(self) -> Hashable:
-        """Siblings of one form can be stacked."""
+        """A key that is equal for siblings whose weights can be concatenated."""
         activation = repr(self.op.arguments.get("activation"))
         beside = self.size[: self.axis], self.size[self.axis + 1 :]
         return self.op.input, self.op.parent, activation, beside

@@ -39,7 +39,7 @@ REQUIRED: Any = object()
 
 
 class Kind(Enum):
-    """What a parameter accepts. The value words it for an error."""
+    """The kind of argument that a parameter accepts. The enum's value is its error text."""
 
     TENSOR = "a tensor"
     OPTIONAL_TENSOR = "a tensor or none"
@@ -79,7 +79,7 @@ class Parameter(property, Generic[T]):
 
 @dataclass(frozen=True)
 class _Operand:
-    """Stands in the stored arguments for the operand at `position`."""
+    """A placeholder, among an op's stored arguments, for the operand at `position`."""
 
     position: int
 
@@ -92,7 +92,7 @@ def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class _Arguments:
-    """Equal only if spelled alike: to Python, 1, 1.0 and True are one value, and so are ±0.0."""
+    """An op's stored arguments. They compare by `repr`, to tell 1, 1.0 and True apart, and ±0.0."""
 
     values: tuple[Any, ...]
 

@@ -1,4 +1,4 @@
-"""What the verifiers of `aten` ops ask about shapes."""
+"""Shape checks for the verifiers of `aten` ops."""
 
 from collections.abc import Sequence
 

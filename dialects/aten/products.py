@@ -77,14 +77,14 @@ class LinearOp(AtenOp):
 
 @dataclass(frozen=True)
 class SplitAxes:
-    """In a reshaped product, `size[:rows]` is the batch and `size[columns:]` the columns."""
+    """Where a reshaped product's axes split: `size[:rows]` is batch, `size[columns:]` columns."""
 
     rows: int
     columns: int
 
     @staticmethod
     def of(shape: Shape, size: Shape, batched: bool) -> "SplitAxes | None":
-        """None if an axis of `size` runs over both rows and columns, or both batch and rows."""
+        """Split `size`, a reshape of `shape`. None if an axis mixes rows with columns or batch."""
         ends = range(len(size) + 1)
         columns = next((n for n in ends if product(size[n:]) == shape[-1]), None)
         if columns is None or not batched:
@@ -135,7 +135,10 @@ class GemmPermuteOp(AtenOp):
 
 @operator
 class ConvolutionOp(AtenOp):
-    """The weight is [out, in / groups, ...], or if `transposed`, [in, out / groups, ...]."""
+    """A convolution.
+
+    The weight is [out, in / groups, ...], or if `transposed`, [in, out / groups, ...].
+    """
 
     name = "aten.convolution"
     input = tensor()

@@ -8,13 +8,13 @@ from .registry import operator, tensor
 
 
 class AliasingOp(AtenOp):
-    """Its results are parts of the memory of `input`."""
+    """A view op: its results alias the memory of `input`."""
 
     input = tensor()
 
 
 class ReshapeOp(AtenOp):
-    """The same elements, in the same row-major order."""
+    """An op whose result has the elements of `input`, in the same row-major order."""
 
     input = tensor()
 
@@ -81,7 +81,7 @@ class PermuteOp(AliasingOp):
 
 
 class AxisViewOp(AliasingOp):
-    """Picks along the axis `dim`."""
+    """A view that selects, slices or splits along the axis `dim`."""
 
     def verify_types(self) -> None:
         require_axes(self, self.input, [self.arguments["dim"]])

@@ -80,11 +80,11 @@ class IfOp(ControlOp):
 
 @irdl_op_definition
 class RepeatOp(ControlOp):
-    """Runs its body on what the last round yielded, and gives what the final one does.
+    """A loop. Each iteration takes what the previous one yielded, and the last gives the results.
 
         %last = graph.repeat ?t < seq (%h = %first) { ... graph.yield %next }
 
-    The size `?t` counts the rounds. With `while` for the bound, the first value says when to go on.
+    The size `?t` counts the iterations. In a `while` loop, the first value is the condition.
     """
 
     name = "graph.repeat"

@@ -31,7 +31,7 @@ from .views import views
 
 @irdl_op_definition
 class FuncOp(IRDLOperation):
-    """The model. After memory planning, `arena` holds the bytes that a call is known to need."""
+    """The model's function. After memory planning, `arena` has the bytes known before a call."""
 
     name = "graph.func"
 
@@ -123,7 +123,7 @@ class FuncOp(IRDLOperation):
 
 
 class StoredOp(IRDLOperation):
-    """A tensor whose numbers stay out of the IR, in a table under `key`."""
+    """A tensor whose data is kept outside the IR, in the weight table under `key`."""
 
     key = prop_def(StringAttr)
     result = result_def(TensorType)
@@ -150,14 +150,14 @@ class StoredOp(IRDLOperation):
 
 @irdl_op_definition
 class WeightOp(StoredOp):
-    """A constant."""
+    """A constant tensor."""
 
     name = "graph.weight"
 
 
 @irdl_op_definition
 class StateOp(StoredOp):
-    """A buffer that the model writes. It keeps its value between calls; the table has the first."""
+    """A buffer that the model writes, kept between calls. Its initial value is under `key`."""
 
     name = "graph.state"
 

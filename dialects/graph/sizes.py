@@ -1,4 +1,4 @@
-"""Dynamic sizes: their ranges, those that come from data, and the conditions on them."""
+"""Dynamic sizes: their ranges, data-dependent sizes, and the conditions on them."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class SizesAttr(Data[tuple[SizeRange, ...]]):
 
 @irdl_op_definition
 class SizeOp(IRDLOperation):
-    """`graph.size ?count = %total` makes the one i64 in a tensor a size. Below 0 counts as 0."""
+    """`graph.size ?count = %total` defines a data-dependent size from one i64, clamped at 0."""
 
     name = "graph.size"
 

@@ -13,7 +13,7 @@ from .control import IfOp, YieldOp
 
 
 def owners(value: SSAValue) -> list[SSAValue]:
-    """The tensors whose memory `value` may be, or be a part of."""
+    """The tensors that own the memory which `value` may alias."""
     return [found for found in _reachable([value], _sources) if not _sources(found)]
 
 

@@ -1,4 +1,4 @@
-"""`stepwell.accelerate`."""
+"""Implements `stepwell.accelerate`."""
 
 import sys
 from collections.abc import Sequence

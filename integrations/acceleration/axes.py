@@ -29,13 +29,13 @@ class DynamicAxes:
     groups: list[Group]
     """The axes of each dynamic size."""
     shapes: Shapes
-    """Those of an example."""
+    """The shapes of the example inputs to compile with."""
 
 
 def dynamic_axes(
     tensors: Sequence[torch.Tensor], names: Sequence[str], runs: Callable[[Shapes], bool]
 ) -> DynamicAxes:
-    """`runs` tells whether the model takes tensors of some shapes."""
+    """Find the dynamic axes by resizing them. `runs` tells whether the model takes some shapes."""
     shapes, groups = [list(x.shape) for x in tensors], list[Group]()
 
     def resized(group: Group, extent: int) -> Shapes:
@@ -45,7 +45,7 @@ def dynamic_axes(
         ]
 
     def is_dynamic(group: Group) -> bool:
-        """If so, the example takes the usual size there, where the model allows that."""
+        """Whether the model runs with `group` resized. The example gets the usual size if valid."""
         extent = shapes[group[0].tensor][group[0].position]
         usual = _usual_extent(group, tensors, extent)
         others = dict.fromkeys([usual, extent + 1, 2 * extent, extent // 2])
@@ -72,7 +72,7 @@ def dynamic_axes(
 
 
 def _alike(shapes: Shapes) -> list[Group]:
-    """The axes of each extent. First axes come first, since a small batch makes all runs quick."""
+    """The axes, grouped by extent. Batch axes come first, as a small batch makes all runs quick."""
     axes = [Axis(n, position) for n, shape in enumerate(shapes) for position in range(len(shape))]
     by_extent: dict[int, Group] = {}
     for axis in sorted(axes, key=lambda axis: axis.position):
@@ -89,7 +89,7 @@ def _usual_extent(group: Group, tensors: Sequence[torch.Tensor], extent: int) ->
 
 
 def _parts(group: Group, names: Sequence[str]) -> Iterator[Group]:
-    """The axes of each tensor, whose size may equal the others' by chance.
+    """Split `group` by tensor, since the extents of two tensors may be equal by chance.
 
     Models pad or ignore a mask of another size, so a mask stays with the tensor before it.
     """
@@ -103,7 +103,7 @@ def _parts(group: Group, names: Sequence[str]) -> Iterator[Group]:
 
 
 def name_of(group: Group, tensors: Sequence[torch.Tensor], taken: Sequence[str]) -> str:
-    """What a reader of the IR, or of an error, would call that size."""
+    """A new name for the dynamic size of `group`, for the IR and for errors, such as `batch`."""
     first = min(group, key=lambda axis: axis.position)
     is_picture = tensors[first.tensor].ndim == 4 and first.position > 1
     name = ("height", "width")[first.position - 2] if is_picture else "length"

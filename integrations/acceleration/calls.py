@@ -17,13 +17,16 @@ def is_array(value: object) -> bool:
 
 
 def form_of_call(arguments: Any, tensors: list[Any]) -> Hashable:
-    """Equal for calls that one function can serve, if their sizes allow."""
+    """A key that is equal for calls that one compiled function can serve, if their sizes allow.
+
+    The call's tensors are appended to `tensors`.
+    """
     autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
     return _take_apart(arguments, tensors), autocast
 
 
 def _take_apart(value: Any, tensors: list[Any]) -> Hashable:
-    """Gives the form, and appends the tensors in the order in which the compiler finds them."""
+    """The form of `value`. Appends its tensors to `tensors`, in the compiler's input order."""
     if (kind := type(value)) in _PLAIN:
         return kind, value
     if is_array(value):
@@ -47,7 +50,7 @@ def tensors_in(value: Any) -> list[Any]:
 
 
 def with_tensors(value: Any, tensors: Sequence[Any]) -> Any:
-    """A copy of the containers in `value`, with these in the places of its tensors."""
+    """A copy of the containers in `value`, with its tensors replaced by `tensors` in order."""
     given = iter(tensors)
     return as_instances(
         pytree.tree_map(lambda x: next(given) if is_array(x) else x, as_records(value))
@@ -55,7 +58,7 @@ def with_tensors(value: Any, tensors: Sequence[Any]) -> Any:
 
 
 def names_of_tensors(value: Any, name: str = "") -> list[str]:
-    """For each tensor, the last name on the way to it."""
+    """The name of each tensor in `value`: the last key or field on the path to it."""
     if is_array(value):
         return [name]
     if (record := form_of(value)) is not None:

@@ -37,7 +37,7 @@ class Sources:
     def __init__(
         self, module: torch.nn.Module, state: Sequence[torch.Tensor], threads: int | None
     ) -> None:
-        """`state` are the tensors that calls write, whose values are no source of the code."""
+        """Snapshot what `module` reads. The values of `state`, which calls write, are ignored."""
         self._module, self._names, self._threads = module, _names_read(module), threads
         self._tables, self._read = _walk(module, self._names)
         self._items, written = _items_of(self._tables), set(map(id, state))
@@ -87,7 +87,7 @@ def _items_of(tables: Iterable[Iterable[Any]]) -> list[Any]:
 
 @dataclass(frozen=True)
 class _Values:
-    """A live view of places that lie in no container."""
+    """A live view of the values of slots that lie in no container, such as closure variables."""
 
     slots: Sequence[Slot]
 
@@ -96,7 +96,7 @@ class _Values:
 
 
 def _walk(root: torch.nn.Module, names: Container[str]) -> tuple[list[Iterable[Any]], list[Any]]:
-    """Live views of all the containers on the way, and the keys and values in them that count."""
+    """Live views of all containers reachable from `root`, and the keys and values to watch."""
     tables, read, seen = list[Iterable[Any]](), list[Any]([root]), set[int]()
     for value in read:  # which grows
         if type(value) in PRIMITIVES or id(value) in seen:

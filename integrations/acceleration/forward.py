@@ -32,7 +32,10 @@ _checked: ContextVar[set["Compiled"] | None] = ContextVar("checked", default=Non
 
 @contextmanager
 def checked_only_once() -> Iterator[None]:
-    """For a loop of many short calls, such as `generate`, in which the model stays as it is."""
+    """Check each compiled function for staleness only once inside this context.
+
+    It is for a loop of many short calls, such as `generate`, in which the model does not change.
+    """
     token = _checked.set(set())
     try:
         yield
@@ -42,7 +45,7 @@ def checked_only_once() -> Iterator[None]:
 
 @dataclass(frozen=True, eq=False)
 class Compiled:
-    """A function, and what ties it to its module."""
+    """A compiled function, with the state it shares with its module, and its staleness check."""
 
     function: CompiledFunction
     state: SharedState
@@ -62,7 +65,7 @@ class CompiledForward(Replacement):
     NAME = "forward"
 
     def __init__(self, module: torch.nn.Module, options: Options, hooks: frozenset[int]) -> None:
-        """`hooks` are the numbers of those that the model had when it was accelerated."""
+        """`hooks` has the ids of the forward hooks that the model had when it was accelerated."""
         super().__init__(module)
         self.options, self._hooks = options, hooks
         self._start_over()
@@ -75,7 +78,7 @@ class CompiledForward(Replacement):
         self._compiled: dict[Hashable, list[Compiled]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy compiles for itself, from the cache, since it may be on another CPU."""
+        """Drop the compiled code: a copy may be on another CPU, so it recompiles from the cache."""
         return {name: vars(self)[name] for name in ("module", "own", "options", "_hooks")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -84,7 +87,7 @@ class CompiledForward(Replacement):
 
     @property
     def functions(self) -> list[CompiledFunction]:
-        """Those that it has compiled so far, with their stages and reports."""
+        """The functions compiled so far, with their stages and reports."""
         return [x.function for some in self._compiled.values() for x in some]
 
     @cached_property
@@ -116,7 +119,7 @@ class CompiledForward(Replacement):
             return compiled.function(*args, **kwargs)
 
     def up_to_date(self, form: Hashable) -> list[Compiled]:
-        """The functions for calls of this form."""
+        """The compiled functions for calls of this form. If one is stale, all are discarded."""
         some = self._compiled.get(form, [])
         if any(x.is_stale() for x in some):
             self._forget()
@@ -130,7 +133,10 @@ class CompiledForward(Replacement):
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
-        """The caller's thread may be in any mode, and other threads may want the same function."""
+        """Take the compile lock and reset PyTorch's modes and thread count.
+
+        The caller's thread may be in any mode, and other threads may want the same function.
+        """
         with (
             COMPILING,
             torch.inference_mode(False),
@@ -140,20 +146,20 @@ class CompiledForward(Replacement):
             yield
 
     def eager_module(self) -> torch.nn.Module:
-        """What is compiled: the module as it is now, with the methods of its class."""
+        """A copy of the module to compile, as it is now and with the methods of its class."""
         self._refuse_later_hooks()
         copy, modules = copy_of(self.module, shares_weights=True)
         hide_surroundings(modules)
         return copy
 
     def wrapped(self, module: torch.nn.Module) -> torch.nn.Module:
-        """Only `forward` is compiled. The module's `__call__` and its own hooks run round that."""
+        """A module that calls only `module.forward`. Its `__call__` and hooks stay uncompiled."""
         wrapper = FunctionModule(module.forward)
         wrapper.model = module
         return wrapper
 
     def _find(self, form: Hashable, shapes: Any) -> Compiled | InputError | None:
-        """A function that takes these shapes, or else why the first does not."""
+        """A compiled function that takes these shapes, or else the first one's error, or None."""
         refusal = None
         for compiled in self.up_to_date(form):
             try:
@@ -184,7 +190,10 @@ class CompiledForward(Replacement):
         return found
 
     def _refuse_later_hooks(self) -> None:
-        """Those of PyTorch itself, as for pruning, only compute."""
+        """Raise if a submodule got a forward hook after `accelerate`.
+
+        PyTorch's own hooks, as for pruning, are allowed, since they only compute.
+        """
         for path, inner in self.module.named_modules():
             later = (x for number, x in forward_hooks(inner).items() if number not in self._hooks)
             if path and not all(is_system(getattr(x, "__module__", None)) for x in later):

@@ -1,4 +1,4 @@
-"""Compiled code has no backward pass, so whoever asks for one gets an error, and no zeros."""
+"""Compiled code has no backward pass, so asking for gradients raises instead of giving zeros."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -27,12 +27,15 @@ def refuse_training(module: torch.nn.Module, inputs: Sequence[Any]) -> None:
 
 
 def _asks_for_a_gradient(input: Any) -> bool:
-    """Any other tensor may require one only because it comes from a model's weights."""
+    """Whether `input` is a plain leaf tensor that requires a gradient.
+
+    Any other tensor may require one only because it comes from a model's weights.
+    """
     return type(input) is torch.Tensor and input.requires_grad and input.is_leaf
 
 
 def refuse_backward(result: Any, module: torch.nn.Module, inputs: Sequence[Any]) -> None:
-    """Where PyTorch would record the call, its results get a backward that raises."""
+    """Give the results a backward that raises, if autograd would have recorded the call."""
     if not torch.is_grad_enabled():
         return
     sources = chain(inputs, module.parameters())

@@ -16,7 +16,10 @@ _usual: ContextVar[int] = ContextVar("usual")
 
 @contextmanager
 def pytorch_on_one_thread() -> Iterator[None]:
-    """After each parallel operator, OpenMP's workers spin for longer than a compiled step takes."""
+    """Limit PyTorch to one OpenMP thread inside this context.
+
+    After each parallel operator, OpenMP's workers spin for longer than a compiled step takes.
+    """
     token = _usual.set(_usual.get(torch.get_num_threads()))
     try:
         with _limited_to(1):

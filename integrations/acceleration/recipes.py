@@ -27,14 +27,14 @@ class Recipes:
         self._tensors = list(map(own_copy, tensors_in(self._arguments)))
         self._shapes = [list(x.shape) for x in self._tensors]
         self.filled_argument: int | None = None
-        """The place of a mapping that the model adds its results to, and returns."""
+        """The position of a mapping argument that the model adds its results to, and returns."""
 
     def model_takes_the_call(self) -> bool:
         with self._running() as copy:
             return self._runs(copy, self._shapes)
 
     def __iter__(self) -> Iterator[Recipe]:
-        """The most general first. The last has only the sizes of this call."""
+        """The recipes to try, the most dynamic first. The last has only the sizes of this call."""
         with Progress(0) as progress, self._running() as copy:
             progress.begin("dynamic axes")
             found = dynamic_axes(self._tensors, self._names(), lambda x: self._runs(copy, x))

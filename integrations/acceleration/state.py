@@ -15,7 +15,7 @@ from ...runtime.call.arrays import from_torch, to_torch
 
 class SharedState:
     def __init__(self, function: CompiledFunction, module: torch.nn.Module) -> None:
-        """The function was compiled from a wrapper, which holds a copy of `module` as `model`."""
+        """`function` was compiled from a wrapper, which holds a copy of `module` as `model`."""
         self._places: list[tuple[np.ndarray, list[Slot]]] = []
         memories = function.state_memory()
         slots = slots_of(module) if memories else {}
@@ -36,7 +36,10 @@ class SharedState:
 
     @contextmanager
     def lent(self) -> Iterator[None]:
-        """For one call. The module gets new tensors, since the old ones may be the user's own."""
+        """Copy the module's state into the function for one call, and back afterwards.
+
+        The module gets new tensors, since the old ones may be the user's own.
+        """
         places = []
         for memory, slots in self._places:
             old = from_torch(slots[0].get())

@@ -1,1 +1,1 @@
-"""Text from a Hugging Face causal model, around its compiled step."""
+"""Text generation with a Hugging Face causal model, around its compiled decoding step."""

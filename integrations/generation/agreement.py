@@ -18,12 +18,12 @@ from .causal import taking_tokens
 from .decoder import CacheRules, Decoder, TakeTokens
 
 _PROMPT, _NEW_TOKENS = 11, 2
-# Of the largest logit.
+# The tolerance, relative to the largest logit.
 _ROUNDING = 1e-3
 
 
 def checked_rules(compiler: StepCompiler) -> CacheRules:
-    """The rules of the model's cache, once a prompt in two pieces and an answer bear them out."""
+    """The model's `CacheRules`, checked against transformers on a chunked prompt and an answer."""
     switches = _switches(compiler.model.config)
     restarts: Container[int] = [length for length in switches if _drops_cache(compiler, length)]
     if compiler.model.generation_config.use_cache is False:
@@ -44,13 +44,13 @@ def checked_rules(compiler: StepCompiler) -> CacheRules:
 
 
 def in_pytorch(compiler: StepCompiler, *arrays: Any) -> list[np.ndarray]:
-    """Takes and gives arrays, as the compiled step does."""
+    """Run the step in eager PyTorch, on NumPy arrays as the compiled step does."""
     with compiler.running("with a cache of a fixed size"):
         return [x.numpy() for x in compiler.step(*pytree.tree_map(torch.from_numpy, arrays))]
 
 
 def _in_transformers(compiler: StepCompiler, prompt: Sequence[int]) -> list[np.ndarray]:
-    """The logits of the model's own greedy `generate`, with nothing to alter or to end it."""
+    """The logits of the model's own greedy `generate`, without processors or stopping criteria."""
     model, ids = compiler.model, torch.tensor([prompt])
     own, asked = model.generation_config, {"output_logits": True, "return_dict_in_generate": True}
     plain = transformers.GenerationConfig(use_cache=own.use_cache, max_new_tokens=_NEW_TOKENS)
@@ -81,7 +81,7 @@ def _sees_past_window(compiler: StepCompiler, take: TakeTokens, size: int) -> bo
 
 
 def _switches(config: Any) -> list[int]:
-    """The lengths past which a call rotates all of its positions by other frequencies."""
+    """The sequence lengths past which LongRoPE uses other frequencies for all positions."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     kinds = [rope, *(x for x in rope.values() if isinstance(x, Mapping))]
     long = (x for x in kinds if x.get("rope_type") == "longrope")
@@ -89,7 +89,7 @@ def _switches(config: Any) -> list[int]:
 
 
 def _drops_cache(compiler: StepCompiler, known: int) -> bool:
-    """Whether `generate` starts again for the token that follows so many."""
+    """Whether `generate` discards the cache for the token that follows `known` tokens."""
     name, tokens = compiler.step.interface.cache, compiler.tokens(known + 1)[None]
     kept = {name: cache_at(known, len(compiler.step.counts)), "next_sequence_length": 1}
     with compiler.running("with a key-value cache"):

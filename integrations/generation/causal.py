@@ -16,7 +16,7 @@ from .decoder import TakeTokens
 
 
 def step_compiler_for(model: Any) -> StepCompiler:
-    """Its function is the one that an accelerated model's `generate` runs."""
+    """The `StepCompiler` for `model`. It builds the step that an accelerated `generate` runs."""
     make_scaling_traceable(model.modules())
     tokens, taken = torch.zeros(1, 1, dtype=torch.int64), Interface.of(model).parameters
     optional = {"attention_mask": tokens, "position_ids": tokens, "logits_to_keep": 1}
@@ -27,7 +27,10 @@ def step_compiler_for(model: Any) -> StepCompiler:
 
 
 def taking_tokens(step: Callable[..., Sequence[np.ndarray]], names: Sequence[str]) -> TakeTokens:
-    """`names` are those of the step's inputs. The result gives the logits after the last token."""
+    """Wrap `step` as a `TakeTokens`, which returns the logits after the last token.
+
+    `names` are the names of the step's inputs.
+    """
 
     def take(tokens: Sequence[int], known: int, forgotten: Sequence[int], kept: Buffers) -> Any:
         inputs = {

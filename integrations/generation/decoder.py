@@ -1,4 +1,4 @@
-"""One sequence of tokens, with its keys and values."""
+"""Decodes one sequence of tokens, and keeps its key-value cache."""
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import numpy as np
 
 from ..huggingface.buffers import Buffers, Layout, forgotten_at
 
-# A longer prompt is taken in pieces, which bounds the arena.
+# A longer prompt is prefilled in chunks, which bounds the arena.
 MOST_TOKENS_AT_ONCE = 512
 # Takes the new tokens, the number before them, and how many of those each window has forgotten.
 TakeTokens: TypeAlias = Callable[[Sequence[int], int, Sequence[int], Buffers], np.ndarray]
@@ -18,7 +18,7 @@ TakeTokens: TypeAlias = Callable[[Sequence[int], int, Sequence[int], Buffers], n
 
 @dataclass(frozen=True)
 class CacheRules:
-    """What transformers' `generate` keeps of a sequence.
+    """How transformers' `generate` uses the key-value cache of a sequence.
 
     It takes a prompt in one call, and then one token in each. Where that shows in the logits, the
     decoder has to do as it does.
@@ -26,11 +26,11 @@ class CacheRules:
 
     layouts: Sequence[Layout]
     windows: Sequence[int]
-    """A token after the prompt sees only so many positions."""
+    """The sliding window sizes. A token after the prompt sees only that many positions."""
     sees_past_windows: bool
-    """Whether one in the prompt sees all, since no mask keeps to the windows."""
+    """Whether a prompt token sees all positions, because no mask applies the sliding windows."""
     switches: Sequence[int]
-    """A call that goes past one of these lengths computes all its positions in another way."""
+    """The lengths past which a call computes all its positions with other rotary frequencies."""
     restarts: Container[int]
     """The lengths at which the cache is dropped, and all tokens are taken as a new prompt."""
 
@@ -43,11 +43,11 @@ class Decoder:
         self._reusable, self._switch = 0, 0
 
     def reserve(self, count: int) -> None:
-        """Makes room for so many tokens in all."""
+        """Grow the cache to hold `count` tokens in total."""
         self._buffers.reserve(count, len(self.tokens))
 
     def go_to(self, prompt: Sequence[int]) -> np.ndarray:
-        """The logits after `prompt`. What it has in common with the present tokens is kept."""
+        """Prefill `prompt` and return the next logits. An already cached prefix is reused."""
         self.reserve(len(prompt))
         switch = max((n for n in self._rules.switches if n < len(prompt)), default=0)
         reusable = self.tokens[: self._reusable if switch == self._switch else 0]
@@ -59,7 +59,7 @@ class Decoder:
         return self._take(prompt[len(self.tokens) :])
 
     def append(self, token: int) -> np.ndarray:
-        """The logits after one further token."""
+        """Decode one more token, and return the logits after it."""
         known, rules = len(self.tokens), self._rules
         if known in rules.restarts:
             return self.go_to([*self.tokens, token])

@@ -39,7 +39,7 @@ Logits = Callable[[Sequence[int]], np.ndarray]
 
 @dataclass
 class Answer:
-    """The settings at work on one sequence."""
+    """One sequence being generated: its tokens, logits processors and stopping criteria."""
 
     tokens: torch.Tensor
     processors: Any
@@ -62,7 +62,7 @@ class Answer:
         return logits
 
     def ends_with(self, token: int) -> bool:
-        """Adds the token, and says whether it is the last."""
+        """Append `token`, and return whether a stopping criterion ends the sequence there."""
         self.tokens = torch.cat([self.tokens, torch.tensor([[token]])], dim=1)
         return bool(self.criteria(self.tokens, None))
 
@@ -83,7 +83,7 @@ def _nucleus(logits: np.ndarray, top_p: float) -> np.ndarray:
 
 
 class Settings:
-    """It holds on to none of the model's weights."""
+    """A model's generation settings. It keeps no reference to the model's weights."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self._name, self._vocabulary = model.name_or_path, model.config.get_text_config().vocab_size
@@ -104,7 +104,7 @@ class Settings:
         sampling: Sampling,
         logits_after: Logits,
     ) -> Answer:
-        """An answer of at most `count` tokens. What `sampling` leaves open is as the model says.
+        """Start an answer of at most `count` tokens. `sampling` overrides the model's settings.
 
         `logits_after` runs the model on other tokens, for classifier-free guidance.
         """
@@ -124,7 +124,7 @@ class Settings:
             return model.generate(ids, stopping_criteria=stops, custom_generate=_unstarted)
 
     def _rehearse(self) -> None:
-        """Some processors check their settings only when they are called."""
+        """Dry-run one token, since some processors check their settings only when called."""
         logits = np.zeros(self._vocabulary, np.float32)
         with quiet():
             answer = self.begin([0], 1 << 30, Sampling(1), lambda _: logits)
@@ -145,12 +145,12 @@ class Settings:
 def _unstarted(
     _: Any, input_ids: torch.Tensor, logits_processor: Any, stopping_criteria: Any, **__: Any
 ) -> Answer:
-    """`generate` calls this in place of its loop, with all that it has prepared."""
+    """A `custom_generate` that skips the loop, and returns what `generate` has prepared for it."""
     return Answer(input_ids, logits_processor, stopping_criteria)
 
 
 class _StandIn(transformers.PreTrainedModel, transformers.GenerationMixin):
-    """What `generate` needs of a model to prepare its loop."""
+    """A model without weights, with just enough for `generate` to prepare its loop."""
 
     def __init__(self, vocabulary: int, settings: Any, logits_after: Logits) -> None:
         config: Any = transformers.PreTrainedConfig()

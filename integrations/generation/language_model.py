@@ -43,7 +43,7 @@ def generate(
 
 
 def compiled_step(model: Any, options: Options) -> tuple[CompiledFunction, TakeTokens, CacheRules]:
-    """One step of a causal model, the same as a decoder calls it, and the rules for that."""
+    """Compile a causal model's step. Returns it, its wrapper for `Decoder`, and the cache rules."""
     from .agreement import checked_rules  # these need transformers
     from .causal import step_compiler_for, taking_tokens
 
@@ -53,7 +53,7 @@ def compiled_step(model: Any, options: Options) -> tuple[CompiledFunction, TakeT
 
 
 class _Loaded:
-    """What generation needs of a model. Its weights are let go once it is compiled."""
+    """A loaded model with its tokenizer and settings. Compiling it releases the PyTorch weights."""
 
     def __init__(self, name: object, options: Options) -> None:
         if not isinstance(name, str | os.PathLike):
@@ -147,7 +147,7 @@ class LanguageModel:
         return self.conversation(raw=raw)._answer(prompt, sampling)
 
     def conversation(self, *, raw: bool = False) -> "Conversation":
-        """One that remembers its turns, in a key-value cache of its own."""
+        """Start a conversation, which remembers its turns in a key-value cache of its own."""
         return Conversation(self._loaded, raw)
 
 
@@ -173,7 +173,7 @@ class Conversation:
         stop: str | Sequence[str] | None = None,
         seed: int | None = None,
     ) -> Iterator[str]:
-        """The next turn. An earlier answer that is still streaming ends where it is."""
+        """Stream the next turn's answer. An earlier answer that is still streaming ends there."""
         return self._answer(
             prompt,
             Sampling(max_new_tokens, temperature, top_p, seed, top_k, repetition_penalty, stop),

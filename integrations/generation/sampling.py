@@ -49,7 +49,7 @@ class Sampling:
         return self.temperature == 0 or {self.temperature, self.top_p, self.top_k} == {None}
 
     def choose(self, scores: np.ndarray, random: np.random.Generator) -> int:
-        """`scores` are logits that the temperature and all other settings have been applied to."""
+        """Pick the next token from `scores`: the logits after temperature and other settings."""
         best = int(scores.argmax())
         if not math.isfinite(scores[best]):
             raise Error(

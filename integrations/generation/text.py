@@ -1,4 +1,4 @@
-"""From a prompt to tokens, and from tokens to text as they come."""
+"""Tokenizes a prompt, and decodes tokens to text as they stream."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -36,7 +36,7 @@ def _is_message(value: object) -> bool:
 
 
 def tokens_of(tokenizer: Any, messages: Sequence[Message], is_chat: bool) -> list[int]:
-    """Without a chat template, the messages are one text to go on with."""
+    """Tokenize `messages` with the chat template, or without one as a single text to continue."""
     if is_chat:
         try:
             tokens = tokenizer.apply_chat_template(
@@ -93,7 +93,7 @@ def pieces_of(tokenizer: Any, before: Sequence[int], tokens: Iterable[int]) -> I
 
 
 def _telling_sequels(tokenizer: Any) -> list[list[int]]:
-    """Tokens that would alter the text before them, if any can.
+    """Probe tokens that, when appended, alter the decoded text before them if any token can.
 
     A word completes the one before it, where those are marked as in "un@@ do". A byte that is no
     UTF-8 turns the whole run of byte tokens that it ends into replacement characters.

@@ -15,7 +15,7 @@ SPARE = 2
 
 
 class Layout(NamedTuple):
-    """That of one layer's keys, or of its values."""
+    """The head count, head size and dtype of one layer's keys, or of its values."""
 
     heads: int
     features: int
@@ -23,7 +23,7 @@ class Layout(NamedTuple):
 
 
 class Buffers:
-    """An array of [batch, heads, room, features] for each layout."""
+    """The buffers of a key-value cache: a [batch, heads, room, features] array for each layout."""
 
     def __init__(self, layouts: Sequence[Layout], batch: int) -> None:
         self.batch, self.room = batch, 0
@@ -51,10 +51,13 @@ class Buffers:
 
 
 def forgotten_at(known: int, windows: Sequence[int]) -> list[int]:
-    """As in transformers, a sliding layer keeps one position less than its window has."""
+    """How many of the `known` positions have left each sliding window.
+
+    As in transformers, a sliding layer keeps one position less than its window has.
+    """
     return [max(known + 1 - window, 0) for window in windows]
 
 
 def markers_of(known: int, forgotten: Sequence[int]) -> list[np.ndarray]:
-    """The step's inputs whose lengths tell it those numbers."""
+    """The step's marker inputs, whose lengths encode `forgotten` and `known`."""
     return [np.zeros(end - start + 1, np.bool_) for start, end in pairwise([0, *forgotten, known])]

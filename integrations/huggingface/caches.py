@@ -1,4 +1,4 @@
-"""Lets a `DynamicCache` of transformers show the buffers that the compiled step writes.
+"""Backs a `DynamicCache` of transformers with the buffers that the compiled step writes.
 
 The cache stays what it was, and the keys and values of its layers are views. Whoever changes it, as
 by `crop` or `copy.deepcopy`, gives the layers other tensors, which the next step copies in.
@@ -36,7 +36,7 @@ def has_only_keys_and_values(cache: Cache) -> bool:
 
 
 def parts_of(cache: Cache) -> tuple[Cache, Cache | None]:
-    """Those for the decoder's own keys, and for an encoder's."""
+    """The self-attention cache, and the cross-attention cache or None."""
     if isinstance(cache, EncoderDecoderCache):
         return cache.self_attention_cache, cache.cross_attention_cache
     return cache, None
@@ -48,7 +48,10 @@ def windows_of(cache: Cache) -> dict[int, int]:
 
 
 def empty_cache(config: Any, windows: Mapping[int, int]) -> DynamicCache:
-    """A cache that was made without the configuration has no sliding layers."""
+    """An empty `DynamicCache` in which only the layers in `windows` are sliding.
+
+    The caller's cache has no sliding layers if it was made without the configuration.
+    """
     cache = DynamicCache(config=config)
     for n in windows_of(cache).keys() - windows.keys():
         cache.layers[n] = DynamicLayer()
@@ -65,7 +68,7 @@ class Storage:
 
     @staticmethod
     def behind(cache: Cache) -> "Storage | None":
-        """None if the cache is new, or has been changed since the last step."""
+        """The storage behind `cache`, or None if it is new or was changed since the last step."""
         storage, held = _STORAGES.get(cache), held_by(cache)
         is_same = (
             storage and len(held) == len(storage._shown) and all(map(is_, held, storage._shown))
@@ -74,7 +77,7 @@ class Storage:
 
     @staticmethod
     def of(cache: Cache, layouts: Sequence[Layout], batch: int, count: int) -> "Storage":
-        """With all that the cache holds. `count` positions are about to be added."""
+        """The storage behind `cache`, or a new one with its contents and room for `count` more."""
         storage = Storage.behind(cache)
         if storage is None or storage.buffers.batch != batch:
             storage = _STORAGES[cache] = Storage(layouts, batch)
@@ -104,7 +107,7 @@ class Storage:
             whole[:, :, known - tensor.shape[2] : known] = tensor.detach()
 
     def show(self, cache: Cache, counts: Sequence[int]) -> None:
-        """Gives the cache's layers views of what is filled."""
+        """Set the cache's layers to views of the filled positions."""
         filled = self.filled
         layers: Any = cache.layers
         firsts = [0] * len(counts)
@@ -117,7 +120,10 @@ class Storage:
         set_layers(cache, counts, self._shown)
 
     def reorder(self, rows: np.ndarray) -> None:
-        """Row n becomes what `rows[n]` was. Most beams go on from their own row."""
+        """Reorder the batch for beam search: row n becomes the old `rows[n]`.
+
+        Only changed rows are copied, since most beams continue from their own row.
+        """
         if len(changed := np.flatnonzero(rows != np.arange(len(rows)))):
             for array in self.buffers.arrays:
                 array[changed, :, : self.filled] = array[rows[changed], :, : self.filled]

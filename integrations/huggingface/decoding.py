@@ -18,7 +18,7 @@ from .step import held_by, set_layers
 
 @dataclass(frozen=True)
 class CompiledStep:
-    """What is kept of a `StepCompiler`, without its copy of the model."""
+    """A compiled step and the facts needed to call it, without the `StepCompiler`'s model copy."""
 
     run: Callable[..., Sequence[Any]]
     run_cross_attention: Callable[..., Sequence[Any]] | None
@@ -68,14 +68,14 @@ class Decoding:
         return _as_tensors(results)
 
     def go_on(self, tokens: np.ndarray) -> None:
-        """After a call with one token for each sequence, makes these the next."""
+        """Set `tokens`, one per sequence, as the next input, after a call with one token each."""
         interface, arrays = self._step.interface, self._arrays
         arrays[interface.ids] = tokens[:, None].astype(arrays[interface.ids].dtype)
         for name in filter(interface.counts_positions, self._step.input_names):
             arrays[name] = arrays[name] + 1
 
     def finish(self) -> None:
-        """Lets the cache show what the steps have added."""
+        """Update the transformers cache with the positions that the steps have added."""
         self._storage.show(self._own, self._step.counts)
 
     def output_of(self, results: Sequence[torch.Tensor]) -> Any:

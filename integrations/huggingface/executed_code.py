@@ -21,7 +21,10 @@ _SCALARS = type(None), bool, int, float, complex, str, bytes
 
 
 def digest_of_code(run: Callable[[], object], classes: Iterable[type]) -> str:
-    """`classes` are those of the objects that `run` uses, whose constructors ran earlier."""
+    """A digest of the code that `run` executes, and of the files that it reaches.
+
+    `classes` are those of the objects that `run` uses, whose constructors ran earlier.
+    """
     calls = _calls_in(run)
     roots = {base.__module__ for kind in set(classes) for base in kind.__mro__}
     files = _files_reached(roots | {module for module, _ in calls})
@@ -29,7 +32,7 @@ def digest_of_code(run: Callable[[], object], classes: Iterable[type]) -> str:
 
 
 def _plain_values(named: Mapping[str, Any]) -> dict[str, Any]:
-    """The numbers, the strings and the collections of them, which print alike in any process."""
+    """The entries that are numbers, strings or collections of them: alike in any process."""
     return {name: value for name, value in named.items() if _is_plain(value)}
 
 
@@ -43,7 +46,7 @@ def _is_plain(value: object, depth: int = 4) -> bool:
 
 
 def _calls_in(run: Callable[[], object]) -> set[tuple[str, str]]:
-    """The module and a description of each function that is called."""
+    """Trace `run`, and return the module and a description of each function that it calls."""
     calls, described = set[tuple[str, str]](), set[CodeType]()
 
     def note(frame: FrameType, *_: object) -> None:

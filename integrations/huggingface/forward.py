@@ -38,7 +38,10 @@ def adapt(modules: Sequence[Any]) -> dict[Any, type[CompiledForward]]:
 
 
 class ModelForward(CompiledForward):
-    """A call with a key-value cache runs the step. Any other is compiled like any module's."""
+    """The `forward` of a transformers model. A call with a key-value cache runs the step.
+
+    Any other call is compiled like that of any module.
+    """
 
     module: Any
 
@@ -72,7 +75,7 @@ class ModelForward(CompiledForward):
         return output
 
     def decoding(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Decoding | None:
-        """None for a call without a cache."""
+        """The `Decoding` for a call with a key-value cache, or None for a call without one."""
         named = dict(zip(self._interface.parameters, args, strict=False), **kwargs)
         caches = [named.pop(name, None) for name in _CACHE_NAMES]
         if (cache := next((x for x in caches if x is not None), None)) is None:
@@ -103,7 +106,7 @@ class ModelForward(CompiledForward):
             )
 
     def _in_one_form(self, named: Mapping[str, Any], known: int) -> dict[str, Any]:
-        """A single prompt and a padded batch are to run the same function."""
+        """Normalise the arguments, so that a single prompt and a padded batch run one function."""
         interface = self._interface
         arguments = {name: x for name, x in named.items() if x is not None}
         batch, count = interface.tokens_in(arguments).shape[:2]
@@ -159,6 +162,6 @@ class ModelForward(CompiledForward):
 
 
 def _several_logits(kwargs: Mapping[str, Any]) -> int:
-    """For how many of the last positions the logits are asked for, if that is more than one."""
+    """`logits_to_keep` if it asks for more than one position and there are no labels, or else 0."""
     count = kwargs.get("logits_to_keep")
     return count if type(count) is int and count > 1 and kwargs.get("labels") is None else 0

@@ -35,7 +35,7 @@ class Generate(Replacement):
 
 
 class ReorderCache(Replacement):
-    """Beam search calls it after each step, in place of the cache's own, which would copy all."""
+    """Reorders the cache in place after each beam search step. Its own method would copy it all."""
 
     NAME = "_reorder_cache"
 
@@ -56,7 +56,10 @@ class GetLogitsProcessor(Replacement):
 
 
 class _Processors(transformers.LogitsProcessorList):
-    """To ban a few tokens, transformers compares the whole vocabulary with each of them."""
+    """A list of logits processors that bans tokens by indexing.
+
+    To ban a few tokens, transformers would compare the whole vocabulary with each of them.
+    """
 
     def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
         given = scores
@@ -71,7 +74,7 @@ class _Processors(transformers.LogitsProcessorList):
 
 
 def _banned_by(processor: Any, length: int) -> list[int] | None:
-    """None if it does anything else."""
+    """The tokens that `processor` bans at this length, or None if it does more than ban tokens."""
     match type(processor):
         case transformers.MinLengthLogitsProcessor:
             tokens, applies = processor.eos_token_id, length < processor.min_length

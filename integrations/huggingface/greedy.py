@@ -28,7 +28,7 @@ _LOST = (
 
 
 def takes_over(model: Any, kwargs: Mapping[str, Any]) -> bool:
-    """Whether a call of `generate` is for a greedy search in which nobody would miss a step."""
+    """Whether a `generate` call is a greedy search whose steps no hook or override observes."""
     kind, has_hooks = type(model), forward_hooks(model) or global_forward_hooks()
     if any(getattr(kind, x) is not getattr(GenerationMixin, x) for x in _MIRRORED):
         return False
@@ -53,7 +53,7 @@ def greedy_search(
     generation_config: Any,
     **model_kwargs: Any,
 ) -> Any:
-    """It has the arguments and the results of `GenerationMixin._sample`."""
+    """Greedy search, with the arguments and the results of `GenerationMixin._sample`."""
     has_cache = any(isinstance(x, transformers.Cache) for x in model_kwargs.values())
     mode = generation_config.get_generation_mode()
     is_usual = mode is GenerationMode.GREEDY_SEARCH and has_cache and model_kwargs["use_cache"]
@@ -79,7 +79,7 @@ def greedy_search(
 def _logits(
     model: Any, sequences: list[torch.Tensor], settings: Any, arguments: dict[str, Any]
 ) -> Generator[torch.Tensor]:
-    """Those after `sequences[0]`, which the caller lengthens by a token each time."""
+    """Yield the logits after `sequences[0]`, which the caller lengthens by a token each time."""
     output = model._prefill(sequences[0], settings, arguments, not settings.is_assistant)
     yield output.logits
     has_encoder = model.config.is_encoder_decoder

@@ -1,4 +1,4 @@
-"""What a step's graph follows from, as a key for the cache. Export would slow a warm start."""
+"""The compile cache's key for a step, computed without export, which would slow a warm start."""
 
 import hashlib
 import re
@@ -20,7 +20,7 @@ _NO_PART_OF_IT = {"name_or_path", "_name_or_path", "_commit_hash", "generation_c
 
 
 def identity_of(step: Call, examples: Sequence[Any]) -> str:
-    """All that the step holds, the code that it runs, and its results on inputs of these shapes."""
+    """A digest of the step's attributes, its code, and its results on inputs of these shapes."""
     noise = torch.Generator().manual_seed(0)
 
     def neutral(tensor: torch.Tensor) -> torch.Tensor:
@@ -47,7 +47,7 @@ def identity_of(step: Call, examples: Sequence[Any]) -> str:
 
 
 def _held_by(step: Call) -> dict[str, Any]:
-    """Each value by its path. Hooks get new numbers, since PyTorch counts those of all models."""
+    """Each value that `step` holds, by path. Hooks are renumbered, as PyTorch's ids are global."""
     numbers: dict[str, int] = {}
 
     def renumbered(hook: re.Match[str]) -> str:
@@ -61,7 +61,10 @@ def _held_by(step: Call) -> dict[str, Any]:
 
 
 def _described(value: Any) -> str:
-    """Alike in any process. The parts of any other object have slots of their own."""
+    """A description of `value` that is the same in any process.
+
+    Other objects are described by name alone, since their parts have slots of their own.
+    """
     if type(value) in PRIMITIVES or is_one_value(value):
         return ascii(value)
     if isinstance(value, set | frozenset):

@@ -44,7 +44,7 @@ class Interface:
         return name in (self.positions, "cache_position")
 
     def tokens_in(self, arguments: Mapping[str, Any]) -> Any:
-        """The new tokens, or their embeddings."""
+        """The new token ids among `arguments`, or their embeddings."""
         names = self.ids, f"{self.prefix}inputs_embeds"
         for name in names:
             if (tokens := arguments.get(name)) is not None and tokens.ndim > 1:
@@ -52,7 +52,7 @@ class Interface:
         raise InputError(f"A call with a cache needs {' or '.join(names)}, with a batch axis.")
 
     def axes_of(self, name: str, rank: int) -> dict[int, str] | None:
-        """None for a tensor that only some architectures know."""
+        """The dynamic axes of the argument `name`, or None if it is specific to an architecture."""
         if name == self.mask:
             return {0: "batch", 1: "room"}
         if name == self.positions:

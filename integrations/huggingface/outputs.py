@@ -25,7 +25,7 @@ def computed(output: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
 class Output:
     structure: pytree.TreeSpec
     sources: Sequence[str | None]
-    """For each leaf: the step, the cache, or the name of an input."""
+    """Where each leaf comes from: the step, the cache, or the input of this name."""
 
     @staticmethod
     def like(output: Any, inputs: Mapping[str, Tensor]) -> "Output":
@@ -39,7 +39,10 @@ class Output:
 
 
 def _source_of(leaf: Any, inputs: Mapping[str, Tensor]) -> str | None:
-    """An input that the model only hands back, as an encoder's output, need not be copied."""
+    """Where an output leaf comes from: the step, the cache, or an input, by its name.
+
+    An input that the model only hands back, such as an encoder's output, need not be copied.
+    """
     if torch.is_tensor(leaf):
         return next((name for name, input in inputs.items() if input is leaf), _COMPUTED)
     if isinstance(leaf, Cache | None):

@@ -16,7 +16,7 @@ _TEMPLATE_FILES = "chat_template.jinja", "chat_template.json"
 
 
 def causal_model(name: str) -> Any:
-    """A model that predicts the next token from text alone."""
+    """Load a decoder-only model, which predicts the next token from text alone."""
     kind = "a Hugging Face causal language model"
     with loading(name, kind) as transformers:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -58,7 +58,7 @@ def tokenizer_of(name: str) -> tuple[Any, bool]:
 
 
 def file_of(name: str, file: str) -> Path | None:
-    """None if the model has no such file."""
+    """The local path of one of the model's files, or None if it has no such file."""
     with loading(name, "a Hugging Face model") as transformers:
         found = transformers.utils.hub.cached_file(
             name, file, _raise_exceptions_for_missing_entries=False
@@ -67,14 +67,17 @@ def file_of(name: str, file: str) -> Path | None:
 
 
 def json_of(name: str, file: str) -> Any:
-    """What the file holds, or None if the model has no such file."""
+    """The parsed contents of one of the model's JSON files, or None if it has no such file."""
     with loading(name, f"a model with a valid {file}"):
         return (path := file_of(name, file)) and json.loads(path.read_bytes())
 
 
 @contextmanager
 def loading(name: str, kind: str, library: str = "transformers") -> Iterator[Any]:
-    """Gives the library, made quiet. Code from a repository is never run."""
+    """Yield the imported library, silenced, and turn loading errors into `CompileError`.
+
+    Callers never run code from a model's repository.
+    """
     try:
         module = import_module(library)
     except ImportError:
@@ -112,7 +115,7 @@ def quiet() -> Iterator[None]:
 
 
 def with_weights(kind: Any, name: str, **options: Any) -> tuple[Any, list[str]]:
-    """The model, and the names of the weights that the checkpoint lacks."""
+    """Load a model of class `kind`. Returns it, and the names of weights its checkpoint lacks."""
     model, facts = kind.from_pretrained(
         name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **options
     )

@@ -1,4 +1,4 @@
-"""A model that is called without a cache may make one and return it, which export cannot."""
+"""Converts a cache that a model makes and returns to tensors and back, since export cannot."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -25,7 +25,7 @@ def make_scaling_traceable(modules: Iterable[Any]) -> None:
 
 
 def _scale(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """The frequencies are those of the longest sequence since the last short one."""
+    """A forward pre-hook that sets `inv_freq` for the longest sequence since the last short one."""
     given = dict(zip(("x", "position_ids", "layer_type"), args, strict=False)) | kwargs
     layer, trained = given.get("layer_type"), module.original_max_seq_len
     if (longest := getattr(module, _name(layer, "longest"), None)) is None:

@@ -54,12 +54,15 @@ def cache_of(layers: Sequence[Any]) -> DynamicCache:
 
 
 def cache_at(known: int, count: int) -> DynamicCache:
-    """One that has only a length, in each of `count` layers."""
+    """A cache of `count` layers that holds no tensors, and only reports the length `known`."""
     return cache_of([_Layer([], known) for _ in range(count)])
 
 
 def set_layers(cache: Cache, counts: Sequence[int], tensors: Sequence[Tensor]) -> None:
-    """Unlike `update`, it makes no copy. `counts` says how many of the tensors each layer has."""
+    """Set the keys and values of the cache's layers, without the copy that `update` makes.
+
+    `counts` says how many of the tensors each layer has.
+    """
     cache.layers += [DynamicLayer() for _ in range(len(cache.layers), len(counts))]
     given = iter(tensors)
     for layer, count in zip(cache.layers, counts, strict=False):
@@ -79,7 +82,7 @@ def held_by(cache: Cache) -> list[Tensor]:
 
 
 class Call(nn.Module):
-    """The model, with those of its arguments that are no tensors."""
+    """A model with its non-tensor arguments bound."""
 
     def __init__(self, model: Any, arguments: Mapping[str, Any]) -> None:
         super().__init__()
@@ -100,7 +103,7 @@ class Call(nn.Module):
 
 
 class CrossAttention(Call):
-    """The keys and the values of an encoder's output. The rest of the decoder is dead code."""
+    """Computes the cross-attention keys and values. The rest of the decoder is dead code."""
 
     def forward(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         self.output(inputs, EncoderDecoderCache(DynamicCache(), cross := DynamicCache()))
@@ -111,12 +114,12 @@ class Step(Call):
     def __init__(
         self, model: Any, arguments: Mapping[str, Any], windows: Mapping[int, int]
     ) -> None:
-        """`windows` has the size for each sliding layer, by its number."""
+        """`windows` maps the index of each sliding layer to its window size."""
         super().__init__(model, arguments)
         self.layer_windows = dict(windows)
         self.windows = sorted(set(windows.values()), reverse=True)
         self.counts: list[int] = []
-        """How many of the caches each layer has. One that uses another layer's has none."""
+        """The number of cache tensors in each layer. One that shares another layer's has none."""
         self.cross_counts: list[int] | None = None
 
     def forward(

@@ -26,12 +26,12 @@ from .step import CrossAttention, Step, held_by, tensors_of
 
 # No two sizes are equal, or export could take them for one.
 _BATCH, _SEQ, _KNOWN, _SOURCE = 2, 5, 8, 12
-# Of the largest value in a result.
+# The tolerance, relative to the largest value in a result.
 _ROUNDING = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 
 class StepCompiler:
-    """`model` is run several times, so it should be a copy."""
+    """Compiles a model's decoding step. `model` is run several times, so it should be a copy."""
 
     def __init__(
         self, model: Any, arguments: Mapping[str, Any], windows: Mapping[int, int]
@@ -51,7 +51,11 @@ class StepCompiler:
         return all(self._axes.values())
 
     def _axes_and_sizes(self) -> tuple[dict[str, dict[int, str]], dict[str, int]]:
-        """A tensor that is not known, such as a picture, may go with the tokens as they are."""
+        """The dynamic axes of each input, and the example's value for each size.
+
+        An unknown tensor, such as a picture, may depend on the tokens, so with one the sizes stay
+        as they were given.
+        """
         axes = {name: self._interface.axes_of(name, x.ndim) for name, x in self._given.items()}
         given = {
             size: self._given[name].shape[axis]
@@ -68,7 +72,7 @@ class StepCompiler:
         return {name: named or {} for name, named in axes.items()}, sizes
 
     def _inputs(self, known: int, count: int) -> dict[str, Tensor]:
-        """For `count` tokens after `known`. The mask has the length that transformers gives it."""
+        """Example inputs for `count` tokens after `known`, with transformers' mask length."""
         sizes, inputs = self._sizes | {"seq": count, "room": known + count}, dict[str, Tensor]()
         for name, given in self._given.items():
             axes = self._axes[name]
@@ -89,7 +93,7 @@ class StepCompiler:
         return ((torch.arange(count) + first) * 7 + 3) % vocabulary
 
     def _observe(self) -> Output:
-        """Runs the model with transformers' own cache, and requires the same of the step."""
+        """Run the model with transformers' cache to learn its layout, and check the step agrees."""
         step, own, cross = self.step, empty_cache(self.model.config, self.step.layer_windows), None
         cache: Cache = own
         if self._interface.has_encoder:
@@ -128,9 +132,10 @@ class StepCompiler:
         return inputs, list(map(torch.from_numpy, markers)), self._caches, self._cross
 
     def recipe(self) -> Recipe:
-        """A lower precision is measured on these examples, so the known keys and values are real.
+        """The examples and dynamic shapes for compiling the step, with real keys and values.
 
-        After keys of zeros, a trained model magnifies any rounding many times.
+        A lower precision is measured on these examples, and after keys of zeros a trained model
+        magnifies any rounding many times.
         """
         inputs, _, caches, cross = self._example(_KNOWN, self._sizes["seq"])
         forgotten = [2 + n for n in range(len(self.step.windows))]
@@ -159,7 +164,7 @@ class StepCompiler:
             return compile_recipe(self.recipe(), options, identity, leaves_room)
 
     def compiled_cross_attention(self, options: Options) -> CompiledFunction:
-        """It takes the inputs of a first token."""
+        """Compile the cross-attention keys and values, as a function of a first token's inputs."""
         identity = f"cross {self.identity}" if options.cache and self.takes_any_sizes else None
         axes = {
             name: {axis: size for axis, size in named.items() if size not in ("seq", "room")}

@@ -13,9 +13,9 @@ _BASES = {
 
 
 def hide_surroundings(modules: Iterable[torch.nn.Module]) -> None:
-    """Keeps them from the compiler's search for state, in the modules of a copy.
+    """Hide tokenizers and the like in the modules of a copy from the compiler's search for state.
 
-    That follows the names in their code through whole libraries, which takes a minute.
+    The search follows the names in their code through whole libraries, which takes a minute.
     """
     for attributes in map(vars, modules):
         for name, value in list(attributes.items()):
@@ -24,7 +24,7 @@ def hide_surroundings(modules: Iterable[torch.nn.Module]) -> None:
 
 
 class _Hidden:
-    """The compiler does not look into objects of its own classes."""
+    """A proxy that hides a value, since the compiler does not look into its own classes."""
 
     def __init__(self, value: Any) -> None:
         self._value = value

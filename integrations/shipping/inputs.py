@@ -82,7 +82,10 @@ def _runs(model: Any, inputs: Inputs) -> bool:
 
 
 def _part_pictures_from_texts(model: Any, calls: Sequence[Inputs], axes: Axes) -> None:
-    """A model that compares every text with every picture takes any number of each."""
+    """Give the pictures a batch size of their own, if the model takes any number per text.
+
+    A model that compares every text with every picture does.
+    """
     pictures = [key for key in axes if key.startswith("pixel")]
     if pictures and "input_ids" in axes:
         first, count = calls[0], _batch_of(calls[0]) + 1
@@ -118,7 +121,7 @@ def _pictures(name: str | None, config: Any) -> list[Inputs]:
 
 
 def _picture(random: np.random.Generator, size: tuple[int, int], channels: int) -> Any:
-    """Smooth patches of colour."""
+    """A random test image, with smooth patches of colour."""
     from PIL import Image  # image processors need it too
 
     patches = Image.fromarray(random.integers(0, 256, (6, 8, 3), np.uint8))

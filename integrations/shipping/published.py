@@ -28,7 +28,7 @@ class Published:
     recipe: Recipe
     tokenization: Tokenization | None = None
     checks: Sequence[tuple[Inputs, Callable[[], Any]]] = field(default_factory=list)
-    """Inputs as users will give them, each with what the library makes of them."""
+    """Realistic inputs, each with a function that gives the library's result for them."""
 
     def check(self, function: CompiledFunction, precision: str) -> None:
         for inputs, library in self.checks:
@@ -68,7 +68,10 @@ def from_pretrained(name: str, needs_examples: bool) -> Published:
 
 
 def _is_for_sentences(name: str) -> bool:
-    """A cross-encoder has the same files, and is whole without them."""
+    """Whether `name` is an embedding model of sentence-transformers.
+
+    A cross-encoder has the same files, but is complete without them.
+    """
     settings = json_of(name, "config_sentence_transformers.json") or {}
     is_embedder = settings.get("model_type", "SentenceTransformer") == "SentenceTransformer"
     return is_embedder and json_of(name, "modules.json") is not None
@@ -99,7 +102,7 @@ def _for_sentences(name: str, needs_examples: bool) -> Published:
 
 
 def _whole_model(kinds: Sequence[Any], name: str, **options: Any) -> Any:
-    """The first of these classes for which the checkpoint has all weights, if need be unpooled."""
+    """Load the first of `kinds` whose weights are all in the checkpoint, optional poolers aside."""
     lacking: list[str] = []
     for kind in kinds:
         with loading(name, "a Hugging Face model"):

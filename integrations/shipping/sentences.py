@@ -19,7 +19,7 @@ class Embeddings(ModelOutput):
 
 
 class SentenceEmbedder(torch.nn.Module):
-    """It gives the outputs of the model of transformers, and then `sentence_embedding`."""
+    """Returns the outputs of the transformers model, followed by `sentence_embedding`."""
 
     def __init__(self, model: Any, following: Sequence[torch.nn.Module]) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class SentenceEmbedder(torch.nn.Module):
 
     @staticmethod
     def encoder_of(whole: Any, name: str) -> tuple[Any, str]:
-        """The model of transformers in its first module, and the subfolder that has it."""
+        """The transformers model in the first module of `whole`, and its subfolder."""
         if (encoder := whole.transformers_model) is None or encoder not in whole[0].children():
             raise CompileError(
                 f"{name} begins with a {type(whole[0]).__name__}, and not with a model of "

@@ -24,7 +24,7 @@ class Tokenization:
 
     @staticmethod
     def of(name: str, model: Any) -> "Tokenization | None":
-        """None if the model comes without a tokenizer, or reads no text."""
+        """The tokenization for a model, or None if it has no tokenizer or reads no text."""
         reads_text = any(x.endswith("input_ids") for x in signature(model.forward).parameters)
         if not reads_text or not any(file_of(name, x) for x in _FILES):
             return None
@@ -34,14 +34,14 @@ class Tokenization:
         return Tokenization(tokenizer, own if own < _NO_LIMIT else context_length(model.config))
 
     def batch(self, texts: Sequence[str]) -> dict[str, torch.Tensor]:
-        """As transformers gives it. Without a token to pad with, there is only the first text."""
+        """Tokenize `texts` with transformers. Without a pad token, only the first text is used."""
         pads = self.tokenizer.pad_token_id is not None
         limit = {"truncation": self.most_tokens is not None, "max_length": self.most_tokens}
         chosen = list(texts if pads else texts[:1])
         return dict(self.tokenizer(chosen, padding=pads, return_tensors="pt", **limit))
 
     def standalone(self) -> Any:
-        """A `tokenizers.Tokenizer`, or None if the tokenizer is written in Python."""
+        """The tokenizer as a `tokenizers.Tokenizer`, or None if it is written in Python."""
         own = self.tokenizer
         if (backend := getattr(own, "backend_tokenizer", None)) is None:
             return None
@@ -56,7 +56,7 @@ class Tokenization:
         return alone
 
     def as_served(self, texts: Sequence[str]) -> dict[str, torch.Tensor]:
-        """As a server gives it, which has only the standalone tokenizer if there is one."""
+        """Tokenize `texts` as a server would: with the standalone tokenizer, if there is one."""
         usual = self.batch(texts)
         if (alone := self.standalone()) is None:
             return usual

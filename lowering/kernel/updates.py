@@ -81,7 +81,7 @@ class UpdateInPlace(RewritePass):
 
 
 def _check_first(function: FuncOp, updates: set[ScatterOp]) -> None:
-    """A call that is refused must have written nothing."""
+    """Hoist the ops that may fail above the first update, so that a refused call writes nothing."""
     ops, needed = list(function.block.ops), set[Operation]()
     for op in reversed(ops):
         inner = (x for region in op.regions for x in ops_in(region.block))

@@ -1,1 +1,1 @@
-"""Level 1 to level 2: each operator becomes a formula. Start at lower.py."""
+"""Lowers the `aten` level to the `kernel` level, each operator to a formula. Start at lower.py."""

@@ -59,7 +59,7 @@ class Tensor:
 
 
 class KernelBuilder:
-    """Inserts kernels before `origin`, the op that they stand for."""
+    """Builds kernels, and inserts them before `origin`, the op that they replace."""
 
     def __init__(self, outer: Builder, origin: Operation, weights: Weights | None = None) -> None:
         self.origin = origin
@@ -74,7 +74,7 @@ class KernelBuilder:
         return type_of(self.origin.results[0])
 
     def inside(self, op: Operation) -> Axes:
-        """Go on within a kernel's body, before `op`. Gives what the axes there stand for."""
+        """Move the insertion point before `op` in a kernel's body. Returns the builder's `Axes`."""
         self._body.insertion_point = InsertPoint.before(op)
         return self._axes
 
@@ -112,7 +112,7 @@ class KernelBuilder:
         return Tensor(self, self._outer.insert(op).result)
 
     def sort(self, keys: Tensor, mode: kernel.SortMode, first: Index | None = None) -> Tensor:
-        """The positions that put each row of signed integers in order, or only the `first`."""
+        """An argsort of each row of signed integer `keys`, or of only the `first` positions."""
         if product(keys.shape) == 0:
             return self.fill(keys.shape, 0, DType.i64)
         block, _ = self._block(keys.shape, lambda *index: [keys[index]], "i")
@@ -141,7 +141,7 @@ class KernelBuilder:
         return Tensor(self, self._outer.insert(op).result)
 
     def repeat(self, rounds: Index, initial: Sequence[Tensor], step: Step) -> list[Tensor]:
-        """`step(round, *tensors)` gives the next round's tensors."""
+        """Build a loop of `rounds` iterations. `step(round, *tensors)` gives the next tensors."""
         counter, block = self._new_size("round"), Block(arg_types=[x.value.type for x in initial])
         op = self._outer.insert(graph.RepeatOp(counter, rounds, [x.value for x in initial], block))
         outside, self._outer.insertion_point = (
@@ -156,7 +156,7 @@ class KernelBuilder:
     def branch(
         self, condition: Tensor, if_true: Callable[[], Tensor], if_false: Callable[[], Tensor]
     ) -> Tensor:
-        """The tensor that one of the two functions builds. Only that one's kernels are run."""
+        """Build a `graph.if` from two functions. Only the chosen branch's kernels are run."""
         outside, blocks, types = self._outer.insertion_point, [Block(), Block()], []
         for block, build in zip(blocks, (if_true, if_false), strict=True):
             self._outer.insertion_point = InsertPoint.at_end(block)
@@ -168,7 +168,7 @@ class KernelBuilder:
         )
 
     def size_from_data(self, count: Tensor, name: str) -> Expr:
-        """The one i64 in `count`, as a size."""
+        """Define a data-dependent size from the single i64 in `count`."""
         op = self._outer.insert(graph.SizeOp(self._new_size(name), count.value))
         return size(op.size_name.data)
 
@@ -186,7 +186,7 @@ class KernelBuilder:
         return self._scalar(op, value.dtype.computed)
 
     def sum(self, extents: Sequence[Index], formula: Formula, dtype: DType) -> Scalar:
-        """Halves are summed in float32, and the sum of bools is whether any is true."""
+        """The sum of `formula` over `extents`. Halves are summed in float32, and bools by `or`."""
         dtype = dtype.computed
         return self.reduce("sum", tuple(map(Expr.of, extents)), lambda *k: formula(*k).to(dtype))
 
@@ -239,7 +239,7 @@ class KernelBuilder:
         return self.scalar(value, dtype)
 
     def position(self, value: Scalar, extent: Expr) -> Expr:
-        """An index that comes from data. `check` it first."""
+        """Use the integer `value` as an index below `extent`. `check` its range first."""
         op = self._body.insert(kernel.PositionOp(value.to(DType.i64).value, extent))
         return self._axes.declare(op.result, extent)
 

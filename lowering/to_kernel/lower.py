@@ -55,9 +55,10 @@ class LowerOperator(Rewrite):
 
 
 def _standing_for(result: SSAValue, tensor: Tensor) -> SSAValue:
-    """A formula on halves gives float32, which is rounded once, here.
+    """The value that replaces `result`: `tensor`, or a copy of it in the result's dtype.
 
-    One with nothing to do gives its operand, which the graph may go on to overwrite.
+    A formula on halves gives float32, which is rounded once, here. One with nothing to do gives its
+    operand, which is copied if the graph goes on to overwrite it.
     """
     dtype = type_of(result).dtype
     will_do = tensor.dtype is dtype and not aliases.overwrites(tensor.value)

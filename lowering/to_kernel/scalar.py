@@ -21,7 +21,7 @@ BinaryOp: TypeAlias = Callable[[SSAValue, SSAValue], Operation]
 
 
 def constant_op(number: float, type: Attribute) -> arith.ConstantOp:
-    """Converts as C does: a float overflows to infinity, and an integer wraps."""
+    """An `arith.constant`, converted as in C: floats overflow to infinity, and integers wrap."""
     if isinstance(type, AnyFloat):
         with np.errstate(over="ignore"):
             rounded = float(np.float32(number)) if type == f32 else float(number)
@@ -32,7 +32,7 @@ def constant_op(number: float, type: Attribute) -> arith.ConstantOp:
 
 @dataclass(frozen=True)
 class Scalar:
-    """The other operand of an operator is converted to this one's dtype.
+    """A scalar value with its dtype. An operator converts its other operand to this dtype.
 
     A half is held as a float32. Arithmetic on it gives a float32, which only `to` rounds.
     """
@@ -52,7 +52,7 @@ class Scalar:
         return Scalar.constant(self.builder, other, self.dtype.computed)
 
     def apply(self, op: Callable[..., Operation], *others: Scalar | float) -> Scalar:
-        """Any op whose operands and result have one type, such as `math.ExpOp`."""
+        """Emit an op whose operands and result have one type, such as `math.ExpOp`."""
         return self._emit(op(self.value, *(self.like(other).value for other in others)))
 
     def _emit(self, op: Operation, dtype: DType | None = None) -> Scalar:
@@ -86,7 +86,7 @@ class Scalar:
         return self._emit(cast.create(operands=[self.value], result_types=[dtype.scalar]), dtype)
 
     def compare(self, relation: str, other: Scalar | float) -> Scalar:
-        """`relation` is one of eq, ne, lt, le, gt and ge. Only ne holds for a NaN."""
+        """Compare with `other` by eq, ne, lt, le, gt or ge. Only ne holds for a NaN."""
         operands = self.value, self.like(other).value
         if self.dtype.is_float:
             op = arith.CmpfOp(*operands, "une" if relation == "ne" else f"o{relation}")
@@ -96,7 +96,7 @@ class Scalar:
         return self._emit(op, DType.bool)
 
     def select(self, if_true: Scalar | float, if_false: Scalar | float) -> Scalar:
-        """The result has the dtype of the first choice that is no number."""
+        """`if_true` where this is nonzero, else `if_false`. The first `Scalar` sets the dtype."""
         model = if_true if isinstance(if_true, Scalar) else if_false
         assert isinstance(model, Scalar)
         choices = (model.like(choice).value for choice in (if_true, if_false))
@@ -113,7 +113,7 @@ class Scalar:
         return self.apply(partial(native.LibmOp, function), *others)
 
     def reinterpreted(self, dtype: DType) -> Scalar:
-        """The same bits, as another dtype of their width."""
+        """This value bitcast to another dtype of the same width."""
         if DType.bool in (self.dtype, dtype):
             return self.to(dtype)
         bits = (

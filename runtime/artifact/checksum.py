@@ -18,7 +18,7 @@ def crc32(data: Any) -> int:
 
 
 def _shifted(crc: int, length: int) -> int:
-    """What `crc` adds to the checksum when so many bytes follow: crc * x ** (8 * length)."""
+    """What `crc` adds to the checksum when `length` bytes follow: crc * x ** (8 * length)."""
     power = _ONE >> 8
     while length:
         crc = _product(crc, power) if length & 1 else crc

@@ -47,14 +47,14 @@ class Placement:
     """Where everything is in a file, for a reader that has no JSON."""
 
     prefix: bytes
-    """Its checksums cover all the rest, so it tells one file from another."""
+    """The file's prefix. Its checksums cover all the rest, so it identifies the file."""
     file_bytes: int
     starts: Mapping[str, int]
     checksums: Mapping[str, int]
 
 
 def write(file: BinaryIO, header: Mapping[str, Any], contents: Mapping[str, Any]) -> Placement:
-    """Each of `contents` is bytes, or an array of them."""
+    """Write the prefix, the header and the sections, each of which is bytes or a byte array."""
     sections = [
         _Section(name, len(data), _alignment(len(data)), crc32(data))
         for name, data in contents.items()
@@ -80,12 +80,12 @@ def write(file: BinaryIO, header: Mapping[str, Any], contents: Mapping[str, Any]
 
 
 def _alignment(size: int) -> int:
-    """The system can map a large section with huge pages only if it starts on one."""
+    """A section's alignment. A large one can be mapped with huge pages only if it starts on one."""
     return HUGE_PAGE if size >= 8 * HUGE_PAGE else PAGE if size >= PAGE else CACHE_LINE
 
 
 def copied(path: str | os.PathLike[str]) -> np.ndarray:
-    """The bytes of a file in this process's own memory, where no write to it reaches them."""
+    """Read a file into this process's own memory, which later writes to the file do not change."""
     with _opened(path) as (descriptor, size):
         prefix = os.pread(descriptor, _PREFIX_BYTES, 0)
         _check_prefix(prefix, size, str(path))  # before a foreign file takes any memory
@@ -107,14 +107,14 @@ def copied(path: str | os.PathLike[str]) -> np.ndarray:
 
 
 def _fill(target: np.ndarray, descriptor: int, offset: int) -> bool:
-    """Whether the file had enough bytes. One read gives at most 2 GB."""
+    """Read into `target`, and return whether the file had enough bytes. A read gives up to 2 GB."""
     while len(target) and (count := os.preadv(descriptor, [target.data], offset)):
         target, offset = target[count:], offset + count
     return not len(target)
 
 
 def mapped(path: str | os.PathLike[str]) -> np.ndarray:
-    """The bytes of a file, which all processes that map it share. A write to it changes them."""
+    """Memory-map a file. All processes share the bytes, and a write to the file changes them."""
     with _opened(path) as (descriptor, size):
         if not size:
             return np.empty(0, np.uint8)
@@ -126,7 +126,7 @@ def mapped(path: str | os.PathLike[str]) -> np.ndarray:
 
 @contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[int, int]]:
-    """The file's descriptor and its length."""
+    """Open a regular file, and yield its descriptor and its length."""
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for a writer
             raise ArtifactError(f"{path} is not a file. Give the path of a .stepwell file.")
@@ -140,7 +140,7 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[int, int]]:
 def read(
     data: np.ndarray, name: str, unchecked: Container[str] = ()
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The header, and a view of each section."""
+    """Parse and verify a file's bytes. Returns the header, and a view of each section."""
     text, contents = _header_of(data, name), {}
     with understanding(name):
         header, end = json.loads(text), _PREFIX_BYTES + len(text)
@@ -199,7 +199,7 @@ def damaged(name: str, how: str) -> ArtifactError:
 
 @contextmanager
 def understanding(name: str) -> Iterator[None]:
-    """A header can match its checksum and still be none that Stepwell wrote."""
+    """Report parsing errors as a malformed header, which can still have a valid checksum."""
     try:
         yield
     except (

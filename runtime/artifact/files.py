@@ -12,7 +12,7 @@ DRAFT_SUFFIX = ".stepwell-part"
 
 
 def check_writable(path: object, error: type[Error] = Error) -> Path:
-    """To be called before the work that the file takes."""
+    """Raise unless `path` can name a file to write. Call it before the work that fills the file."""
     if not isinstance(path, str | os.PathLike):
         raise error(f"Expected the path of the file to write, but got a {type(path).__name__}.")
     if "\0" in str(file := Path(path)):
@@ -28,7 +28,10 @@ def check_writable(path: object, error: type[Error] = Error) -> Path:
 def replacing(
     path: str | os.PathLike[str], error: type[Error] = Error, durable: bool = True
 ) -> Iterator[BinaryIO]:
-    """The old file stays until the new one is complete, and for good with whoever has it open."""
+    """Yield a stream that atomically replaces `path` once it is complete.
+
+    Whoever has the old file open keeps its contents.
+    """
     file = check_writable(path, error)
     try:
         if file.exists() and not file.is_file():  # such as /dev/stdout, which must not be replaced

@@ -18,7 +18,7 @@ _BYTES_COMPARED_AT_ONCE = 1 << 20
 
 
 def pickled(program: Program) -> tuple[Any, ...]:
-    """The arrays stay arrays, which protocol 5 passes on without a copy."""
+    """The picklable parts of `program`. Arrays stay arrays, which protocol 5 does not copy."""
     return container.VERSION, *serialisation.taken_apart(program)
 
 
@@ -32,7 +32,7 @@ def unpickled(
 
 
 def _shared(weights: np.ndarray, mapped_file: str | None) -> np.ndarray:
-    """These weights, if possible in memory that the other workers on this host use too."""
+    """`weights`, if possible in memory that is shared with the other workers on this host."""
     if mapped_file is not None:
         with suppress(ArtifactError):
             in_file = serialisation.open_file(mapped_file, verify=False, mmap=True).weights

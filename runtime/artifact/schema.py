@@ -1,4 +1,4 @@
-"""The types in a saved file's header. A checksum shows only that it is what somebody wrote."""
+"""The schema of a saved file's header, since a valid checksum does not prove it well-formed."""
 
 from typing import Any
 

@@ -36,7 +36,7 @@ def taken_apart(program: Program) -> tuple[dict[str, Any], dict[str, Any]]:
     objects: dict[str, bytes] = {}
 
     def section(kind: str, code: bytes) -> str:
-        """Variants have the same worker threads."""
+        """Add `code` as a section, and return its name. Variants share the thread pool's."""
         name = next((x for x in objects if objects[x] == code), f"{kind} {len(objects)}")
         objects[name] = code
         return name

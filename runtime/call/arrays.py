@@ -13,7 +13,7 @@ from .signature import Input
 
 
 def as_view(value: Any, input: Input) -> np.ndarray:
-    """The memory of `value`, with the strides that it has."""
+    """`value` as a NumPy view with its own strides, after a check of its dtype."""
     if not isinstance(value, np.ndarray):
         value = np.asarray(value) if isinstance(value, np.generic) else _from_tensor(value, input)
     if value.dtype != input.dtype:
@@ -47,7 +47,7 @@ def has_own_operators(kind: type) -> bool:
 
 
 def as_plain_tensor(value: Any) -> Any:
-    """Compiled code sees only the elements of a tensor, and not its class."""
+    """`value` without a subclass that overrides operators: compiled code sees only the elements."""
     return (
         value.as_subclass(sys.modules["torch"].Tensor) if has_own_operators(type(value)) else value
     )
@@ -121,7 +121,7 @@ def _wrong_dtype(input: Input, came: object) -> InputError:
 
 
 def like_inputs(outputs: list[np.ndarray], inputs: Sequence[Any]) -> list[Any]:
-    """Tensors, unless every input came as a NumPy array and NumPy has the output's dtype."""
+    """The outputs as tensors, unless all inputs are NumPy arrays and NumPy has the dtype."""
     if "torch" not in sys.modules:
         return outputs
     if inputs and all(isinstance(x, np.ndarray | np.generic) for x in inputs):

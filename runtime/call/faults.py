@@ -10,7 +10,7 @@ from ...errors import InputError
 @dataclass(frozen=True)
 class Fault:
     cause: str
-    """One of `index`, `condition` and `arena`."""
+    """The kind of fault: `index`, `condition` or `arena`."""
     message: str
 
     def error(self, words: Sequence[int], sizes: Mapping[str, int]) -> InputError:

@@ -14,7 +14,7 @@ _WORD = (1 << 64) - 1
 
 @dataclass(frozen=True)
 class _Fork:
-    """A child inherits its parent's generators, and would repeat their numbers without a salt."""
+    """A forked child's salt, without which it would repeat its parent's random numbers."""
 
     salt: int
     torch_seed: int | None
@@ -33,7 +33,7 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 class Seeds:
-    """They come from PyTorch's generator if that is imported, until `seed` is called."""
+    """The source of random keys: PyTorch's generator if it is imported, until `seed` is called."""
 
     def __init__(self) -> None:
         self._own: tuple[int, count[int], _Fork] | None = None
@@ -44,7 +44,7 @@ class Seeds:
         self._own = number.__index__(), count(1), _fork  # pyright: ignore[reportAttributeAccessIssue]
 
     def draw(self) -> int:
-        """Never 0, with which all operators of a graph draw the same numbers."""
+        """The next key. Never 0, with which all operators of a graph draw the same numbers."""
         if self._own is not None:
             seed, calls, fork = self._own
             return _split_mix(seed ^ _fork.salt * (fork is not _fork), next(calls)) | 1

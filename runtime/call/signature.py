@@ -19,7 +19,7 @@ class Size:
     least: int
     most: int | None
     limit: str = ""
-    """What in the model has narrowed the range."""
+    """A sentence for errors, on what in the model has narrowed the range."""
 
     def admits(self, value: int) -> bool:
         return self.least <= value and (self.most is None or value <= self.most)
@@ -51,7 +51,7 @@ class Input:
     reshaped: bool = False
     """Whether the model writes through a `reshape` that copies unless this is contiguous."""
     subclass: str = ""
-    """The example's class, if that has a `__torch_function__`, which then changed no result."""
+    """The name of the example's class, if it has a `__torch_function__` that changed no result."""
 
     @property
     def shape_text(self) -> str:
@@ -78,14 +78,14 @@ class Signature:
 
     @property
     def count_if_flat(self) -> int | None:
-        """The number of arguments, if there are any, and passed by position they are the inputs."""
+        """The number of arguments if they are all positional tensors, or None if not or if none."""
         are_tensors = all(isinstance(tree, Leaf) for tree in self.parameters.values())
         is_flat = are_tensors and list(self.positional) == list(self.parameters)
         return len(self.positional) if is_flat and self.positional else None
 
     @property
     def output_names(self) -> list[str]:
-        """For where there are no trees: `logits`, `hidden_states_1`, `output_0` or `output`."""
+        """A flat name for each output: `logits`, `hidden_states_1`, `output_0` or `output`."""
         names: list[str] = []
         for path, leaf in leaves_of(self.result):
             if isinstance(leaf, Leaf):
@@ -97,7 +97,7 @@ class Signature:
         return names
 
     def flattened(self) -> "Signature":
-        """It takes the inputs by position, and gives a tuple of the outputs."""
+        """This signature with the inputs as positional arguments, and a tuple of the outputs."""
         names = [str(n) for n in range(len(self.inputs))]
         result = tuple_of([Leaf()] * len(self.outputs))
         return replace(
@@ -105,7 +105,7 @@ class Signature:
         )
 
     def spanning(self, others: Sequence["Signature"]) -> "Signature":
-        """With each range widened to take in those of the other variants."""
+        """This signature, with each size range widened to include those of the other variants."""
 
         def widest(*sizes: Size) -> Size:
             ends = [size.most for size in sizes if size.most is not None]
@@ -127,14 +127,14 @@ class Signature:
         return replace(self, inputs=inputs, sizes=list(wide.values()))
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """The value for each of `parameters`."""
+        """Bind a call's arguments to `parameters`, by name."""
         given = dict(zip(self.positional, args, strict=False), **kwargs)
         if len(given) != len(args) + len(kwargs) or given.keys() != self.parameters.keys():
             raise InputError(self._wrong_arguments(args, kwargs))
         return given
 
     def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """The value for each of `inputs`."""
+        """Flatten a call's arguments into one value for each of `inputs`."""
         given, leaves = self.bind(args, kwargs), []
         for name, tree in self.parameters.items():
             tree.gather(given[name], name, leaves)
@@ -158,7 +158,10 @@ class Signature:
 
     @cached_property
     def _first_alike(self) -> list[int]:
-        """For each input, the first with its shape. A model's layers may each take a cache."""
+        """For each input, the index of the first with the same declared shape.
+
+        Many may be alike, since a model's layers may each take a cache.
+        """
         first: dict[object, int] = {}
         return [first.setdefault(input.shape, n) for n, input in enumerate(self.inputs)]
 

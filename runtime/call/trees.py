@@ -11,7 +11,7 @@ from ...errors import InputError
 
 @dataclass(frozen=True)
 class Leaf:
-    """The next tensor."""
+    """A tensor in a tree, which stands for the next one in the flat list."""
 
     def gather(self, value: Any, path: str, leaves: list[Any]) -> None:
         leaves.append(value)
@@ -52,7 +52,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class Branch:
-    """A container. `keys` are a mapping's, or else the children are taken in order."""
+    """A container in a tree. A mapping has `keys`, and other children are taken in order."""
 
     type: type
     children: Sequence[Tree]
@@ -60,9 +60,9 @@ class Branch:
     take_apart: Callable[[Any], Sequence[Any]]
     put_together: Callable[[list[Any]], Any]
     fields: Sequence[str] = ()
-    """The names of the children, if the container is of another class and has any."""
+    """The field names of the children, for a container such as a named tuple or a dataclass."""
     name: str = ""
-    """That of the class that `type` stands in for."""
+    """The name of the original class, if `type` only stands in for it."""
 
     def gather(self, value: Any, path: str, leaves: list[Any]) -> None:
         if self.keys is not None:
@@ -105,7 +105,7 @@ def tuple_of(children: Sequence[Tree]) -> Branch:
 def leaves_of(
     tree: Tree, path: tuple[Any, ...] = ()
 ) -> Iterator[tuple[tuple[Any, ...], Leaf | Constant]]:
-    """Each with the keys, fields and positions that lead to it."""
+    """Each leaf of `tree`, with its path of keys, fields and positions."""
     if not isinstance(tree, Branch):
         yield path, tree
         return

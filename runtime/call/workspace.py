@@ -45,7 +45,7 @@ class ArenaTrimmer:
         self.recent_peak, self._calls_since_peak = 0, 0
 
     def trim(self, workspace: Workspace, needed: int, idle: list[Workspace]) -> None:
-        """To be called after a call that has `needed` so many bytes, before `workspace` is idle."""
+        """Free oversized arenas, after a call of `needed` bytes and before `workspace` is idle."""
         if needed > max(SMALL_ARENA_BYTES, self.recent_peak // 2):
             if needed > 2 * self.recent_peak:
                 workspace.make_room(0)

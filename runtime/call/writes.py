@@ -17,7 +17,7 @@ _MOST_OVERLAP_WORK = 100_000
 
 
 def are_apart(dense: Sequence[np.ndarray], addresses: Sequence[int]) -> bool:
-    """A quick answer for writable, dense arrays, of which a call may have hundreds."""
+    """Whether no two dense, writable arrays overlap. It is quick, as a call may have hundreds."""
     spans = sorted(zip(addresses, (array.nbytes for array in dense), strict=True))
     return all(start + size <= following for (start, size), (following, _) in pairwise(spans))
 
@@ -25,7 +25,10 @@ def are_apart(dense: Sequence[np.ndarray], addresses: Sequence[int]) -> bool:
 def require_writable(
     written: Sequence[int], values: Sequence[Any], inputs: Sequence[Input]
 ) -> None:
-    """The graph was made for separate inputs, so a write must not show through another."""
+    """Raise unless each written input is writable and shares no memory with another input.
+
+    The graph was compiled for separate inputs, so a write must not show through another.
+    """
     plain = [_without_negation(value) if _is_negated(value) else value for value in values]
     views = list(map(as_view, plain, inputs))
     for n in written:
@@ -40,7 +43,7 @@ def require_writable(
 
 
 def write_back(dense: np.ndarray, value: Any, input: Input) -> None:
-    """The code has written `dense`, which is the caller's own memory unless that has gaps."""
+    """Copy `dense`, which the code has written, back to `value`, unless it is the same memory."""
     view = as_view(value, input)
     if address_of(view) != address_of(dense):
         view[...] = dense
@@ -59,7 +62,11 @@ def _fault(value: Any, view: np.ndarray) -> str | None:
 
 
 def _overlaps_itself(view: np.ndarray) -> bool:
-    """Two elements that coincide first differ along some axis, and could as well begin there."""
+    """Whether two elements of `view` share memory.
+
+    Two such elements first differ along some axis, and can be shifted so that one has index 0 on
+    that axis and all before it. So one test for each axis is enough.
+    """
     if view.flags.c_contiguous:
         return False
     corners = (view[(0,) * axis] for axis in range(view.ndim))
@@ -71,7 +78,7 @@ def _without_negation(tensor: Any) -> Any:
 
 
 def _is_negated(value: Any) -> bool:
-    """PyTorch can negate a tensor lazily. NumPy then gets a copy."""
+    """Whether `value` is a lazily negated PyTorch view, of which NumPy would get a copy."""
     return hasattr(value, "is_neg") and value.is_neg()
 
 

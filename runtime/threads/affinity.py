@@ -38,8 +38,9 @@ def openmp_binding() -> Binding | None:
 
 @lru_cache
 def _binding_seen_from(own_cores: frozenset[int]) -> Binding | None:
-    """A library that binds this thread later changes its cores, and is then looked for again.
+    """The binding of the loaded OpenMP library, cached by the calling thread's cores.
 
+    A library that binds this thread later changes its cores, and is then looked for again.
     Of several libraries, only the first to start has seen all the cores.
     """
     with suppress(OSError):

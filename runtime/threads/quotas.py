@@ -16,13 +16,16 @@ def usable_cores() -> int:
 
 
 def cpu_quotas(root: Path) -> list[float]:
-    """In cores."""
+    """The CPU quota, in cores, of each cgroup that limits this process."""
     found = _limits(root, "cpu", old=["cpu.cfs_quota_us", "cpu.cfs_period_us"], new=["cpu.max"])
     return [quota / period for quota, period in found]
 
 
 def usable_bytes(root: Path = _ROOT) -> float:
-    """Linux may grant more than this, and then kills the process that touches it."""
+    """The memory and swap that this process may use.
+
+    Linux may grant more than this, and then kills the process that touches it.
+    """
     totals = re.findall(r"^(?:Mem|Swap)Total: +(\d+)", _read(root / "proc/meminfo"), re.MULTILINE)
     if len(totals) != 2:
         return math.inf
@@ -32,7 +35,7 @@ def usable_bytes(root: Path = _ROOT) -> float:
 
 
 def _limits(root: Path, controller: str, old: list[str], new: list[str]) -> Iterator[list[int]]:
-    """The numbers in these files of each version, for the control groups and their ancestors."""
+    """The numbers in the v1 (`old`) or v2 (`new`) files of our cgroups and their ancestors."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and controller not in controllers.split(","):

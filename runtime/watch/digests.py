@@ -13,7 +13,7 @@ from ..memory import address_of
 from ..threads import pool
 
 Span = tuple[int, int]
-"""The address of the first byte, and the one past the last."""
+"""A range of memory: the address of its first byte, and the one past its last."""
 
 _TASK_BYTES = 1 << 20
 _DIGEST_WORDS = 32
@@ -91,7 +91,7 @@ _Entry = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
 
 class Digest:
-    """Remembers what some spans hold. Their memory must still be there whenever it is asked."""
+    """A digest of some spans of memory, to detect changes. They must be mapped at every check."""
 
     def __init__(self, spans: Iterable[Span], threads: int) -> None:
         rows = [

@@ -25,7 +25,7 @@ class _Mapping:
 
 
 class Watch:
-    """The memory must still be there whenever it is asked. Several threads may ask at once."""
+    """Detects changes to spans of memory, which must be mapped at every check. Thread-safe."""
 
     def __init__(self, spans: Iterable[Span], threads: int) -> None:
         self._tracked: list[Pages] = []
@@ -53,7 +53,10 @@ class Watch:
         return self._rest.has_changed()
 
     def _versions(self) -> tuple[list[int], list[int | None]]:
-        """A write to a file shows in a private mapping of it too, and touches no page table."""
+        """The versions of the tracked pages, and the change times of the files behind them.
+
+        A write to a file shows in a private mapping of it too, and touches no page table.
+        """
         return versions_of(self._tracked), list(map(_time_of_change, self._files))
 
 

@@ -73,7 +73,7 @@ class Pages:
         weakref.finalize(self, _unregister, self.start, self.end)
 
     def _protect(self, faults: int) -> None:
-        """This wipes the traces of writes, so all who watch the same pages are told first."""
+        """Write-protect the pages, after telling all their watchers: it hides earlier writes."""
         for other in list(_watched):
             if other.start < self.end and self.start < other.end:
                 other._version += 1

@@ -39,15 +39,15 @@ class Scope:
     values: dict[SSAValue, np.ndarray]
     rank: int = 0
     is_exact: bool = True
-    """Otherwise products are summed in the type of their factors."""
+    """Whether products are summed in float64, and not in the dtype of their factors."""
     watcher: Watcher | None = None
-    """It is called after each op of a body, with the values so far."""
+    """A callback that runs after each op of a body, with the values computed so far."""
 
     def number(self, expr: Expr) -> int:
         return int(expr.evaluate(self.sizes))
 
     def yielded(self, loop: kernel.LoopOp, box: Sequence[range] | None = None) -> list[np.ndarray]:
-        """What a kernel's body yields, each in the shape of its box."""
+        """The values that a kernel's body yields over the index ranges `box`, by default all."""
         box = box or [range(self.number(extent)) for extent in loop.extents]
         if (n := self._axis_to_halve(loop, box)) is None:
             shape = list(map(len, box))
@@ -68,7 +68,7 @@ class Scope:
         return None
 
     def _inside(self, loop: kernel.LoopOp, box: Sequence[range]) -> list[np.ndarray]:
-        """The yielded values, with the axes of `loop` as their first dimensions."""
+        """Evaluate the body of `loop`. The yielded arrays have its axes as first dimensions."""
         scope = replace(self, values=dict(self.values), rank=self.rank + len(box))
         for n, (axis, points) in enumerate(zip(loop.axes, box, strict=True)):
             scope.values[axis] = _along(np.arange(points.start, points.stop), n, scope.rank)
@@ -115,7 +115,10 @@ class Scope:
         return elements if inside.all() else np.where(inside, elements, dtype.numpy.type(0))
 
     def _reduce(self, op: kernel.LoopOp) -> np.ndarray:
-        """Floats are summed in float64, so that the order does not matter."""
+        """Evaluate a reduction or a product.
+
+        Floats are summed in float64 (for a product, if `is_exact`), so that order does not matter.
+        """
         extents = list(map(self.number, op.extents))
         widen = widest if self.is_exact or isinstance(op, kernel.ReduceOp) else np.asarray
         first, *rest = (
@@ -138,7 +141,7 @@ class Scope:
     def _untransformed(
         self, patches: np.ndarray, filter: np.ndarray, tiled: Sequence[SSAValue]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The window of each result in a Winograd tile, and the filter as it was."""
+        """Undo the Winograd tiling: the input window of each result, and the original filter."""
         for n, axis in enumerate(tiled):
             patch = patches.shape[n]
             inverse = np.linalg.pinv(filter_matrix(patch))
@@ -153,7 +156,7 @@ def widest(array: np.ndarray) -> np.ndarray:
 
 
 def _strided(tensor: np.ndarray, index: Sequence[Any]) -> np.ndarray | None:
-    """`tensor[index]` without a copy, if each position takes even steps and stays inside."""
+    """`tensor[index]` as a strided view, or None unless the index is affine and in bounds."""
     positions = list(map(np.asarray, index))
     shape = np.broadcast_shapes(*(position.shape for position in positions))
     if not shape or 0 in shape:
@@ -194,7 +197,10 @@ def _dot(op: kernel.DotOp, lhs: np.ndarray, rhs: np.ndarray, *groups: np.ndarray
 
 
 def _contract(lhs: np.ndarray, rhs: np.ndarray, summed: int) -> np.ndarray:
-    """Without the dimensions of extent 1, einsum finds the matrix product."""
+    """The sum of `lhs * rhs` over the first `summed` dimensions.
+
+    Dimensions of extent 1 are squeezed out, so that einsum recognises the matrix product.
+    """
     shape = np.broadcast_shapes(lhs.shape, rhs.shape)
     left, right, both = (
         [n for n, x in enumerate(s) if x != 1] for s in (lhs.shape, rhs.shape, shape)

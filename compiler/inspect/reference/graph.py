@@ -27,7 +27,7 @@ class Evaluator:
 
     def __init__(self, weights: Mapping[str, np.ndarray], sizes: Mapping[Var, int]) -> None:
         self.computed: dict[SSAValue, np.ndarray] = {}
-        """Each tensor in the order of their making. In a loop, that of the first round."""
+        """Each computed tensor, in execution order. In a loop, its first iteration's value."""
         self._weights, self._sizes = weights, dict(sizes)
         self._tensors: dict[SSAValue, np.ndarray] = {}
         self._scope = Scope(self._read, self._sizes, {})
@@ -35,7 +35,7 @@ class Evaluator:
         self._lost: dict[int, np.ndarray] = {}
 
     def run(self, function: graph.FuncOp, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The values that it writes, and then its results."""
+        """Run `function`. Returns the values written to inputs and states, and then its results."""
         states = [self._weights[state.key.data] for state in function.states]
         for space, arrays in (("input", inputs), ("state", states)):
             self._allocations += [(space, range(n, n + 1), array) for n, array in enumerate(arrays)]
@@ -50,7 +50,7 @@ class Evaluator:
         wanted: Sequence[SSAValue],
         watcher: Watcher | None = None,
     ) -> list[np.ndarray]:
-        """Some tensors, at less cost: products stay in float32, and the rest is freed early."""
+        """Compute `wanted` cheaply: products stay in float32, and other tensors are freed early."""
         self._scope = replace(self._scope, is_exact=False, watcher=watcher)
         self._tensors.update(zip(function.block.args, inputs, strict=True))
         reads = {

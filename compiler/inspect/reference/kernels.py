@@ -1,4 +1,4 @@
-"""What each kind of kernel makes of the values that its body yields."""
+"""Evaluates each kind of kernel, from the values that its body yields."""
 
 from dataclasses import replace
 

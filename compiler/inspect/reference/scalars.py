@@ -46,7 +46,7 @@ def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @cache
 def _libm(name: str, dtype: DType) -> Callable[..., Any]:
-    """NumPy has no Bessel functions, for one."""
+    """A libm function, vectorised over arrays. NumPy lacks some, such as the Bessel functions."""
     suffix, type = ("f", ctypes.c_float) if dtype is DType.f32 else ("", ctypes.c_double)
     signature = ctypes.CFUNCTYPE(type, *[type] * native.LIBM[name])
     function = signature((name + suffix, ctypes.CDLL(ctypes.util.find_library("m"))))
@@ -118,7 +118,7 @@ def compute(op: Operation, *operands: np.ndarray) -> np.ndarray:
 
 
 def _compare(predicate: str, x: np.ndarray, y: np.ndarray) -> Any:
-    """A leading u means unsigned for integers, and for floats that it holds for a NaN too."""
+    """Evaluate a `cmpi` or `cmpf` predicate. A leading u is unsigned, or for floats unordered."""
     relation, is_u = _RELATIONS[predicate[-2:]], predicate.startswith("u")
     if x.dtype.kind == "f":
         return np.where(np.isnan(x) | np.isnan(y), is_u, relation(x, y))

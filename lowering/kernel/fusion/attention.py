@@ -105,7 +105,7 @@ def _input_of_softmax(kernel: MapOp) -> LoadOp | None:
 
 
 class RecomputeMask(Rewrite):
-    """A mask or a bias that is made from smaller tensors is computed with each score."""
+    """Inlines a mask or a bias that is made from smaller tensors into the attention's scores."""
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, kernel: MapOp, rewriter: PatternRewriter) -> None:
@@ -125,7 +125,7 @@ def _next_mask(kernel: MapOp, attention: AttentionOp) -> tuple[MapOp, LoadOp] | 
 
 
 def _is_outer_product(kernel: MapOp, levels: int = _MOST_KERNELS_IN_A_MASK) -> bool:
-    """Whether it is cheap arithmetic on tensors of fewer axes, or on others like itself."""
+    """Whether `kernel` is cheap arithmetic on tensors of fewer axes, or on other such kernels."""
     for op in kernel.block.ops:
         if op.regions or op.dialect_name() not in ("arith", "kernel"):
             return False

@@ -1,4 +1,4 @@
-"""fuse-epilogues: what follows a product is done to each tile, before it is stored."""
+"""fuse-epilogues: the element-wise ops after a product run on each tile before it is stored."""
 
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
@@ -31,7 +31,10 @@ class FuseEpilogue(Rewrite):
 
 
 def _keeps_roles(producer: MapOp, load: LoadOp) -> bool:
-    """An axis that ran over both rows and columns would leave no tile to keep in registers."""
+    """Whether `load` keeps the product's batch, row and column axes apart.
+
+    An axis that ran over both rows and columns would leave no tile to keep in registers.
+    """
     index = dict(zip(producer.axes, load.index(Axes()), strict=True))
     roles = ProductAxes.of(producer)
     batch, rows, columns = (

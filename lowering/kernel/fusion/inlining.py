@@ -1,4 +1,4 @@
-"""The one mechanism behind all fusion, and the questions that its policies ask."""
+"""Inlines a producer kernel into its consumers, with the checks that all fusion passes share."""
 
 from collections.abc import Iterable
 
@@ -40,12 +40,12 @@ class FusionPass(RewritePass):
 
 
 def loads_of(producer: MapOp) -> list[LoadOp]:
-    """Those that a formula can replace. No formula holds in the padding."""
+    """The loads of `producer` that can be inlined. Padded ones cannot: no formula holds there."""
     return [load for load in all_loads_of(producer) if not load.padded and nests(producer, load)]
 
 
 def nests(producer: MapOp, load: LoadOp) -> bool:
-    """Whether the producer's indices stay short with that of `load` inside them."""
+    """Whether the producer's index expressions stay short once that of `load` is substituted."""
     if not (inner := count_calls(load.exprs.data)):
         return True
     indexing = (op for op in producer.walk() if isinstance(op, IndexingOp))
@@ -60,7 +60,7 @@ def all_loads_of(producer: KernelOp) -> list[LoadOp]:
 def sole_consumer(producer: MapOp) -> KernelOp | None:
     """The kernel that reads `producer`, if nothing else does, the graph's caller included.
 
-    A sort, or a kernel in a loop, is none: it would compute the formula many times over.
+    A sort, or a kernel in an inner loop, does not count: it would compute the formula many times.
     """
     consumers = {kernel_of(use.operation) for use in producer.result.uses}
     consumer = consumers.pop() if len(consumers) == 1 else None
@@ -81,7 +81,10 @@ def count_ops(kernel: Operation) -> int:
 
 
 def fits_into(producer: MapOp, consumer: KernelOp, copies: int = 1) -> bool:
-    """A padded copy stays whole, for fold-padding."""
+    """Whether `copies` of `producer` can be inlined without making `consumer` too large.
+
+    A padded copy is never inlined, and is left for fold-padding.
+    """
     if any(load.padded for load in producer.loads()):
         return False
     return copies * count_ops(producer) + count_ops(consumer) <= MOST_OPS_IN_A_KERNEL
@@ -136,7 +139,10 @@ def inline(producer: MapOp, loads: Iterable[LoadOp], rewriter: PatternRewriter) 
 
 
 def location_through(view: MapOp, source: LoadOp, load: LoadOp) -> LocationAttr:
-    """A view that only finishes an operator, as after a convolution, is no work of its reader's."""
+    """The source location for `load` once `view` is inlined into it.
+
+    A view that only finishes an operator, as after a convolution, is not attributed to its reader.
+    """
     maker = source.source.owner
     done = sources_within(maker) if isinstance(maker, KernelOp) else []
     own = [x for x in sources_within(view) if x not in done]

@@ -46,7 +46,7 @@ def fold_view(view: MapOp, rewriter: PatternRewriter) -> None:
 
 
 def _keeps_borders(view: MapOp, source: LoadOp, dimensions: Sequence[int]) -> bool:
-    """Whether each of the view's `dimensions` is a whole one of its source."""
+    """Whether each of the view's `dimensions` maps to one whole dimension of its source."""
     axes = Axes()
     places = list(zip(source.index(axes), source.source_type.shape, strict=True))
     return all(
@@ -56,9 +56,10 @@ def _keeps_borders(view: MapOp, source: LoadOp, dimensions: Sequence[int]) -> bo
 
 
 def _stays_fast(load: LoadOp, view: MapOp, source: LoadOp) -> bool:
-    """A product's inner loop must walk its factors by a fixed stride, and channels one by one.
+    """Whether `view` can fold into `load` without slowing down a product.
 
-    A view that would break that stays, and the kernel before it is then fused to write its layout.
+    A product's inner loop must walk its factors by a fixed stride, and channels one by one. A view
+    that would break that stays, and the kernel before it is then fused to write its layout.
     """
     product = product_fed_by(load)
     if product is None:

@@ -1,1 +1,1 @@
-"""Passes that decide where the elements of images lie."""
+"""Passes that choose the memory layout of images."""

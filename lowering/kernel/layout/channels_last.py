@@ -57,14 +57,14 @@ def _channel_axes(loop: LoopOp, load: LoadOp) -> list[SSAValue]:
 
 
 def _order_ending_in(channels: list[SSAValue], loop: LoopOp) -> list[int] | None:
-    """None if the axes are in such an order already."""
+    """The axis order that puts `channels` last, or None if they are last already."""
     if not channels or proper_axes(loop)[-len(channels) :] == channels:
         return None
     return sorted(range(len(loop.axes)), key=lambda n: loop.axes[n] in channels)
 
 
 def _reorder_reduction(old: ReduceOp, channels: list[SSAValue], rewriter: PatternRewriter) -> None:
-    """A group norm then sums along the channels of its group, which lie side by side."""
+    """Move `channels` innermost in a reduction, so that a group norm sums contiguous elements."""
     if order := _order_ending_in(channels, old):
         block = Block(arg_types=old.block.arg_types)
         for argument, axis in zip(block.args, old.axes, strict=True):
@@ -78,7 +78,10 @@ def _reorder_reduction(old: ReduceOp, channels: list[SSAValue], rewriter: Patter
 
 
 def _reordered(kernel: MapOp, order: list[int], rewriter: PatternRewriter) -> MapOp:
-    """Readers that need the old layout, such as the caller, are left with a copy in it."""
+    """Replace `kernel` by one whose axes are in `order`, and return that.
+
+    Readers that need the old layout, such as the caller, get a copy in it.
+    """
     rewriter.insertion_point = InsertPoint.after(kernel)
     rewriter.name_hint = kernel.result.name_hint
     users = list(kernel.result.uses)

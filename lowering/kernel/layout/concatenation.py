@@ -1,4 +1,4 @@
-"""write-in-place: the parts of a concatenation of channels are computed where they belong.
+"""write-in-place: the parts of a concatenation of channels are computed straight into it.
 
 choose-layouts splits such a concatenation into one scatter for each part. Once fusion is done, the
 kernel behind each part takes the place of its scatter.
@@ -35,9 +35,12 @@ _MOST_PARTS = 64
 
 
 def split_concatenation(kernel: MapOp, rewriter: PatternRewriter) -> SSAValue:
-    """The tensor that stands for `kernel` afterwards. Each part is copied as soon as it exists."""
+    """Split a concatenation into a scatter for each part, placed as soon as that part exists.
+
+    Returns the tensor that replaces the result of `kernel`, or that result if nothing is split.
+    """
     parts = _parts(kernel)
-    # A size from data may be found, or checked, only after a part is computed.
+    # A data-dependent size may be known, or checked, only after a part is computed.
     if len(parts) < 2 or kernel.result.type.elements.is_data_dependent:
         return kernel.result
     assert kernel.parent is not None
@@ -146,7 +149,7 @@ class WritePart(Rewrite):
 
 
 def _shift(scatter: ScatterOp, position: IndexOp) -> int | None:
-    """The first channel that it writes, if it is a plain part."""
+    """The first channel that `scatter` writes, or None unless it writes a plain channel range."""
     axes, whole = Axes(), scatter.result.type.shape
     if whole[:-1] != scatter.extents[:-1]:
         return None
@@ -155,7 +158,7 @@ def _shift(scatter: ScatterOp, position: IndexOp) -> int | None:
 
 
 def _reads_in_time(load: Operation, scatter: ScatterOp) -> bool:
-    """Whether it is done before the next part is written, and finds no padding among channels."""
+    """Whether `load` runs before the next part is written, and reads no padding among channels."""
     reader = kernel_of(load)
     if not isinstance(load, LoadOp) or reader is None or reader.parent is not scatter.parent:
         return False

@@ -1,4 +1,4 @@
-"""fold-padding: a convolution reads its input where it is, and zeros around it."""
+"""fold-padding: a convolution reads its input with implicit zero padding, not a padded copy."""
 
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 

@@ -1,4 +1,4 @@
-"""Which tensors are computed straight into memory that is not their own, and which need a copy.
+"""Buffer assignment: which tensors are computed straight into another buffer, and which are copied.
 
 A branch computes what it yields into the result of its `graph.if`, a scatter works in the memory
 of its base, and a loop in that of its first values. Results go to the caller's outputs, and written
@@ -36,7 +36,10 @@ class Timeline:
         return max(starmap(self._end_of_reading, reads), default=-1)
 
     def _end_of_reading(self, value: SSAValue, reader: Operation) -> int:
-        """What a loop takes from outside, it may read again until its last round ends."""
+        """The time of the last read of `value` by `reader`.
+
+        A loop may read a value from outside it again until its last iteration ends.
+        """
         end, outer = reader, reader.parent_op()
         while isinstance(outer, ControlOp) and not outer.is_ancestor(value.owner):
             end = outer.yields[0] if isinstance(outer, RepeatOp) else end
@@ -79,7 +82,7 @@ def assign(value: SSAValue, allocation: Allocation) -> None:
 
 
 def updates_of(write: WriteOp) -> list[ScatterOp]:
-    """The scatters that make the written value out of its target, if that is how it is made."""
+    """The chain of scatters that turns the write's target into its value, or an empty list."""
     chain, value = list[ScatterOp](), write.value
     while isinstance(scatter := value.owner, ScatterOp) and scatter.base is not None:
         chain.append(scatter)
@@ -88,7 +91,10 @@ def updates_of(write: WriteOp) -> list[ScatterOp]:
 
 
 def place_outside_the_arena(function: FuncOp) -> dict[ScatterOp, str | None]:
-    """For the first scatter of each write's updates, why its base is copied, if it is."""
+    """Assign the buffers of outputs, inputs and states, and insert the copies that are needed.
+
+    Returns, for the first scatter of each write's updates, why its base is copied, or else None.
+    """
     _copy_what_branches_do_not_own(function)
     verdicts = _place_updates(function)
     _copy_bases_that_live_on(function)
@@ -115,7 +121,11 @@ def _place_updates(function: FuncOp) -> dict[ScatterOp, str | None]:
 
 
 def _last_failure(function: FuncOp, timeline: Timeline) -> int:
-    """Room for sizes from data is asked for before the first update, unless a region has such."""
+    """The time of the last op that may fail the call, or -1.
+
+    Memory for data-dependent sizes is requested before the first update. If a region has a tensor
+    of such a size, the call may fail at any time.
+    """
     for op in timeline.time:
         if op.parent is not function.block and any(map(is_data_dependent, op.results)):
             return len(timeline.time)
@@ -155,7 +165,7 @@ def _copy_bases_that_live_on(function: FuncOp) -> None:
 
 
 def _is_updated_in_place(base: SSAValue, scatter: Operation) -> bool:
-    """Whether `base` is carried by a loop, and what becomes of it is its own next value."""
+    """Whether `base` is loop-carried, and the result of `scatter` is its next value."""
     loop = scatter.parent_op()
     if not isinstance(loop, RepeatOp) or base not in loop.carried:
         return False
@@ -164,7 +174,7 @@ def _is_updated_in_place(base: SSAValue, scatter: Operation) -> bool:
 
 
 def _copy_what_loops_carry(function: FuncOp) -> None:
-    """A round's values replace the last round's at its end, when nothing reads those any more."""
+    """Copy the loop-carried values at the end of an iteration, when the old ones are dead."""
     for loop in list(_ops(function, RepeatOp)):
         (end,) = loop.yields
         moved = [n for n, old in enumerate(loop.carried) if old not in holders(end.values[n])[:2]]
@@ -176,9 +186,9 @@ def _copy_what_loops_carry(function: FuncOp) -> None:
 
 
 def _place_outputs(function: FuncOp) -> None:
-    """Outputs belong to the caller, so an input, a weight or a repeated value is copied.
+    """Assign the output buffers. The caller owns them, so inputs, weights and repeats are copied.
 
-    One whose size is found during the call stays in the arena, and the runtime takes it from there.
+    An output of data-dependent size stays in the arena, and the runtime takes it from there.
     """
     end = function.terminator
     for position, value in enumerate(list(end.values)):
@@ -193,7 +203,10 @@ def is_data_dependent(tensor: SSAValue) -> bool:
 
 
 def _place_writes(function: FuncOp) -> None:
-    """A value overwrites its target early only if nothing later reads that, or can fail."""
+    """Compute each written value straight into its target, or else copy it there at the end.
+
+    It overwrites its target early only if nothing later reads the target, or can fail.
+    """
     timeline, writes = Timeline(function), function.writes
     last_check = _last_failure(function, timeline)
     if function.data_sizes:  # then the arena may turn out too small at any time
@@ -214,7 +227,7 @@ def _place_writes(function: FuncOp) -> None:
 
 
 def may_fail(op: Operation) -> bool:
-    """A size from data may ask for more memory than there is."""
+    """Whether `op` can fail the call. A data-dependent size may need more memory than there is."""
     return isinstance(op, CheckOp | SizeOp) or (isinstance(op, RequireOp) and not op.is_known_ahead)
 
 

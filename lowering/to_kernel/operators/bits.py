@@ -40,7 +40,7 @@ binary("nextafter", lambda x, y: x.libm("nextafter", y), refusal=_of_halves)
 
 
 def _times_power_of_two(x: Scalar, exponent: Scalar) -> Scalar:
-    """In two steps, since the power itself may be out of range."""
+    """`x * 2 ** exponent`, in two steps, since the power itself may be out of range."""
     half = (exponent * 0.5).clamped(-1000, 1000).apply(ops.FloorOp)
     return x * half.apply(ops.Exp2Op) * (exponent - half).apply(ops.Exp2Op)
 
@@ -67,7 +67,7 @@ def frexp(b: KernelBuilder, input: Tensor) -> list[Tensor]:
 
 @lowers("view.dtype")
 def reinterpret(b: KernelBuilder, input: Tensor) -> Tensor:
-    """Between widths, the last axis grows or shrinks. The lowest byte comes first."""
+    """Bitcast to the result's dtype, little-endian. Another width resizes the last axis."""
     old, new = input.dtype, b.result.dtype
 
     def bits(*i: Expr) -> Scalar:

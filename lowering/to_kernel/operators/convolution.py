@@ -35,14 +35,14 @@ class _Axis:
     stride: int = 1
     dilation: int = 1
     spacing: int = 1
-    """Between the input's elements, with zeros in the gaps."""
+    """The distance between the input's elements (input dilation), with zeros in the gaps."""
     phases: int = 1
     cropped: int = 0
-    """The results before the first one that counts."""
+    """The number of leading results that are dropped."""
 
     @staticmethod
     def transposed(extent: Expr, taps: Expr, padding: int, stride: int, dilation: int) -> "_Axis":
-        """A plain convolution with a mirrored window, over an input that is spread apart.
+        """A transposed convolution's axis, as a plain one with a flipped window and dilated input.
 
         If the stride divides the window, the results that meet the same gaps form a phase. Each
         phase then has its own part of the weights, and needs no gaps.
@@ -171,7 +171,7 @@ def _is_all_finite(weight: Tensor) -> Tensor:
 def _pixels_that_count(
     input: Tensor, axes: Sequence[_Axis], groups: int, transposed: bool
 ) -> Tensor:
-    """Whether PyTorch multiplies each pixel of the surrounded image by the weights.
+    """A mask of the pixels of the padded image that PyTorch multiplies by the weights.
 
     Its transposed convolutions multiply only real pixels. So do the others in float32, unless it
     unfolds a single small picture, with its padding.
@@ -194,7 +194,7 @@ def _pixels_that_count(
 
 
 def _surrounded(image: Tensor, axes: Sequence[_Axis], channels_at: int) -> Tensor:
-    """The image with all the zeros that the windows read."""
+    """`image` with all the zeros that the windows read: the padding, and the gaps of a dilation."""
     b, first = image.builder, 2 if channels_at == 1 else 1
     shape, starts, steps = list(image.shape), list[Index]([0] * image.rank), [1] * image.rank
     for n, axis in enumerate(axes, first):
@@ -208,5 +208,5 @@ def _surrounded(image: Tensor, axes: Sequence[_Axis], channels_at: int) -> Tenso
 
 
 def _may_overrun(axis: _Axis, extent: Expr) -> bool:
-    """Without padding, only a transposed convolution can reach past the end of its input."""
+    """Whether a window may read past the input. Unpadded, only a transposed convolution's can."""
     return axis.stride == 1 and not at_most(axis.reach, extent)

@@ -56,7 +56,7 @@ def arange(b: KernelBuilder, start: Number, end: Number, step: Number = 1) -> Te
 def linspace(
     b: KernelBuilder, start: Tensor | Number, end: Tensor | Number, steps: Index
 ) -> Tensor:
-    """PyTorch's decomposition works in float32 for integers too, and so rounds some wrongly."""
+    """Lowers `linspace`. PyTorch's decomposition uses float32, and rounds some integers wrongly."""
     dtype = b.result.dtype
     wide = dtype.computed if dtype.is_float else DType.f64
 

@@ -98,7 +98,7 @@ def clamp(input: Scalar, min: Scalar | None = None, max: Scalar | None = None) -
 
 @pointwise("hardtanh")
 def hardtanh(input: Scalar, min_val: Scalar, max_val: Scalar) -> Scalar:
-    """As `clamp`, in one instruction for each constant bound. A NaN bound is put in last."""
+    """Like `clamp`, in one instruction for each constant bound. A NaN bound is applied last."""
     raised = (input < min_val).select(min_val, input)
     clamped = (raised > max_val).select(max_val, raised)
     return min_val.is_nan.select(min_val, max_val.is_nan.select(max_val, clamped))

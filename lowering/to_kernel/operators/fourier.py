@@ -18,7 +18,7 @@ LARGEST_COMPOSITE_RADIX = 8
 
 
 def _radices(length: Expr) -> list[Index]:
-    """A dynamic length has no known factors, and so takes quadratic time."""
+    """The radix of each FFT stage. A dynamic length has no known factors, so it costs O(n²)."""
     if (rest := length.constant) is None:
         return [length]
     radices: list[Index] = []
@@ -30,7 +30,10 @@ def _radices(length: Expr) -> list[Index]:
 
 
 def _transform(parts: Sequence[Tensor], axis: int, sign: int) -> list[Tensor]:
-    """Stockham's: each stage turns `rest` transforms of length `done` into fewer, longer ones."""
+    """A Stockham FFT along `axis`.
+
+    Each stage turns `rest` transforms of length `done` into fewer, longer ones.
+    """
     b, shape = parts[0].builder, parts[0].shape
     outer, length, inner = product(shape[:axis]), shape[axis], product(shape[axis + 1 :])
     cos, sin = (
@@ -71,7 +74,7 @@ def _over(parts: Sequence[Tensor], dims: Sequence[int], sign: int) -> Sequence[T
 def _normalised(
     parts: Sequence[Tensor], signal: Shape, dims: Sequence[int], normalization: int
 ) -> list[Tensor]:
-    """`normalization` is the power of the root of the signal's size to divide by."""
+    """`parts` divided by `n ** (normalization / 2)`, for a signal of size `n` along `dims`."""
     b, count = parts[0].builder, product(signal[axis] for axis in dims)
     return [
         b.define(lambda *i: part[i] / b.scalar(count, F64).apply(ops.PowFOp, normalization / 2))

@@ -59,7 +59,7 @@ def gather(
 
 
 def index_along(input: Tensor, dim: int, index: Tensor) -> Callable[..., list[Index]]:
-    """The index into `input`, as `gather` and `scatter` have it."""
+    """Check `index`, and return the map from a point to its index in `input`, as in `gather`."""
     b, extent = input.builder, input.shape[dim]
     check_indices(b, index, 0, extent)
     for axis, (needed, present) in enumerate(zip(index.shape, input.shape, strict=True)):
@@ -73,8 +73,9 @@ def is_mask(index: Tensor | None) -> bool:
 
 
 class AdvancedIndex:
-    """`input[indices]`. The indices broadcast. Adjacent ones stand in place, and others first.
+    """Advanced indexing, `input[indices]`.
 
+    The indices broadcast. Their axes stay in place if they are adjacent, and otherwise come first.
     A mask stands for the coordinates of its true elements, on as many axes as it has.
     """
 
@@ -108,7 +109,7 @@ class AdvancedIndex:
         return *others[: self.first], *map(broadcast, range(-self.rank, 0)), *others[self.first :]
 
     def at(self, *i: Expr) -> list[Expr]:
-        """The index into `input`."""
+        """The index into `input` of the result's element `i`."""
         b, last = self.input.builder, self.first + self.rank
 
         def position(axis: int) -> Expr:
@@ -122,7 +123,7 @@ class AdvancedIndex:
 
 
 def require_fit(b: KernelBuilder, shape: Shape, target: Shape) -> None:
-    """Export knows nothing of the counts of masks, and so has not compared them."""
+    """Require that `shape` broadcasts to `target`. Export cannot check a mask's true count."""
     for extent, wanted in zip(reversed(shape), reversed(target), strict=False):
         if extent != 1:
             b.require(equal(extent, wanted), f"the sizes {extent} and {wanted} to agree")

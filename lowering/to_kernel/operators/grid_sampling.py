@@ -32,7 +32,7 @@ class _Tap:
 
 @dataclass(frozen=True)
 class _Sampler:
-    """Along one axis."""
+    """Computes the taps of `grid_sample` along one axis."""
 
     b: KernelBuilder
     extent: Expr

@@ -21,7 +21,7 @@ SMALL_PICTURE = 128
 
 
 def cubic_weights(fraction: Scalar) -> list[Scalar]:
-    """For the four elements around a point that is `fraction` past the second."""
+    """The cubic weights of the four elements around a point that is `fraction` past the second."""
     distances = fraction + 1, fraction, 1 - fraction, (1 - fraction) + 1
     pieces = _cubic_far, _cubic_near, _cubic_near, _cubic_far
     return [piece(x, -0.75) for piece, x in zip(pieces, distances, strict=True)]
@@ -52,7 +52,7 @@ def _lanczos(x: Scalar) -> Scalar:
 
 @dataclass(frozen=True)
 class _Resizing:
-    """Of one axis. Its methods give the resized tensor."""
+    """The resizing of one axis. Each public method returns the resized tensor."""
 
     input: Tensor
     axis: int
@@ -72,9 +72,10 @@ class _Resizing:
         return self.b.result.shape[self.axis]
 
     def nearest(self, exact: bool, is_by_pixel: Formula) -> Tensor:
-        """PyTorch has one kernel that copies whole pixels and one that runs along the axes.
+        """Resize by nearest neighbour.
 
-        They round differently, and the first ignores the factor if the axis stays or just doubles.
+        PyTorch has one kernel that copies whole pixels and one that runs along the axes. They round
+        differently, and the first ignores the factor if the axis stays or just doubles.
         """
 
         def by_pixel(at: Expr) -> Scalar:
@@ -114,7 +115,7 @@ class _Resizing:
         return self._weighted(self._source, -1, cubic_weights)
 
     def filtered(self, radius: int, filter: Callable[[Scalar], Scalar]) -> Tensor:
-        """When the tensor shrinks, the filter widens, so that every element counts."""
+        """Resize with antialiasing: to shrink, the filter widens so that every element counts."""
         if self.old == self.new:
             return self.input
         b, dtype = self.b, self.input.dtype.computed
@@ -170,7 +171,7 @@ class _Resizing:
         return self.b.scalar(value, dtype or usual)
 
     def _scale(self, dtype: DType) -> Scalar:
-        """How far the source moves for each new element."""
+        """The step in source coordinates for each output element."""
         if self.align_corners:
             steps = self._number(self.new - 1, dtype)
             return steps.select(self._number(self.old - 1, dtype) / steps, 0)
@@ -217,7 +218,7 @@ def _nearest(name: str, exact: bool) -> None:
         scale_factors: Sequence[float | None] | None,
         channels_last: bool = False,
     ) -> Tensor:
-        """`channels_last` is how the input lies in PyTorch's memory."""
+        """Lowers nearest upsampling. `channels_last` is the input's memory format in PyTorch."""
 
         def is_by_pixel() -> Scalar:
             has_long_pixels = b.integer(input.shape[1] if channels_last else 0) > 3

@@ -1,4 +1,4 @@
-"""Factorisations and triangular systems, in float64, by one column in each round.
+"""Factorisations and triangular systems, in float64, one column per iteration.
 
 The frontend writes determinants, inverses and general systems in terms of these.
 """
@@ -17,7 +17,7 @@ F64, I64 = DType.f64, DType.i64
 
 
 def _exchanged(b: KernelBuilder, row: Expr, k: Expr, other: Scalar) -> Scalar:
-    """The row that comes to `row`, when `k` and `other` change places."""
+    """The source row of `row`, when the rows `k` and `other` are swapped."""
     at = b.integer(row)
     return at.equals(b.integer(k)).select(other, at.equals(other).select(b.integer(k), at))
 
@@ -74,7 +74,7 @@ def lu_unpack(
     unpack_data: bool = True,
     unpack_pivots: bool = True,
 ) -> list[Tensor]:
-    """What is not asked for has an empty type."""
+    """Unpack P, L and U. A result that is not asked for has an empty type."""
     p, lower, upper = map(shape_of, b.origin.results)
     rows, dtype = LU_data.shape[-2], b.result.dtype
 

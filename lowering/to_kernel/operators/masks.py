@@ -1,4 +1,4 @@
-"""Operators that count their way through a mask."""
+"""Operators that count or locate the true elements of a mask."""
 
 from collections.abc import Sequence
 
@@ -62,7 +62,7 @@ def nonzero_static(b: KernelBuilder, input: Tensor, size: Index, fill_value: int
 
 @lowers("nonzero")
 def nonzero(b: KernelBuilder, input: Tensor) -> Tensor:
-    """The frontend has counted them, for the result's type."""
+    """Lowers `nonzero`. The frontend has counted the nonzero elements, for the result's type."""
     return nonzero_static(b, input, b.result.shape[0])
 
 

@@ -53,7 +53,7 @@ def _is_never_empty(part: Tensor) -> bool:
 
 
 def _written(part: Tensor, base: Tensor, starts: Sequence[Index], steps: Sequence[Index]) -> Tensor:
-    """`placed` by a scatter. It fuses with no reader, but reads only elements that exist."""
+    """`placed` as a scatter. It fuses with no reader, but reads only elements that exist."""
     firsts = [ceil_div(maximum(-start, 0), step) for start, step in zip(starts, steps, strict=True)]
     extents = tuple(
         maximum(minimum(extent, ceil_div(room - start, step)) - first, 0)
@@ -146,7 +146,7 @@ def slice_scatter(
 
 
 def _is_written_back(op: Operation) -> bool:
-    """Whether its result reaches an input or a state, through views and further updates alone."""
+    """Whether the result of `op` is written to an input or a state, through views and updates."""
     pending = list(seen := {op: None})
     for current in pending:
         for user in (use.operation for result in current.results for use in result.uses):

@@ -12,7 +12,7 @@ from .table import lowers
 
 
 def per_axis(numbers: Sequence[int] | int, axes: int) -> list[int]:
-    """A single number stands for all axes."""
+    """`numbers` with one for each of `axes` axes. A single number is repeated."""
     numbers = [numbers] if isinstance(numbers, int) else numbers
     return list(numbers) * (axes // len(numbers))
 
@@ -53,7 +53,7 @@ class _Windows:
         return tuple(axis.taps for axis in self.axes)
 
     def read(self, i: Shape, taps: Shape) -> tuple[Scalar, Scalar, Scalar]:
-        """The nearest element, its position in its plane, and whether the tap counts."""
+        """A tap's nearest element, its position in its plane, and whether the tap is in bounds."""
         b, rank = self.input.builder, len(self.axes)
         nearest, counts = [], [b.scalar(True, DType.bool)]
         for axis, at, tap in zip(self.axes, i[-rank:], taps, strict=True):
@@ -108,7 +108,7 @@ class _Windows:
 
 
 def _sliding(input: Tensor, rank: int, *options: Sequence[int] | int) -> _Windows:
-    """The options are the size, the stride, the padding and the dilation."""
+    """The sliding windows for `options`: the kernel size, stride, padding and dilation."""
     require_outputs(input.builder, input.builder.result.shape[-rank:])
     columns = zip(input.shape[-rank:], *(per_axis(x, rank) for x in options), strict=True)
     return _Windows(input, [_Axis.sliding(*column) for column in columns])

@@ -62,7 +62,7 @@ def linear(b: KernelBuilder, input: Tensor, weight: Tensor, bias: Tensor | None 
 
 @lowers("grouped_mm")
 def grouped_mm(b: KernelBuilder, input: Tensor, mat2: Tensor, offs: Tensor) -> Tensor:
-    """A mixture of experts: the rows from `offs[n - 1]` below `offs[n]` meet `mat2[n]`."""
+    """A grouped matmul for a mixture of experts: rows `offs[n - 1]:offs[n]` times `mat2[n]`."""
     rows, columns = b.result.shape
     b.check(offs, 0, rows + 1, "an offset")
     bounds = padded(offs, [offs.shape[0] + 1], [1], 0)
@@ -174,7 +174,7 @@ def attention(
 
 
 def _softmax_or_zeros(b: KernelBuilder, scores: Tensor) -> Tensor:
-    """Where every key is masked, attention gives zeros, and plain softmax gives NaN."""
+    """Softmax that gives zeros where every key is masked, as attention does, and not NaN."""
     top = Rows.of(scores, -1).extreme("max", scores.broadcast, scores.dtype)
     shares = softmax(b, scores, -1)
 

@@ -12,7 +12,10 @@ ROTATIONS, PARITY, ROUNDS = (13, 15, 26, 6, 17, 29, 16, 24), 0x1BD11BDA, 20
 
 
 def threefry(key: Scalar, counter: Scalar) -> Scalar:
-    """Each of the three is two words of 32 bits in an i64, the first word in its lower half."""
+    """The Threefry-2x32 random bits for `key` and `counter`.
+
+    These two and the result each hold two 32-bit words in an i64, the first in the lower half.
+    """
     keys = _words(key)
     keys.append(keys[0] ^ keys[1] ^ PARITY)
     a, b = (word + keys[n] for n, word in enumerate(_words(counter)))

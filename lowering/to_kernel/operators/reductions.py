@@ -59,7 +59,7 @@ class Rows:
         return self.each(reduce, formula)
 
     def extreme(self, combiner: Combiner, formula: Formula, dtype: DType) -> Tensor:
-        """The maximum or the minimum. A NaN counts as both."""
+        """The maximum or the minimum of each row. NaN propagates in both."""
         signed = DType.i32 if dtype.is_unsigned else dtype
 
         def reduce(element: Formula) -> Scalar:
@@ -70,18 +70,18 @@ class Rows:
         return self.each(reduce, formula)
 
     def position(self, *i: Expr) -> Scalar:
-        """How far along its row an element is."""
+        """The position of the element `i` within its row."""
         return self.b.integer(flatten([i[axis] for axis in self.axes], self.extents))
 
     def first_where(self, holds: Formula) -> Tensor:
-        """The first position in each row, or the row's length if there is none."""
+        """The first position in each row where `holds` is true, or else the row's length."""
         length = product(self.extents)
         return self.extreme(
             "min", lambda *i: holds(*i).select(self.position(*i), self.b.integer(length)), DType.i64
         )
 
     def extreme_and_position(self, combiner: Combiner, x: Tensor) -> list[Tensor]:
-        """Of several that are equal, or NaN, the first counts."""
+        """Each row's maximum or minimum, and its position: the first among ties or NaNs."""
         self.require_elements()
         best = self.extreme(combiner, x.broadcast, x.dtype)
         return [best, self.first_where(lambda *i: x[i].equals(best.broadcast(*i)) | x[i].is_nan)]
@@ -131,7 +131,7 @@ def var_mean(
     correction: float | None = None,
     keepdim: bool = False,
 ) -> list[Tensor]:
-    """In float64, as in PyTorch. A mean that is rounded to float32 would add to the variance."""
+    """Variance and mean, in float64 as in PyTorch. A float32 mean would add to the variance."""
     moments = Rows.of(input, dim).moments(input, 1 if correction is None else correction, DType.f64)
     return [reshape(b, moment) for moment in reversed(moments)]
 
@@ -198,7 +198,7 @@ def any_(b: KernelBuilder, input: Tensor, dim: Dims = None, keepdim: bool = Fals
 
 
 def _softmax_parts(input: Tensor, dim: int) -> tuple[Formula, Tensor]:
-    """x - max(x), and the sum of its exp."""
+    """The formula `x - max(x)`, and the tensor `sum(exp(x - max(x)))`, along `dim`."""
     rows = Rows.of(input, dim)
     top = rows.extreme("max", input.broadcast, input.dtype)
 

@@ -10,7 +10,7 @@ from .views import at_least_1d, moved, reshaped
 
 
 def as_rows(input: Tensor, dim: int) -> Tensor:
-    """Scans and sorts work along the last axis."""
+    """`input` with the axis `dim` moved last, where scans and sorts work."""
     return moved(at_least_1d(input), dim, -1)
 
 

@@ -23,7 +23,10 @@ _MODES: dict[str | None, ScatterMode] = {
 
 
 def _widened(base: Tensor, mode: ScatterMode) -> Tensor:
-    """Halves accumulate in float32, and the kernel compares integers as signed."""
+    """`base` in the dtype that the scatter accumulates in.
+
+    Halves become float32, and u8 becomes i16, since the kernel compares integers as signed.
+    """
     if mode == "set" or not (base.dtype.is_half or base.dtype is DType.u8):
         return base
     return base.copy(DType.f32 if base.dtype.is_half else DType.i16)

@@ -19,7 +19,7 @@ LONGEST_SEARCH_BITS = 32
 
 
 def _key(x: Scalar) -> Scalar:
-    """A signed integer that is in the same order."""
+    """The sort key of `x`: a signed integer with the same ordering."""
     if not x.dtype.is_float:
         return x.to(DType.i16) if x.dtype.is_unsigned else x
     integer = x.dtype.computed.as_integer

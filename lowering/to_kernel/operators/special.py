@@ -23,7 +23,7 @@ TERMS = 12
 def _special(
     formula: Callable[[KernelBuilder, Scalar], Scalar], name: str, of: str = "input"
 ) -> None:
-    """`of` is PyTorch's name for the parameter."""
+    """Register `formula` as the lowering of `name`. `of` is PyTorch's name for its parameter."""
 
     def of_input(b: KernelBuilder, input: Tensor) -> Tensor:
         return b.define(lambda *i: formula(b, input[i].to(b.result.dtype).to(F64)))
@@ -46,7 +46,10 @@ def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
 
 
 def _integral(b: KernelBuilder, end: Scalar, points: int, f: Callable[[Scalar], Scalar]) -> Scalar:
-    """From 0, by the midpoint rule, which converges exponentially for the even functions here."""
+    """The integral of `f` from 0 to `end`, by the midpoint rule.
+
+    That converges exponentially for the even functions here.
+    """
     step = end / points
     return b.sum([points], lambda k: f((b.scalar(k, F64) + 0.5) * step), F64) * step
 
@@ -61,7 +64,10 @@ def _erfcx(b: KernelBuilder, x: Scalar) -> Scalar:
 
 
 def _inverse_erf(y: Scalar, tail: Scalar) -> Scalar:
-    """`tail` is 1 - |y|, without its rounding. Halley's method refines Hastings' approximation."""
+    """`erfinv(y)`, by Halley's method from Hastings' approximation.
+
+    `tail` is 1 - |y|, without its rounding error.
+    """
     t = (-2 * (tail * 0.5).apply(ops.LogOp)).apply(ops.SqrtOp)
     excess = _polynomial(t, (2.515517, 0.802853, 0.010328))
     x = (t - excess / _polynomial(t, (1, 1.432788, 0.189269, 0.001308))) * math.sqrt(0.5)
@@ -109,7 +115,10 @@ def _zeta_of_positive(b: KernelBuilder, s: Scalar, q: Scalar) -> Scalar:
 
 
 def _zeta(b: KernelBuilder, s: Scalar, q: Scalar) -> Scalar:
-    """Hurwitz's. The terms at negative points are a difference of two series at positive ones."""
+    """The Hurwitz zeta function.
+
+    The terms at negative points are a difference of two series at positive ones.
+    """
     zeta, start = partial(_zeta_of_positive, b, s), (q > 0).select(q, q - q.apply(ops.FloorOp))
     negative = s.like(-1).apply(ops.PowFOp, s) * (zeta(1 - start) - zeta(1 - q))
     value = zeta(start) + (q > 0).select(q - q, negative)  # PyTorch gives NaN at infinity

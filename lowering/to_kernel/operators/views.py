@@ -37,7 +37,7 @@ def flattened(input: Tensor) -> Tensor:
 
 
 def at_least_1d(input: Tensor) -> Tensor:
-    """PyTorch lets a 0-d tensor have the axes 0 and -1."""
+    """`input`, or a 0-d one as 1-d, since PyTorch lets a 0-d tensor have the axes 0 and -1."""
     return input if input.rank else flattened(input)
 
 
@@ -47,7 +47,7 @@ def permuted(input: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def moved(input: Tensor, source: int, destination: int) -> Tensor:
-    """The tensor with one axis in another place."""
+    """`input` with the axis `source` moved to `destination`, as by `torch.movedim`."""
     order = [axis for axis in range(input.rank) if axis != source % input.rank]
     order.insert(destination % input.rank, source % input.rank)
     return permuted(input, order)
@@ -107,7 +107,10 @@ def unfold(b: KernelBuilder, input: Tensor, dimension: int, size: Index, step: I
 def strided_index(
     storage: Tensor, size: Sequence[Index], stride: Sequence[Index], offset: Index | None
 ) -> Callable[..., Shape]:
-    """Where the elements of a strided view lie. The frontend has put `storage` in memory order."""
+    """The map from an index in a strided view to the index in `storage`, with its bounds checks.
+
+    The frontend has put `storage` in memory order.
+    """
 
     def position(*i: Index) -> Expr:
         return Expr.of(sum(at * step for at, step in zip(i, stride, strict=True)) + (offset or 0))
