@@ -57,15 +57,15 @@ class Imported:
     weights: Weights
     remarks: list[Remark]
     smallest: dict[int, list[int]] | None
-    """The inputs' shapes where every size is at its least, if it serves those."""
+    """The input shapes with every size at its minimum, if this variant serves those."""
 
 
 @dataclass(frozen=True)
 class Variants:
     imported: list[Imported]
-    """The first is that of the examples, once each dynamic size is made larger than 1."""
+    """The variants. The first serves the examples, once each dynamic size is larger than 1."""
     traces: list[tuple[dict[int, list[int]], Captured | None]]
-    """The further traces that they rest on, each with its shapes."""
+    """The further traces that the variants depend on, each with its input shapes."""
 
 
 def import_best(exports: Exports, wanted: Wanted | None = None) -> Variants:
@@ -79,7 +79,10 @@ def import_best(exports: Exports, wanted: Wanted | None = None) -> Variants:
 
 
 def compare_with_the_model(first: Imported) -> None:
-    """The other variants have been compared already, since one that differs is only left out."""
+    """Checks the first variant against the model in eager PyTorch.
+
+    The other variants are checked as they are imported, since one that differs is only left out.
+    """
     first.remarks.extend(require_agreement(first.captured, first.smallest))
 
 
@@ -116,7 +119,7 @@ def _import_variants(first: Captured, wanted: Wanted | None) -> Variants:
 
 
 def _takes(variant: Imported, first: Captured) -> bool:
-    """Whether it serves the examples as they were given."""
+    """Whether the variant serves the examples as they were given."""
     if first.given is None:
         return True
     shapes = [tuple(x.shape) for x in first.given.leaves if torch.is_tensor(x)]

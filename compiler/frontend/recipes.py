@@ -31,7 +31,10 @@ class Recipe:
 
 
 def from_python(file: Path, name: str, needs_examples: bool) -> Recipe:
-    """Something that takes no arguments builds the model. Anything else is the model."""
+    """Loads the recipe that `name` gives in a Python file.
+
+    A callable that takes no arguments is called to build the model. Anything else is the model.
+    """
     if not name:
         raise CompileError(f"Say which function in {file} builds the model, as in {file}:build.")
     module = _imported(file)
@@ -67,7 +70,7 @@ def _is_builder(found: Any) -> bool:
 
 
 def _imported(file: Path) -> Any:
-    """As Python would run it, with its neighbours importable, but not as `__main__`."""
+    """Imports the file with its neighbours importable, like a script, but not as `__main__`."""
     if not file.is_file():
         raise CompileError(f"There is no file {file}.")
     name = file.stem if file.stem not in sys.modules and file.stem.isidentifier() else "_model"

@@ -63,18 +63,21 @@ _C: Any = torch._C
 
 
 def schema_of(operator: Any) -> Any:
-    """None for what is no operator, such as `getitem`."""
+    """The operator's schema, or None for a target that is no operator, such as `getitem`."""
     return getattr(operator, "_schema", None)
 
 
 def core_decompositions(more: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
-    """Those into core ATen and of `more`. The public table takes a second to list all operators."""
+    """PyTorch's decompositions into core ATen, and those of the operators in `more`.
+
+    The public table takes a second to list all operators.
+    """
     table: Any = _decomp._core_aten_decompositions_post_autograd()
     return table | _decomp.get_decompositions(more)
 
 
 def is_composite(operator: OpOverload) -> bool:
-    """Whether eager PyTorch runs it as calls of other operators, and so may return an operand."""
+    """Whether eager PyTorch runs the operator as calls of others, so it may return an operand."""
     return operator._can_decompose()
 
 
@@ -99,7 +102,7 @@ IS_ALL_TRUE = _TORCH._is_all_true
 
 
 def assume(condition: Any) -> None:
-    """The trace may rely on it, and the compiled function checks it."""
+    """Asserts a condition: the trace may rely on it, and the compiled function checks it."""
     _TORCH._check(condition)
 
 
@@ -114,17 +117,17 @@ def nesting_change(target: Any) -> int:
 
 
 def with_symbolic_kernels() -> AbstractContextManager[object]:
-    """Many kernels take dynamic sizes only in the version that is written in Python."""
+    """Enables the Python dispatcher: many kernels take dynamic sizes only in Python."""
     return enable_python_dispatcher()
 
 
 def composites_kept_whole() -> AbstractContextManager[object]:
-    """A composite operator is taken apart at the autograd key, before a mode could see it."""
+    """Skips the autograd key, which decomposes a composite operator before a mode can see it."""
     return _C._AutoDispatchBelowAutograd()
 
 
 def without_modes() -> AbstractContextManager[object]:
-    """In it, a real tensor is computed on as if nothing were being traced."""
+    """Disables dispatch modes and torch functions, so real tensors compute as if untraced."""
     stack = ExitStack()
     stack.enter_context(_python_dispatch._disable_current_modes())
     stack.enter_context(without_torch_functions())
@@ -175,13 +178,13 @@ def is_transformed() -> bool:
 
 
 def memory_id(tensor: torch.Tensor) -> int:
-    """Equal for tensors that share memory. A fake tensor has no address to compare."""
+    """The id of the tensor's storage. A fake tensor has no address to compare."""
     with without_torch_functions():
         return tensor.untyped_storage()._cdata
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """It grows with each write in place, except in a tensor from inference mode."""
+    """The tensor's version counter, which counts in-place writes, or 0 for an inference tensor."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -201,7 +204,7 @@ def fake_alias(tensor: FakeTensor) -> FakeTensor:
 
 
 def fake_view(like: FakeTensor, base: FakeTensor | None, length: Any) -> FakeTensor:
-    """With the layout of `like`, in the memory of `base`, or else in `length` new elements.
+    """A fake tensor with the layout of `like`, in the memory of `base` or `length` new elements.
 
     Only meta kernels run, which ask nothing about dynamic sizes.
     """
@@ -219,19 +222,25 @@ HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks"
 
 
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its parameters and its buffers. Export swaps their entries, and the setters run hooks."""
+    """The module's own dictionaries of parameters and of buffers.
+
+    Export swaps their entries, and the public setters run hooks.
+    """
     return module._parameters, module._buffers
 
 
 def take_over_calls(model: torch.nn.Module, call: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns what a call ran until now. Unlike a new `forward`, this encloses the hooks."""
+    """Routes the model's calls to `call`, and returns what they ran until now.
+
+    Unlike a new `forward`, this encloses the hooks.
+    """
     before = model._call_impl
     vars(model).update(_call_impl=call, _compiled_call_impl=None)
     return before
 
 
 def forward_hooks(module: torch.nn.Module) -> dict[int, Callable[..., Any]]:
-    """Those before and after its `forward`, by a number that no other hook has."""
+    """The module's forward pre-hooks and forward hooks, by their unique ids."""
     return {**module._forward_pre_hooks, **module._forward_hooks}
 
 
@@ -241,7 +250,10 @@ def global_forward_hooks() -> list[Callable[..., Any]]:
 
 
 def buffer_registration_hooks() -> dict[int, Callable[..., Any]]:
-    """Export adds one, which would record assignments to the buffers of all threads' models."""
+    """The global table of buffer registration hooks.
+
+    Export adds one, which would record assignments to the buffers of all threads' models.
+    """
     return nn_module._global_buffer_registration_hooks
 
 
@@ -256,7 +268,7 @@ def map_dynamic_shapes(function: Callable[..., Any], inputs: Any, shapes: Any) -
 
 
 def is_size_of_an_input(symbol: Any) -> bool:
-    """The others are strides, offsets and numbers that depend on data."""
+    """Whether a symbol is an input's size, not a stride, an offset or a data-dependent number."""
     return symbol_is_type(symbol, SymT.SIZE)
 
 
@@ -266,7 +278,7 @@ def is_constraint_violation(error: BaseException) -> bool:
 
 
 def saved_guards(program: ExportedProgram) -> list[str]:
-    """A `.pt2` file holds its guards only as Python source."""
+    """The program's guards as Python source, the only form in which a `.pt2` file holds them."""
     return program._guards_code
 
 
@@ -281,7 +293,10 @@ def recorded_autocast_blocks() -> list[Node]:
 
 
 def record_result(tracer: Any, tensor: FakeTensor, proxy: Any) -> None:
-    """PyTorch's own also derives the strides and the layout anew, which are known already."""
+    """Records `tensor` as the result of `proxy` in the trace.
+
+    PyTorch's own function also derives the strides and the layout anew, which are known already.
+    """
     proxy.node.meta["val"] = fake_alias(tensor)
     proxy_tensor.set_proxy_slot(tensor, tracer, proxy_tensor._ProxyTensor(proxy, None))
 
@@ -291,7 +306,7 @@ def record_result(tracer: Any, tensor: FakeTensor, proxy: Any) -> None:
 
 @contextmanager
 def _patched(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """`replacement` gets the original, and then the arguments."""
+    """Patches `owner.name` in this thread. `replacement` gets the original, then the arguments."""
     original, is_own = getattr(owner, name), name in vars(owner)
     setattr(owner, name, _in_this_thread(partial(replacement, original), original))
     try:
@@ -311,7 +326,7 @@ def _in_this_thread(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Cal
 
 
 def other_threads_untraced() -> AbstractContextManager[None]:
-    """torch.fx replaces `Module.__call__` and `__getattr__` while it traces, for all threads."""
+    """Confines torch.fx's patches of `Module.__call__` and `__getattr__` to the tracing thread."""
 
     def patch(original: Any, patcher: Any, kind: type, name: str, traced: Any, **more: Any) -> None:
         original(patcher, kind, name, _in_this_thread(traced, getattr(kind, name)), **more)
@@ -320,9 +335,10 @@ def other_threads_untraced() -> AbstractContextManager[None]:
 
 
 def calls_recorded_by(record: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Export works out the result of each call anew, also where it has seen an equal one.
+    """Routes the recording of each traced operator call through `record`.
 
-    `record` gets a function that records the call in that way, then the tracer and the call.
+    Export works out the result of each call anew, also where it has seen an equal one. `record`
+    gets a function that records the call in that way, then the tracer and the call.
     """
 
     def call(original: Any, mode: Any, operator: Any, is_pre_dispatch: bool, *rest: Any) -> Any:
@@ -333,7 +349,10 @@ def calls_recorded_by(record: Callable[..., Any]) -> AbstractContextManager[None
 
 
 def stack_traces_from(describe: Callable[[], str]) -> AbstractContextManager[None]:
-    """Export formats the whole stack for each node, and keeps only the frames called `forward`."""
+    """Takes each node's stack trace from `describe`.
+
+    Export formats the whole stack for each node, and keeps only the frames called `forward`.
+    """
 
     def create_node(original: Any, tracer: TracerBase, *args: Any, **kwargs: Any) -> Node:
         is_wanted, tracer.record_stack_traces = tracer.record_stack_traces, False
@@ -349,7 +368,7 @@ def stack_traces_from(describe: Callable[[], str]) -> AbstractContextManager[Non
 
 
 def nodes_observed(observe: Callable[[Node], None]) -> AbstractContextManager[None]:
-    """Nothing else can stop the trace of a model that loops for ever."""
+    """Calls `observe` on each new node: the only way to stop tracing an endless loop."""
 
     def create_node(original: Any, *args: Any, **kwargs: Any) -> Node:
         observe(node := original(*args, **kwargs))
@@ -360,7 +379,7 @@ def nodes_observed(observe: Callable[[Node], None]) -> AbstractContextManager[No
 
 @contextmanager
 def questions_observed(observe: Callable[[ShapeEnv, Any, Any], None]) -> Iterator[None]:
-    """`observe` gets each question about sizes and its answer. Export keeps only some of them."""
+    """Reports each question about sizes, and its answer, to `observe`. Export keeps only some."""
 
     def evaluate(original: Any, sizes: ShapeEnv, question: Any, *args: Any, **kwargs: Any) -> Any:
         observe(sizes, question, answer := original(sizes, question, *args, **kwargs))
@@ -378,7 +397,10 @@ def questions_observed(observe: Callable[[ShapeEnv, Any, Any], None]) -> Iterato
 
 
 def ranges_refined_one_by_one() -> AbstractContextManager[None]:
-    """From a + b <= n, export concludes a <= n - 2, since it takes b for at least 2."""
+    """Lets export refine a size's range only from guards that have a single symbol.
+
+    From a + b <= n, export concludes a <= n - 2, since it takes b for at least 2.
+    """
 
     def refine(original: Any, sizes: ShapeEnv, guard: Any) -> None:
         if len(guard.free_symbols) == 1:
@@ -389,7 +411,10 @@ def ranges_refined_one_by_one() -> AbstractContextManager[None]:
 
 @contextmanager
 def layout_tests_replaced(test: Callable[..., bool]) -> Iterator[None]:
-    """Each guards on its answer, even a "no" that the caller could do without."""
+    """Routes PyTorch's contiguity tests through `test`.
+
+    Each guards on its answer, even a "no" that the caller could do without.
+    """
     with ExitStack() as patches:
         for kind in ("contiguous", "channels_last_contiguous_2d", "channels_last_contiguous_3d"):
             patches.enter_context(_patched(_prims_common, f"is_{kind}", test))
@@ -398,7 +423,7 @@ def layout_tests_replaced(test: Callable[..., bool]) -> Iterator[None]:
 
 @contextmanager
 def fake_kernel_replaced(operator: OpOverload, kernel: Callable[..., Any]) -> Iterator[None]:
-    """For an operator whose fake result has the wrong shape, or the wrong bounds on a size."""
+    """Replaces a fake kernel whose result has the wrong shape, or the wrong bounds on a size."""
 
     def in_mode(mode: FakeTensorMode, _: OpOverload, *args: Any, **kwargs: Any) -> Any:
         with mode:
@@ -413,9 +438,10 @@ def fake_kernel_replaced(operator: OpOverload, kernel: Callable[..., Any]) -> It
 
 
 def convolution_libraries_ignored() -> AbstractContextManager[None]:
-    """A fake convolution guards on whether oneDNN or NNPACK would take its sizes.
+    """Makes fake convolutions choose the plain kernels.
 
-    Export gets the plain kernels too, but by switching the libraries off for all threads.
+    Otherwise one guards on whether oneDNN or NNPACK would take its sizes. Export gets the plain
+    kernels too, but by switching the libraries off for all threads.
     """
 
     def plain(_: Any, input: torch.Tensor, weight: torch.Tensor, **__: Any) -> Any:
@@ -425,15 +451,16 @@ def convolution_libraries_ignored() -> AbstractContextManager[None]:
 
 
 def sizes_rounded_by(round_size: Callable[..., Any]) -> AbstractContextManager[None]:
-    """`round(size, -1)` ignores its digits if the size is dynamic."""
+    """Routes `round` of a dynamic size to `round_size`, since PyTorch's own ignores the digits."""
     return _patched(torch.SymInt, "__round__", lambda _, *args: round_size(*args))
 
 
 @contextmanager
 def comparisons_answered_by(answer: Callable[[Any, str], Any]) -> Iterator[None]:
-    """A `bool` parameter, such as `is_causal`, refuses what a comparison of dynamic sizes gives.
+    """Passes the result of each comparison of dynamic sizes through `answer`.
 
-    `answer` gets that, and the file that has compared.
+    A `bool` parameter, such as `is_causal`, refuses that result. `answer` also gets the file that
+    made the comparison.
     """
 
     def compare(original: Any, *operands: Any) -> Any:
@@ -446,13 +473,16 @@ def comparisons_answered_by(answer: Callable[[Any, str], Any]) -> Iterator[None]
 
 
 def fake_subclasses_made_by(make: Callable[..., Any]) -> AbstractContextManager[None]:
-    """`as_subclass` fails on a fake tensor."""
+    """Routes `as_subclass` of a fake tensor, which would fail, to `make`."""
     return _patched(FakeTensor, "as_subclass", lambda _, *args: make(*args))
 
 
 @contextmanager
 def packed_batches_uncounted() -> Iterator[None]:
-    """A recurrent layer calls `int` on the number of packed sequences, only to check its state."""
+    """Keeps a recurrent layer from calling `int` on the number of packed sequences.
+
+    It does so only to check its state.
+    """
 
     def check(original: Any, layer: Any, input: Any, hidden: Any, batch_sizes: Any) -> None:
         if batch_sizes is not None:
@@ -470,7 +500,10 @@ def packed_batches_uncounted() -> Iterator[None]:
 
 @contextmanager
 def seeding_replaced(replacement: Callable[[], None]) -> Iterator[None]:
-    """`manual_seed` and `set_rng_state` leave no node, and would reach the real generator."""
+    """Makes `manual_seed` and `set_rng_state` call `replacement` instead.
+
+    They leave no node in the graph, and would reach the real generator.
+    """
 
     def replace(_: Any, *__: Any) -> torch.Generator:
         replacement()
@@ -484,12 +517,18 @@ def seeding_replaced(replacement: Callable[[], None]) -> Iterator[None]:
 
 
 def dynamo_switched(is_on: bool) -> AbstractContextManager[None]:
-    """Export traces branches and loops with Dynamo. `set_stance` would switch all threads."""
+    """Switches Dynamo on or off for this thread only, unlike `set_stance`.
+
+    Export traces branches and loops with Dynamo.
+    """
     return _patched(eval_frame, "_callback_from_stance", lambda _, x: x if is_on else None)
 
 
 def sources_die_with_their_code() -> AbstractContextManager[None]:
-    """torch.fx keeps the source of each graph for good, so memory would grow with each model."""
+    """Frees the generated source of each torch.fx graph along with its code object.
+
+    torch.fx keeps those sources for good, so memory would grow with each model.
+    """
 
     def generate(original: Any, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         forward = original(*args, **kwargs)
@@ -514,7 +553,7 @@ _LOGGERS_OF_FAILURES = (
 
 @contextmanager
 def failing_quietly() -> Iterator[None]:
-    """When export fails, it prints the graph so far and logs tracebacks. The error holds both."""
+    """Silences the graph and the tracebacks that a failing export prints. The error holds both."""
     keeps = _in_this_thread(lambda record: record.levelno < logging.WARNING, lambda record: True)
     names: Any = vars(_trace)
     with ExitStack() as undo:
@@ -529,7 +568,7 @@ def failing_quietly() -> Iterator[None]:
 
 @contextmanager
 def warnings_ignored(pattern: str = "") -> Iterator[None]:
-    """`warnings.catch_warnings` would ignore those of all threads."""
+    """Ignores matching warnings in this thread only, unlike `warnings.catch_warnings`."""
     thread, filters = threading.get_ident(), cast(list[Any], warnings.filters)
 
     class InThisThread(type):

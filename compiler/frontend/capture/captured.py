@@ -35,9 +35,9 @@ from .training import refuse_training_modules, refuse_training_ops
 class Captured:
     program: ExportedProgram
     original: Original | None = None
-    """The model itself, unless it came already exported. Then what follows is missing too."""
+    """The user's model. None if it came already exported, and then the later fields are empty."""
     given: Examples | None = None
-    """The examples before any was lengthened."""
+    """The example inputs as they were given, before any was lengthened."""
     state: State = field(default_factory=State)
     recorded: Decisions = field(default_factory=Decisions)
 
@@ -65,21 +65,21 @@ class Captured:
 
     @property
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        """The examples as they were given, by position and by name."""
+        """The example inputs as they were given, as `(args, kwargs)`."""
         return as_instances(self.given.arguments) if self.given else self.program.example_inputs
 
     @property
     def requests(self) -> list[AxisRequests] | None:
-        """What `dynamic_shapes` said about each leaf."""
+        """The `dynamic_shapes` entry of each leaf of the arguments."""
         return self.given and self.given.requests
 
     @property
     def decisions(self) -> list[Decision]:
-        """Those of the decomposition come only once `core` has been made."""
+        """The trace's decisions about sizes, plus the decomposition's once `core` has been read."""
         return self.recorded.listed(self.program)
 
     def traced_at(self, shapes: Mapping[int, Sequence[int]]) -> "Captured":
-        """Another trace of the model, in which some leaves of the examples have other shapes."""
+        """Traces the model again, with these shapes for some leaves of the examples."""
         assert self.original is not None and self.given is not None
         examples = self.given.resized_to(shapes)
         with explained("torch.export could not capture the model"):
@@ -90,7 +90,7 @@ class Captured:
 def captures(
     model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> Generator[Captured]:
-    """One graph, and on request others that are less general, in case it does not fit."""
+    """Yields the model's graph, then lazily less general ones, in case it does not fit."""
     if isinstance(model, str | os.PathLike):
         model = _load(Path(model))
     if isinstance(model, ExportedProgram):
@@ -123,7 +123,7 @@ def _refuse_views(program: ExportedProgram, given: Examples) -> None:
 
 @contextmanager
 def tracing() -> Iterator[None]:
-    """What `captures` runs in."""
+    """The context for `captures`: the compile lock, no gradients, and the patches to PyTorch."""
     with (
         COMPILING,
         torch.no_grad(),

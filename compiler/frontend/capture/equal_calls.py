@@ -1,4 +1,4 @@
-"""Spares the trace the work of finding the result of a call that equals an earlier one.
+"""Speeds up tracing by reusing the fake result of an earlier, equal operator call.
 
 Every layer's Python still runs and every call gets its node, so layers that differ are not mixed
 up. Only the shapes and strides of the results, which take milliseconds if they are dynamic, are
@@ -37,10 +37,10 @@ from ..torch_compat import (
 class _Result:
     example: FakeTensor
     operand: int | None
-    """The one whose memory it is in."""
+    """The index of the operand whose storage the result shares, if any."""
     is_operand: bool
     length: Any
-    """That of its memory, in elements, if that is new."""
+    """The length of the result's storage in elements, if that storage is new."""
 
     def made_for(self, operands: Sequence[FakeTensor]) -> FakeTensor:
         base = None if self.operand is None else operands[self.operand]
@@ -52,7 +52,7 @@ class _Result:
 
 
 class _Unusual(Exception):
-    """The call depends on more than the layouts of its operands."""
+    """Raised for a call that cannot be cached: it depends on more than its operands' layouts."""
 
 
 def equal_calls_traced_once() -> AbstractContextManager[None]:
@@ -91,13 +91,13 @@ def equal_calls_traced_once() -> AbstractContextManager[None]:
 
 
 def _is_plain(tensor: Any, tracer: Any) -> bool:
-    """The tracer also keeps the value of a small constant."""
+    """Whether this is a traced fake tensor, not a small constant whose value the tracer keeps."""
     slot: Any = type(tensor) is FakeTensor and get_proxy_slot(tensor, tracer, None)
     return bool(slot) and slot.constant is None and tensor.constant is None
 
 
 def _describe(result: Any, operands: Sequence[FakeTensor], tracer: Any) -> Any:
-    """None if a later call cannot reuse it."""
+    """Describes a call's result for reuse, or returns None if a later call cannot reuse it."""
     described, memories = list[_Result](), list(map(memory_id, operands))
     for x in result if type(result) in (list, tuple) else [result]:
         if not _is_plain(x, tracer) or x.layout is not torch.strided or x.is_nested:

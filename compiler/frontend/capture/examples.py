@@ -25,14 +25,14 @@ class Examples:
     leaves: list[Any]
     structure: pytree.TreeSpec
     requests: list[AxisRequests]
-    """What `dynamic_shapes` said about each leaf."""
+    """The `dynamic_shapes` entry of each leaf."""
     dynamic_shapes: Any
     views: set[int]
-    """The leaves that came with strides or an offset of their own."""
+    """The indices of the leaves that came with strides or a storage offset of their own."""
 
     @property
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """As export takes them, with records."""
+        """The `(args, kwargs)` for export, with `Record`s in place of the user's containers."""
         return pytree.tree_unflatten(self.leaves, self.structure)
 
     @property
@@ -40,28 +40,37 @@ class Examples:
         return any(getattr(dim, "type", None) is Dim.AUTO.type for _, _, dim in self._axes())
 
     def without_size_one(self) -> "Examples":
-        """Export takes an axis of size 0 or 1 for a constant, so a dynamic one is lengthened."""
+        """The examples with dynamic axes of size 0 or 1 lengthened: export specialises those."""
         ones = {_root(leaf, axis, dim) for leaf, axis, dim in self._axes() if leaf.shape[axis] <= 1}
         return self._grown(ones, 1) if ones else self
 
     def longer(self, steps: int, positions: Container[int] | None = None) -> "Examples":
-        """With every dynamic size lengthened, or those that some input has at such an axis."""
+        """The examples with each dynamic size lengthened by `steps`.
+
+        With `positions`, only the sizes that some input has at one of those axes are lengthened.
+        """
         axes = (x for x in self._axes() if positions is None or x[1] in positions)
         roots = {_root(leaf, axis, dim) for leaf, axis, dim in axes}
         return self._grown(roots, steps)
 
     def with_distinct(self, names: Sequence[object]) -> "Examples":
-        """With each of these sizes lengthened by another amount."""
+        """The examples with each of the named sizes lengthened by a different amount."""
         return self._grown(set(names), 1).with_distinct(names[1:]) if names else self
 
     def resized_to(self, shapes: Mapping[int, Sequence[int]]) -> "Examples":
-        """With these shapes for some leaves. Export may fix a dynamic size, and does fix a 1."""
+        """The examples with these shapes for some leaves.
+
+        Export may then specialise a dynamic size, and always specialises a size of 1.
+        """
         leaves = [resized(x, shapes[n]) if n in shapes else x for n, x in enumerate(self.leaves)]
         loose = pytree.tree_map(lambda x: Dim.AUTO if _is_dynamic(x) else x, self.dynamic_shapes)
         return replace(self, leaves=leaves, dynamic_shapes=loose)
 
     def with_ranges_left_open(self) -> "Examples":
-        """Export refuses a declared range unless it can prove its own assumptions all over it."""
+        """The examples with each `Dim` replaced by `Dim.DYNAMIC`, which declares no range.
+
+        Export refuses a declared range unless it can prove its own assumptions all over it.
+        """
         shapes = pytree.tree_map_only(Dim, lambda _: Dim.DYNAMIC, self.dynamic_shapes)
         return replace(self, dynamic_shapes=shapes)
 
@@ -97,7 +106,7 @@ def asked_range(request: Any) -> tuple[int, float]:
 
 
 def resized(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Cut short, or lengthened by starting over. An empty one becomes zeros."""
+    """The example truncated or cyclically repeated to `shape`. An empty one becomes zeros."""
     for axis, (old, new) in enumerate(zip(example.shape, shape, strict=True)):
         if old and new != old:
             example = example.index_select(axis, torch.arange(new) % old)
@@ -110,7 +119,7 @@ def _is_dynamic(request: Any) -> bool:
 
 
 def _root(leaf: torch.Tensor, axis: int, request: Any) -> object:
-    """Equal for axes whose sizes are tied by `dynamic_shapes`."""
+    """A key that is equal for axes whose sizes are tied by `dynamic_shapes`."""
     return name_of_size(request) or (id(leaf), axis)
 
 
@@ -121,7 +130,7 @@ def name_of_size(request: Any) -> str | None:
 
 
 def positional(args: Any) -> tuple[Any, ...]:
-    """One example may be given by itself."""
+    """The positional examples as a tuple. A single example may be given without one."""
     return tuple(args) if isinstance(args, tuple | list) else (args,)
 
 
@@ -156,7 +165,10 @@ def prepare_examples(
 
 
 def own_copy(leaf: Any) -> Any:
-    """Export would take one tensor passed twice for a single input, and would record strides."""
+    """A contiguous copy of an example tensor or array. Any other leaf is returned as it is.
+
+    Export would take one tensor passed twice for a single input, and would record strides.
+    """
     if isinstance(leaf, np.ndarray | np.generic):
         try:
             return torch.from_numpy(np.array(leaf, order="C"))
@@ -174,7 +186,7 @@ def own_copy(leaf: Any) -> Any:
 
 
 def _by_name(bound: inspect.BoundArguments, shapes: Any) -> tuple[dict[str, Any], Any]:
-    """The arguments and their entries, with those of `**kwargs` among the others."""
+    """The arguments by name and their `dynamic_shapes` entries, with `**kwargs` flattened."""
     named, parameters = dict(bound.arguments), bound.signature.parameters.values()
     rest = next((p.name for p in parameters if p.kind is p.VAR_KEYWORD and p.name in named), None)
     named |= named.pop(rest) if rest else {}

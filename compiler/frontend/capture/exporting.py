@@ -41,7 +41,7 @@ class Trace:
 
 
 def exports(original: Original, given: Examples) -> Iterator[Trace]:
-    """At least one, the most general first. Each is made only when it is asked for."""
+    """Lazily yields one or more traces of the model, the most general first."""
     attempts, errors = [given.without_size_one()], []
     if attempts[0] is not given:
         # A lengthened axis may be tied to others, as a cache is to its mask, or have to stay 1.
@@ -72,7 +72,7 @@ def exports(original: Original, given: Examples) -> Iterator[Trace]:
 
 
 def _axes_that_shrink_to_one(trace: Trace) -> set[int]:
-    """Their positions, if the example is so small that a division of its size gives 0 or 1."""
+    """The positions of the axes whose example size is so small that a division gives 0 or 1."""
     guards = (x.condition for x in trace.decisions.listed(trace.program) if x.is_guard)
     ones = (x for x in guards if isinstance(x, sympy.Eq) and x.rhs in (0, 1))
     symbols = {

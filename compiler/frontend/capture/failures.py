@@ -55,7 +55,7 @@ def explained(what: str, remedy: str | None = None) -> Iterator[None]:
 
 
 def shortened(line: str) -> str:
-    """Cut between two words, if it is long."""
+    """The line, truncated at a word boundary if it is long."""
     return textwrap.shorten(
         line, _LONGEST_LINE, placeholder=" ...", break_on_hyphens=False, break_long_words=False
     )

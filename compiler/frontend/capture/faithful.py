@@ -1,4 +1,4 @@
-"""Calls that export would record as something else than eager PyTorch runs."""
+"""Intercepts the calls that export would record differently from how eager PyTorch runs them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -60,7 +60,10 @@ class _AsInEager(TorchFunctionMode):
             return func(*args, **kwargs)
 
     def _recorded_autocast(self) -> torch.dtype | None:
-        """Export records `with torch.autocast`, but not `torch.set_autocast_enabled`."""
+        """The autocast dtype that the graph has recorded at this point, or None if it is off.
+
+        Export records `with torch.autocast`, but not `torch.set_autocast_enabled`.
+        """
         for device, dtype, is_enabled, *_ in (node.args for node in reversed(self._blocks)):
             if device == "cpu":
                 return dtype if is_enabled else None  # pyright: ignore[reportReturnType]
@@ -73,7 +76,7 @@ def _autocast() -> torch.dtype | None:
 
 @contextmanager
 def autocast_restored() -> Iterator[None]:
-    """A model may leave it switched."""
+    """Restores the CPU autocast settings on exit, since a model may leave them changed."""
     is_enabled, dtype = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
     try:
         yield
@@ -83,7 +86,7 @@ def autocast_restored() -> Iterator[None]:
 
 
 def _contiguous(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
-    """Whether it copies depends on the sizes and the strides, so it is always recorded.
+    """Always records `contiguous`, since whether it copies depends on the sizes and the strides.
 
     Its result is another object than its operand, or the graph could not tell the two apart.
     """
@@ -96,7 +99,10 @@ def _contiguous(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
 
 
 def _rounded(size: Any, digits: int | None = None) -> Any:
-    """PyTorch's own ignores the digits. As in Python, a tie goes to the even multiple."""
+    """`round(size, digits)` for a dynamic size, where PyTorch's own ignores the digits.
+
+    As in Python, a tie goes to the even multiple.
+    """
     if digits is None or digits >= 0:
         return size
     unit = 10**-digits

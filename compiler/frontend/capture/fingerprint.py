@@ -30,11 +30,15 @@ _SHOWN_WHOLE = (
 
 
 class _Opaque(Exception):
-    """Something in the graph may behave differently next time, and look the same."""
+    """Raised if something in the graph may behave differently next time, yet look the same."""
 
 
 def fingerprint(captured: Captured) -> str | None:
-    """Before it is decomposed if possible. The body of a custom operator shows only afterwards."""
+    """A digest of the captured graph and its weights, or None if no digest would be reliable.
+
+    The graph is hashed before decomposition if possible. The body of a custom operator shows only
+    afterwards.
+    """
     with suppress(_Opaque):
         return _fingerprint(captured, captured.program.graph, [])
     with suppress(_Opaque):

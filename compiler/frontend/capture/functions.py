@@ -10,7 +10,7 @@ import torch
 
 
 class FunctionModule(torch.nn.Module):
-    """It has the function's own parameter names, and owns the modules that the function names.
+    """Wraps a function as a module, with the function's signature and the modules that it names.
 
     Export treats the buffers of any other module as constants, which cannot be written.
     """
@@ -42,7 +42,10 @@ def _named_by(function: Callable[..., Any]) -> dict[str, object]:
 
 
 def spell_out_keywords(module: torch.nn.Module, names: Iterable[str]) -> None:
-    """Replaces `forward`: export fails on dynamic axes that reach it through `**kwargs`."""
+    """Replaces `forward` by one whose signature lists these keyword arguments by name.
+
+    Export fails on dynamic axes that reach it through `**kwargs`.
+    """
     forward, signature = module.forward, inspect.signature(module.forward)
     own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     extra = [name for name in names if name not in {p.name for p in own}]

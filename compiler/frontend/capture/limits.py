@@ -29,7 +29,10 @@ def check_size(graph: Graph, uncounted: int = 0) -> None:
 
 
 def tracing_no_further() -> AbstractContextManager[None]:
-    """Export takes milliseconds for a node, and a model may loop for ever."""
+    """Aborts a trace once its graph exceeds the node limit.
+
+    Export takes milliseconds for a node, and a model may loop for ever.
+    """
     arithmetic = WeakKeyDictionary[Graph, int]()
 
     def observe(node: Node) -> None:

@@ -28,7 +28,7 @@ class Form:
         return [instance[x] if self.is_mapping else getattr(instance, x) for x in self.names]
 
     def instance(self, values: Sequence[Any]) -> Any:
-        """A dataclass's `__init__` does not run, since the values have been through that."""
+        """Builds an instance from `values`, skipping a dataclass's `__init__`, which has run."""
         named = dict(zip(self.names, values, strict=True))
         if self.is_mapping:
             return self.kind(named)
@@ -58,7 +58,7 @@ pytree.register_pytree_node(
 
 
 def form_of(value: Any) -> Form | None:
-    """None for a leaf, and for a container that export knows."""
+    """The class and field names of a container, or None for a leaf or one that export knows."""
     kind = type(value)
     if kind in pytree.SUPPORTED_NODES or isinstance(value, torch.Tensor | torch.nn.Module | type):
         return None
@@ -92,7 +92,10 @@ def as_instances(tree: Any) -> Any:
 
 
 def shapes_for_records(example: Any, shapes: Any) -> Any:
-    """Export wants a list for a record. Users give a dictionary, or an instance of its class."""
+    """Converts the `dynamic_shapes` entry of each `Record` to the list that export wants.
+
+    Users give a dictionary, or an instance of the record's class.
+    """
     if isinstance(example, Record):
         form = example.form
         if isinstance(shapes, form.kind) and not form.is_mapping:

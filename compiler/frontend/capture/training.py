@@ -1,4 +1,4 @@
-"""Eval mode. A model left in training mode would be random or would learn, and is refused."""
+"""Refuses a model left in training mode, which would be random or would learn."""
 
 import torch
 from torch.export import ExportedProgram
@@ -23,7 +23,10 @@ def refuse_training_modules(model: torch.nn.Module) -> None:
 
 
 def refuse_training_ops(program: ExportedProgram) -> None:
-    """Functional calls, and programs that come already exported, show it only in the graph."""
+    """Refuses a graph that has dropout or batch norm in training mode.
+
+    Functional calls, and programs that come already exported, show the mode only in the graph.
+    """
     found: list[str] = []
     for node in (node for module in graph_modules(program) for node in module.graph.nodes):
         if not isinstance(node.target, OpOverload):

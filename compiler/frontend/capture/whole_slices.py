@@ -24,7 +24,11 @@ def whole_slices_allowed() -> Iterator[None]:
 def _no_without_guard(
     has_layout: Callable[..., bool], a: torch.Tensor, false_if_dde: bool = False
 ) -> bool:
-    """A caller that takes "no" for an answer about unknown sizes needs no guard to be told so."""
+    """Runs a contiguity test, but returns False without a guard if the example fails it.
+
+    This applies only with `false_if_dde`: a caller that accepts False for unknown sizes needs no
+    guard.
+    """
     if false_if_dde and None not in (shape := hints_of(a.shape)) + (steps := hints_of(a.stride())):
         example = SimpleNamespace(
             ndim=a.ndim, shape=shape, stride=lambda: steps, numel=lambda: math.prod(shape)

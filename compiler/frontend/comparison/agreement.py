@@ -42,8 +42,9 @@ _DTYPE_WORDS = "dtype", "scalar type", "input type", "same type"
 def require_agreement(
     captured: Captured, smallest: Mapping[int, list[int]] | None = None
 ) -> list[Remark]:
-    """There is a remark if PyTorch cannot run the model on the example, and nothing is compared.
+    """Raises a `CompileError` unless the graph and the model agree on the example.
 
+    Returns a remark if PyTorch cannot run the model on the example, so that nothing is compared.
     The last call has the `smallest` shapes, where a model may hide a path from export.
     """
     if captured.original is None or captured.examples is None:
@@ -126,7 +127,7 @@ def _remark(why: str, where: str | None) -> Remark:
 
 
 def _bytes_of(node: Node) -> int:
-    """What the node allocates, on the example."""
+    """The number of bytes that the node allocates on the example."""
     is_new = node.op == "call_function" and not getattr(node.target, "is_view", False)
     if not is_new or memory_of(node) is None:
         return 0
@@ -135,7 +136,10 @@ def _bytes_of(node: Node) -> int:
 
 
 def _stirred(example: Any) -> Any:
-    """An example is often all zeros or all ones, on which different formulas agree."""
+    """Adds noise to a float example whose elements are all equal.
+
+    An example is often all zeros or all ones, on which different formulas agree.
+    """
     if not isinstance(example, torch.Tensor) or not example.is_floating_point():
         return example
     if example.numel() < 2 or not bool((example == example.flatten()[0]).all()):
@@ -150,12 +154,12 @@ def _arguments(program: ExportedProgram, leaves: list[Any]) -> Any:
 
 
 def _snapshot(results: Sequence[Any]) -> list[Any]:
-    """A result may be state, which the next call changes."""
+    """Clones the results, since one may be state that the next call changes."""
     return [x.clone() if isinstance(x, torch.Tensor) else x for x in results]
 
 
 def _as_left(inputs: Sequence[Any], examples: Sequence[Any]) -> list[torch.Tensor]:
-    """The tensors after a call. The example stands for one that is unchanged, to spare memory."""
+    """The input tensors after a call. To save memory, an unchanged one is given as its example."""
     pairs = (x for x in zip(inputs, examples, strict=True) if isinstance(x[0], torch.Tensor))
     return [old if _error(new, old) == 0 else new.clone() for new, old in pairs]
 
@@ -163,7 +167,7 @@ def _as_left(inputs: Sequence[Any], examples: Sequence[Any]) -> list[torch.Tenso
 def _outcomes(
     core: CoreGraph, calls: Sequence[Sequence[Any]], noise: torch.Generator | None
 ) -> Iterator[list[Any]]:
-    """The results of each call, and then its inputs as it leaves them."""
+    """Runs the graph for each call, and yields its results followed by its inputs after it."""
     state = {node: as_plain_tensor(x.tensor) for node, x in core.stored.items()}
     state |= {node: state[node].clone() for node in core.writes if node in state}
 
@@ -181,7 +185,7 @@ def _outcomes(
 def _rounding_errors(
     core: CoreGraph, calls: Sequence[Sequence[Any]], exact: Sequence[Any]
 ) -> list[float]:
-    """How far rounding alone moves each result. A near tie of an `argmax` moves it without end."""
+    """How far rounding alone moves each result: infinitely, for a near tie in an `argmax`."""
     errors = [0.0] * len(exact)
     for seed in range(_ROUNDINGS_TRIED):
         with suppress(Exception):
@@ -195,7 +199,7 @@ def _tolerance_of(node: Node) -> float:
 
 
 def _error(ours: Any, theirs: Any) -> float:
-    """The largest difference over the largest value."""
+    """The relative error: the largest difference divided by the largest magnitude in `theirs`."""
     if not isinstance(ours, torch.Tensor) or not isinstance(theirs, torch.Tensor):
         if isinstance(ours, float) and isinstance(theirs, float):
             return _error(torch.tensor(ours), torch.tensor(theirs))

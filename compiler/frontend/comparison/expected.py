@@ -1,4 +1,4 @@
-"""What eager PyTorch gives, for `verify`."""
+"""Computes the reference results for `verify` in eager PyTorch."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

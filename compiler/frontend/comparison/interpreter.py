@@ -19,7 +19,10 @@ aten: Any = torch.ops.aten
 
 
 def run_graph(graph: Graph, operands: Mapping[Node, Any], noise: torch.Generator | None) -> Any:
-    """With `noise`, each operator rounds differently, and an `empty` tensor holds other numbers."""
+    """Runs the graph in PyTorch and returns its outputs.
+
+    With `noise`, each operator rounds differently, and an `empty` tensor holds other numbers.
+    """
     with torch.autocast("cpu", enabled=False):  # the graph has the casts already
         return _Run(operands, noise, {}).run(graph, {})
 
@@ -71,7 +74,7 @@ class _Run:
         return evaluate(number.node.expr, self.symbols) if isinstance(number, SYMBOLIC) else number
 
     def _strided(self, node: Any, tensor: torch.Tensor, *args: Any) -> torch.Tensor:
-        """It addresses memory, so its operand gets the example's layout."""
+        """Runs `as_strided` or its scatter, which address memory, in the example's layout."""
         example = node.args[0].meta["val"]
         strides, offset = list(map(self._number, example.stride())), example.storage_offset()
         if list(tensor.stride()) != strides:
@@ -86,7 +89,7 @@ class _Run:
         return result
 
     def _learn(self, example: Any, value: Any) -> None:
-        """The values of the symbols that show here for the first time."""
+        """Records the values of the symbols that first appear in `example`."""
         if isinstance(example, list | tuple) and isinstance(value, Sequence):
             for pair in zip(example, value, strict=False):
                 self._learn(*pair)

@@ -1,4 +1,4 @@
-"""From an exported graph to core operators: PyTorch's decompositions, and more like them."""
+"""Decomposes an exported graph into core operators, by PyTorch's decompositions and our own."""
 
 from . import counting, general, linalg, random, recurrent, transformer
 from .custom import custom_operators

@@ -31,7 +31,7 @@ class Arguments:
         for spec, node in (x for x in pairs if x[0].target and x[1].users):
             self._argument(spec, node)
         self.given = {x.target or x.arg.name: self._argument(x, node) for x, node in pairs}
-        """What the exported graph gets for each placeholder."""
+        """The value to pass for each placeholder of the exported graph, by name."""
         tensors = (x for x in self.given.values() if isinstance(x, Tensor))
         self._first = {x: (x.value, x.value.node) for x in tensors}
 

@@ -1,4 +1,4 @@
-"""Operators that count, in terms of `nonzero` and `.item()`, the two that give sizes from data."""
+"""Decomposes operators that count into `nonzero` and `.item()`, which give data-dependent sizes."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -23,7 +23,10 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
 
 
 def masks_broadcast() -> AbstractContextManager[None]:
-    """Export bounds the count of `masked_select` by the input's size before it is broadcast."""
+    """Makes the fake `masked_select` broadcast its operands first.
+
+    Export's own bounds the count by the input's size before it is broadcast.
+    """
     return fake_kernel_replaced(aten.masked_select.default, masked_select)
 
 

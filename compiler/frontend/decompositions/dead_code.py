@@ -11,12 +11,16 @@ from ..torch_compat import schema_of
 
 
 def erase_dead_nodes(graph: Graph, sizes: ShapeEnv | None) -> None:
-    """A node that finds a number in data has no users for it. It is needed if its symbol is."""
+    """Erases the nodes that have no users and no effect.
+
+    A node that defines a data-dependent symbol has no users for it, and stays if the symbol is
+    needed.
+    """
     assert sizes is not None
     graphs, needed = list(graphs_in(graph)), set[Any]()
 
     def gives_a_needed_number(symbol: Any) -> bool:
-        """Export may have concluded what it is, and then the call has to check that."""
+        """Whether the symbol is used, or export has inferred a value that the call must check."""
         known = sizes.replace(symbol)
         return known in needed or not (known.is_Symbol and free_unbacked_symbols(known))
 

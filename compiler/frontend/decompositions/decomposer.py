@@ -45,7 +45,7 @@ class _Expansion:
 
 
 def decompose(program: ExportedProgram, on_node: Callable[[Node], None]) -> CoreGraph:
-    """`on_node` is told which node is next."""
+    """Decomposes the program into core operators. `on_node` is called before each node."""
     if custom := custom_operators(program):
         with suppress(Exception):  # then they stay, and are reported as unsupported
             return _Decomposer(program, decompositions() | custom, on_node).run()
@@ -80,7 +80,11 @@ class _Decomposer:
         return CoreGraph(f.graph, arguments.inputs, arguments.stored, results, writes)
 
     def _results(self, outputs: Sequence[Any]) -> list[Any]:
-        """A program that came without writes lists their last values among its outputs."""
+        """The user's results among the outputs. The other outputs are recorded as writes.
+
+        A program that came functionalised lists the last values of what it writes among its
+        outputs.
+        """
         specs, results = self._program.graph_signature.output_specs, list[Any]()
         for spec, traced, output in zip(
             specs, outputs_of(self._program.graph), outputs, strict=True
@@ -133,7 +137,7 @@ class _Decomposer:
         return self._f.tensors_of(self._f.add("call_function", target, args, kwargs, example))
 
     def _region(self, module: GraphModule) -> Node:
-        """The body of a branch or a loop."""
+        """Decomposes the body of a branch or a loop, and returns a node that holds its graph."""
         outer, self._f = self._f, (f := FunctionalGraph(self._call, self._constant))
         given = [
             f.tensors_of(f.add("placeholder", x.name, (), {}, x.meta.get("val")))
@@ -149,7 +153,7 @@ class _Decomposer:
         return outer.add("get_attr", "region", (), {}, f.graph)
 
     def _transformed(self, nodes: Sequence[Node], values: Mapping[Node, Any]) -> dict[Node, Any]:
-        """A `vmap` is taken as one call, since its tensors have no layout of their own."""
+        """Decomposes the nodes of a `vmap` as one call: its tensors have no layout of their own."""
         inside = set(nodes)
         read = list({x: None for node in nodes for x in node.all_input_nodes if x not in inside})
         used = [node for node in nodes if not inside.issuperset(node.users)]
@@ -183,7 +187,7 @@ class _Decomposer:
         return Wrapper.mapped(expansion.result, lambda x: resolved(x, operands))
 
     def _layout(self, example: FakeTensor) -> int:
-        """A small number for each distinct one. Formulas are slow to read and to hash."""
+        """A small integer that identifies the layout, since formulas are slow to read and hash."""
         if id(example) not in self._layouts:
             n = self._distinct_layouts.setdefault(layout_of(example), len(self._distinct_layouts))
             self._layouts[id(example)] = n, example  # which keeps its id in use
@@ -215,7 +219,7 @@ def _reads_a_tensor(target: Any) -> bool:
 
 
 def _groups(graph: Graph) -> Iterator[list[Node]]:
-    """Each node by itself, but those from the start of a `vmap` to its end together."""
+    """Yields each node as a group of one, but all the nodes of a `vmap` as one group."""
     group, depth = list[Node](), 0
     for node in graph.nodes:
         if node.op == "call_function" or depth == 0:

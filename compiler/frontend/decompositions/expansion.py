@@ -41,7 +41,7 @@ class Kind(Enum):
     VIEW = auto()
     """A call whose results share the memory of its first argument."""
     FRESH = auto()
-    """The argument's values, in memory of their own."""
+    """A copy of the argument's values, in memory of its own."""
     CONSTANT = auto()
     WRITE = auto()
     """The first argument gets the values of the second."""
@@ -56,9 +56,9 @@ class Step:
     args: Any
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     example: Any = None
-    """The fake result. Its tensors get the next numbers."""
+    """The fake result. Its tensors get the next `Ref` numbers."""
     symbols: Sequence[Any] = ()
-    """Those for the numbers that it finds in data."""
+    """The symbols of the data-dependent numbers that this step defines."""
 
 
 class Recorder(TorchDispatchMode):
@@ -73,7 +73,7 @@ class Recorder(TorchDispatchMode):
         self._refs: dict[int, Ref] = {}
         self._asserted = set(map(id, self._assertions()))
         self._owners: list[int] = []
-        """For each tensor, the one whose memory it is in."""
+        """For each tensor, the number of the tensor that owns its memory."""
         self._operands = len(operands)
         for operand in operands:
             self._number(operand)
@@ -113,7 +113,10 @@ class Recorder(TorchDispatchMode):
         return result
 
     def with_strides_of(self, result: Any, traced: Any) -> Any:
-        """A decomposition may choose other strides than its operator, which later views need."""
+        """Gives `result` the strides that export traced, which later views rely on.
+
+        A decomposition may choose other strides than its operator.
+        """
         if isinstance(result, list | tuple) and isinstance(traced, list | tuple):
             pairs = zip(result, traced, strict=True)
             return [x if self._is_view(x) else self.with_strides_of(x, y) for x, y in pairs]
@@ -129,7 +132,11 @@ class Recorder(TorchDispatchMode):
         return type(result) is FakeTensor and self._owners[n := self._ref(result).n] != n
 
     def assert_what_is_new(self, unknown: Sequence[Any] = ()) -> None:
-        """What `torch._check` and the operators have assumed of numbers that depend on data."""
+        """Adds a step that asserts each new assumption about data-dependent numbers.
+
+        These come from `torch._check` and from operators. Those about `unknown` symbols are put
+        off.
+        """
         for assertion in self._assertions():
             if id(assertion) not in self._asserted and assertion.expr.free_symbols.isdisjoint(
                 unknown
@@ -193,7 +200,7 @@ class Recorder(TorchDispatchMode):
         self._tensors.append(tensor)
 
     def _ref(self, tensor: Any) -> Ref:
-        """A tensor that no step has made is a constant, as from `torch.tensor([1, 2])`."""
+        """The tensor's `Ref`. One that no step made, like `torch.tensor([1, 2])`, is a constant."""
         if id(tensor) not in self._refs:
             if isinstance(tensor, FakeTensor):
                 raise NotImplementedError("an operator has made a tensor out of sight")
@@ -213,7 +220,7 @@ def _is_out(operator: Any) -> bool:
 
 
 def _resized(tensor: FakeTensor, size: Sequence[int], memory_format: Any = None) -> Any:
-    """Within its memory, it is a view. Beyond that, the memory moves and grows."""
+    """The result of `resize_`: a view if it fits the storage, or else a tensor in new storage."""
     dense = tensor.new_empty(size)
     end = (tensor.storage_offset() + dense.numel()) * tensor.itemsize
     if statically_known_true(end <= tensor.untyped_storage().nbytes()):

@@ -43,7 +43,7 @@ def istft(
 
 
 def _overlapped(frames: Tensor, hop: int) -> Tensor:
-    """The sum of frames that begin `hop` apart. Each sample gathers from the few that cover it."""
+    """Overlap-adds frames that begin `hop` apart. A sample gathers from the few that cover it."""
     count, width = frames.shape[-2:]
     samples = torch.arange(width + hop * (count - 1))[:, None]
     frame = samples // hop - torch.arange(-(-width // hop))

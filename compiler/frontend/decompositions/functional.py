@@ -34,16 +34,16 @@ class Value:
     """A tensor's layout, and where its elements come from."""
 
     example: FakeTensor
-    """It has the strides that eager PyTorch would give it."""
+    """A fake tensor with the strides that eager PyTorch would give this value."""
     node: Node
     base: "Value | None" = None
-    """What it is a view of, by the `part`-th result of `view`."""
+    """The value that this is a view of, as the `part`-th result of the step `view`."""
     view: Step | None = None
     part: int | None = None
     version: int = 0
     """How many writes to its memory `node` has seen."""
     requires_grad: bool = False
-    """It steers how PyTorch decomposes a product with a weight."""
+    """Tracked because it affects how PyTorch decomposes a matmul with a weight."""
 
     def __post_init__(self) -> None:
         self.owner: Value = self if self.base is None else self.base.owner
@@ -51,7 +51,7 @@ class Value:
 
 @dataclass(eq=False)
 class Tensor:
-    """As a model sees it. `squeeze_` and its like give it another value."""
+    """A tensor object as the model sees it. In-place views like `squeeze_` rebind its value."""
 
     value: Value
 
@@ -61,7 +61,7 @@ class FunctionalGraph:
         """`call` runs a function on tensors of this graph, and `constant` gives a step's node."""
         self.graph, self._call, self._constant = Graph(), call, constant
         self.origin: Node | None = None
-        """New nodes get its source line."""
+        """The exported node whose source line new nodes get."""
         self._numbers: dict[Hashable, Node] = {}
 
     def add(self, kind: str, target: Any, args: Any, kwargs: Any, example: Any) -> Node:
@@ -91,7 +91,7 @@ class FunctionalGraph:
         return map_values(arguments, self._node)
 
     def replay(self, steps: Sequence[Step], tensors: list[Tensor]) -> None:
-        """`tensors` holds the operands, and gets the results of the steps."""
+        """Adds the steps to the graph. `tensors` holds the operands, and gets their results."""
         for step in steps:
             args, kwargs = resolved((step.args, step.kwargs), tensors)
             match step.kind:
@@ -188,7 +188,7 @@ class FunctionalGraph:
         return node
 
     def _update(self, inverse: Any, view: Any, new: Value, *more: Any) -> Node:
-        """The new value of what `view` is a view of."""
+        """The new value of the base of `view`, after `new` has been written to the view."""
         is_strided = view.view.operator is aten.as_strided.default
         old = self._laid_out(view.base) if is_strided else self._current(view.base)
         operands = Tensor(Value(view.base.example, old)), Tensor(new)

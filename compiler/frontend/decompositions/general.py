@@ -1,4 +1,4 @@
-"""Products, distances and indexed updates."""
+"""Decompositions of products, distances and indexed updates."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,10 @@ from .table import LIBRARY, aten, decomposes
 
 @decomposes("dropout.default")
 def dropout(input: Tensor, p: float, train: bool) -> Tensor:
-    """In eval mode eager returns its operand, so a write reaches both. PyTorch's own clones it."""
+    """Eval-mode dropout as an alias, so that a write reaches both tensors, as in eager PyTorch.
+
+    PyTorch's own decomposition clones the operand.
+    """
     return aten.alias(input)
 
 
@@ -23,7 +26,7 @@ def lift_fresh_copy(input: Tensor) -> Tensor:
 
 @decomposes("angle.default")
 def angle(input: Tensor) -> Any:
-    """From PyTorch 2.16 on, that of -0.0 is pi."""
+    """The angle of a real float tensor. From PyTorch 2.16 on, the angle of -0.0 is pi."""
     if not input.is_floating_point() or not _HAS_SIGNED_ZEROS:
         return NotImplemented
     return torch.atan2(torch.zeros_like(input), input)
@@ -39,7 +42,7 @@ def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, **factors: Any) -> Ten
 
 @decomposes("_trilinear.default")
 def trilinear(*arguments: Any) -> Tensor:
-    """Three tensors, the axes that each lacks, and the axes to sum over."""
+    """`_trilinear` as an einsum. Takes three tensors, the axes each lacks, and the axes to sum."""
     tensors, lacking, summed = arguments[:3], arguments[3:6], arguments[6]
     axes = range(tensors[0].ndim + len(lacking[0]))
 

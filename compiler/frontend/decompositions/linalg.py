@@ -9,7 +9,7 @@ _solve_triangular = torch.linalg.solve_triangular
 
 
 def _like(result: Tensor, input: Tensor) -> Tensor:
-    """In the input's dtype, and column by column as LAPACK's are: a later view may rely on it."""
+    """`result` in the input's dtype and column-major like LAPACK's, as a later view may need."""
     return result.to(input.dtype).mT.contiguous().mT
 
 
@@ -18,7 +18,7 @@ def _identity(matrices: Tensor) -> Tensor:
 
 
 def _diagonal(matrices: Tensor) -> tuple[Tensor, ...]:
-    """U's diagonal and the sign of the row exchanges, then the factorisation itself."""
+    """The LU factorisation: U's diagonal, the permutation's sign, the factors and the pivots."""
     lu, pivots, _ = torch.linalg.lu_factor_ex(matrices.double())
     exchanges = (pivots != torch.arange(1, pivots.shape[-1] + 1)).sum(-1)
     return lu.diagonal(0, -2, -1), 1 - 2 * (exchanges % 2), _like(lu, matrices), pivots

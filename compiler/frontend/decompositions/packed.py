@@ -39,12 +39,15 @@ def batch_of(batch_sizes: Tensor) -> Any:
 
 
 def known_batch(tensor: Tensor, index: Any) -> Any:
-    """For `batch_sizes[0]`, from which a recurrent layer makes its first state."""
+    """The batch size if `tensor[index]` is `batch_sizes[0]` and is already known, or else None.
+
+    A recurrent layer makes its initial state from that number.
+    """
     return vars(tensor).get(_BATCH) if type(index) is int and index == 0 else None
 
 
 def mask_of(batch_sizes: Tensor, batch: Any) -> Tensor:
-    """By time and sequence, whether there is an item."""
+    """A mask, indexed by time and sequence, of the places that hold an item."""
     return torch.arange(batch) < batch_sizes[:, None]
 
 

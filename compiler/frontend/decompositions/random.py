@@ -24,7 +24,7 @@ LIBRARY.impl("threefry", torch.add, "Meta")
 
 @torch.library.impl(LIBRARY, "threefry", "CPU")
 def _in_pytorch(key: Tensor, counter: Tensor) -> Tensor:
-    """For the comparison with the model, and for `verify`."""
+    """The Threefry kernel for eager PyTorch, used by the comparison with the model and `verify`."""
     key, counter = torch.broadcast_tensors(key, counter)
     keys, words = (
         np.ascontiguousarray(x.numpy()).reshape(-1, 1).view(np.uint32).T for x in (key, counter)
@@ -45,19 +45,22 @@ def _bits(size: Sequence[int]) -> Tensor:
 
 
 def _fraction(bits: Tensor, dtype: torch.dtype) -> Tensor:
-    """From 0 below 1, with as many digits as `dtype` holds, so that none rounds up to 1."""
+    """A uniform float in [0, 1), with as many bits as `dtype` holds, so none rounds up to 1."""
     digits = 1 - round(math.log2(torch.finfo(dtype).eps))
     wide = torch.promote_types(dtype, torch.float32)
     return ((bits & (1 << digits) - 1).to(wide) * 2.0**-digits).to(dtype)
 
 
 def _positive_fraction(bits: Tensor) -> Tensor:
-    """A float64 between 0 and 1 that is neither."""
+    """A uniform float64 in the open interval (0, 1)."""
     return ((bits & (1 << 52) - 1).double() + 0.5) * 2.0**-52
 
 
 def _random(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """A `torch.Generator` of the model's own cannot be followed, and leaves it unsupported."""
+    """A decorator that registers the decomposition of random operators.
+
+    A call with the model's own `torch.Generator` cannot be followed, and stays unsupported.
+    """
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         @decomposes(*names)
@@ -83,7 +86,7 @@ def rand(size: Sequence[int], dtype: Any = None) -> Tensor:
 
 @_random("randn.default", "randn.generator")
 def randn(size: Sequence[int], dtype: Any = None) -> Tensor:
-    """By Box and Muller's formula. Below float64, the two halves of one word will do for it."""
+    """Normal samples by the Box-Muller transform. Below float64, one word's two halves suffice."""
     dtype = dtype or torch.get_default_dtype()
     if dtype.is_complex:
         return torch.complex(*randn([2, *size], dtype.to_real()) * math.sqrt(0.5))
@@ -99,7 +102,10 @@ def randn(size: Sequence[int], dtype: Any = None) -> Tensor:
 
 @_random("randint.low", "randint.low_generator")
 def randint(low: Any, high: Any, size: Sequence[int], dtype: Any = None) -> Tensor:
-    """Of 63 bits, the remainder by a range of 2⁴⁰ is even to one part in eight million."""
+    """Uniform integers, as 63 random bits modulo the range.
+
+    For a range of 2⁴⁰, the bias is one part in eight million.
+    """
     assume(low < high)
     if isinstance(high - low, int) and high - low >= 1 << 63:
         return (
@@ -129,7 +135,7 @@ _random("random.to")(_like(randint_from_zero))
 
 @_random("uniform.default")
 def uniform(input: Tensor, low: float = 0, high: float = 1) -> Tensor:
-    """Rounding can reach the upper end, which then counts as the lower one, as in PyTorch."""
+    """Uniform samples in [low, high). One that rounds up to `high` becomes `low`, as in PyTorch."""
     wide = torch.promote_types(input.dtype, torch.float32)
     drawn = (rand(input.shape, wide) * (high - low) + low).to(input.dtype)
     return drawn.masked_fill(drawn == high, low)
@@ -168,7 +174,7 @@ def bernoulli(input: Tensor, p: Any = None) -> Tensor:
 
 @_random("randperm.default", "randperm.generator")
 def randperm(n: int, dtype: Any = None) -> Tensor:
-    """The generator is a bijection, so no two of the sort keys are equal."""
+    """A permutation from sorting random keys. The generator is a bijection, so no two are equal."""
     return _bits([n]).argsort().to(dtype or torch.int64)
 
 

@@ -37,7 +37,7 @@ def _in_pytorch(
     reverse: bool,
     mask: Tensor | None = None,
 ) -> list[Tensor]:
-    """For the comparison with the model, and for `verify`."""
+    """The `recurrent` kernel for eager PyTorch, for the comparison with the model and `verify`."""
     if mask is not None:
         outputs = input.new_empty(len(input), *state[0].shape)
         for time in range(len(input))[:: -1 if reverse else 1]:

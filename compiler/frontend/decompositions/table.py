@@ -1,4 +1,4 @@
-"""Which operators are decomposed, and by what. One that this PyTorch lacks is left out."""
+"""The table of decompositions. An operator that the installed PyTorch lacks is left out."""
 
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -15,7 +15,7 @@ LIBRARY = torch.library.Library("stepwell", "DEF")
 
 
 def overloads(names: Iterable[str]) -> list[Any]:
-    """A name like `add.Tensor` gives one, and `add` gives all."""
+    """The ATen overloads with these names: `add.Tensor` gives one, and `add` gives all."""
     found: list[Any] = []
     for name, _, chosen in (x.partition(".") for x in names):
         if (packet := getattr(aten, name, None)) is not None:
@@ -59,6 +59,6 @@ def decomposes(*names: str) -> Callable[[Function], Function]:
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """An operator that writes has none. Its functional form is decomposed instead."""
+    """The decomposition of each operator. A mutating one has none: its functional form is used."""
     theirs = core_decompositions(overloads(_BORROWED)).items()
     return {op: f for op, f in theirs if op not in WHOLE and not schema_of(op).is_mutable} | _OWN

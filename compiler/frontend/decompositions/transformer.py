@@ -1,4 +1,4 @@
-"""The fused kernel that `nn.TransformerEncoderLayer` takes under `torch.compile`."""
+"""Decomposes the fused kernel that `nn.TransformerEncoderLayer` takes under `torch.compile`."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Tensors whose class runs each operator on other tensors inside it, as a quantised one does."""
+"""Wrapper tensor subclasses, such as quantised ones, which run each operator on inner tensors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from ..torch_compat import FakeTensor
 
 @dataclass(frozen=True)
 class Wrapper:
-    """Such a tensor, with something else in the place of each inner one."""
+    """A wrapper subclass's tensor, with another value in the place of each inner tensor."""
 
     example: Any
     inner: dict[str, Any]

@@ -1,4 +1,4 @@
-"""For each view, how a new value of it gives the new value of the tensor that it is a view of.
+"""View inverses, which compute the new value of a base tensor from the new value of its view.
 
 An inverse takes the old tensor, the view's new value, and the other arguments of the view.
 """
@@ -15,12 +15,15 @@ from .table import aten, decomposes
 
 
 class Unwritable(Exception):
-    """The text names the view."""
+    """Raised for a write through a view that cannot be inverted. The message names the view."""
 
 
 @decomposes("select_scatter.default")
 def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
-    """PyTorch's own is a `where` over the whole tensor, which could not be done in place."""
+    """`select_scatter` as a `slice_scatter`, which can be done in place.
+
+    PyTorch's own decomposition is a `where` over the whole tensor, which cannot.
+    """
     start = index + input.shape[dim] if index < 0 else index
     return torch.slice_scatter(input, src.unsqueeze(dim), dim, start, start + 1)
 
@@ -59,14 +62,17 @@ _INVERSES: dict[Any, Callable[..., Tensor]] = {
 
 
 def inverse_of(view: Step, base: Tensor) -> Callable[..., Tensor] | None:
-    """None for a view like `expand` or `unfold`, which may show an element several times."""
+    """The view's inverse, or None for one like `expand` or `unfold`, which may repeat elements."""
     if view.operator is aten.expand.default:
         return _reshaped if statically_known_true(sym_eq(base.shape, view.example.shape)) else None
     return _INVERSES.get(view.operator)
 
 
 def require_distinct(target: Tensor, views: Sequence[Step]) -> None:
-    """What a write to one element from two places leaves there depends on the order of a loop."""
+    """Raises `Unwritable` if these views may repeat an element, or cannot be written through.
+
+    The result of writing one element from two places depends on the order of a loop.
+    """
     for extent, stride in zip(target.shape, target.stride(), strict=True):
         if statically_known_true(stride == 0) and not statically_known_true(extent <= 1):
             raise Unwritable("`expand` to an element that it holds several times")
@@ -84,7 +90,7 @@ def require_distinct(target: Tensor, views: Sequence[Step]) -> None:
 
 
 def through_positions(views: Sequence[tuple[Step, int | None]]) -> Callable[..., Tensor]:
-    """The inverse of several views. Taken of the elements' positions, they say where to write."""
+    """The inverse of a chain of views. Applied to element indices, they say where to write."""
 
     def inverse(old: Tensor, new: Tensor) -> Tensor:
         if old.dtype != new.dtype:

@@ -1,1 +1,1 @@
-"""`torch.compile(model, backend="stepwell")`."""
+"""The Dynamo backend behind `torch.compile(model, backend="stepwell")`."""

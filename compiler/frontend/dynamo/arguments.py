@@ -21,7 +21,7 @@ class Kind(Enum):
     """An integer that is the size of a tensor's axis."""
     INTEGER = auto()
     FLOAT = auto()
-    """Dynamo wraps it in a tensor."""
+    """A Python float, which Dynamo wraps in a tensor."""
     UNUSED = auto()
 
 
@@ -31,14 +31,14 @@ class Argument:
     kind: Kind
     order: Sequence[int] = ()
     dynamic_axes: Sequence[int] = ()
-    """As they are in that order."""
+    """The positions of the dynamic axes, after the axes are permuted by `order`."""
     axis_of: tuple[int, int] = (0, 0)
     """For an extent, the position of the tensor among the arguments, and the axis."""
     why_not_written: str = ""
 
 
 def symbol_places(graph: GraphModule) -> dict[Any, int]:
-    """The argument that holds each symbol. Dynamo passes all that the tensors' layouts use."""
+    """The index of the argument that holds each symbol. Dynamo passes all that the layouts use."""
     examples = map(example_of, graph.graph.find_nodes(op="placeholder"))
     return {expression_of(x): n for n, x in enumerate(examples) if isinstance(x, torch.SymInt)}
 
@@ -78,7 +78,10 @@ def _tensor(node: Node, layout: Layout, hints: Mapping[Any, int]) -> Argument:
 
 
 def _is_copied_for_its_gaps(input: Node) -> bool:
-    """The compiled code gets it without the gaps, and there the copy would be the input itself."""
+    """Whether a call like `reshape` copies this input, whose memory has gaps.
+
+    The compiled code gets the input without the gaps, and there the copy would be the input itself.
+    """
     return any(
         getattr(node.target, "__name__", node.target) in _MAY_COPY
         and storage_of(node.all_input_nodes[0]) == storage_of(input) != storage_of(node)

@@ -29,7 +29,10 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """Dynamo would bury an error from here in one of its own, so each waits for the call."""
+    """Returns the callable that runs one of Dynamo's graphs.
+
+    A `CompileError` is put off until the call, since Dynamo would bury it in an error of its own.
+    """
     try:
         if mode not in (None, "default") or set(options or ()) - set(_OPTIONS):
             raise CompileError(
@@ -47,7 +50,10 @@ def backend(
 
 
 class _Graph:
-    """It is compiled on its first call: only then are there real tensors, and no tracer at work."""
+    """One of Dynamo's graphs, compiled on its first call.
+
+    Only then are there real tensors, and no tracer at work.
+    """
 
     def __init__(
         self, graph: GraphModule, examples: Sequence[Any], options: dict[str, Any]
@@ -64,7 +70,10 @@ class _Graph:
     def _plans_for(
         self, graph: GraphModule, examples: Sequence[Any], freezing: bool
     ) -> Iterator[Plan]:
-        """The most general first. What one cannot compile or does not take, the next may."""
+        """Yields the plans for compiling the graph, the most general first.
+
+        If one fails to compile or does not take a call's arguments, the next is tried.
+        """
 
         def places(*kinds: Kind) -> list[int]:
             return [n for n, argument in enumerate(self._arguments) if argument.kind in kinds]

@@ -20,7 +20,7 @@ from ..torch_compat import version_of
 
 class FrozenWeights:
     def __init__(self, weights: Mapping[int, torch.Tensor], threads: int | None) -> None:
-        """`weights` are by their places among the graph's arguments. Make it before compiling."""
+        """Starts watching `weights`, keyed by argument index. Create this before compiling."""
         check_threads(threads, CompileError)
         self._weights = [(n, weakref.ref(x), _stamp(x)) for n, x in weights.items()]
         spans = [_span_of(weight) for weight in weights.values() if _has_memory(weight)]
@@ -41,7 +41,7 @@ def _stamp(weight: torch.Tensor) -> tuple[int, int]:
 
 
 def _has_memory(weight: torch.Tensor) -> bool:
-    """`compile` refuses a weight on another device, and says so."""
+    """Whether the weight has CPU memory to watch. `compile` reports one on another device."""
     return weight.is_cpu and weight.numel() > 0 and weight.data_ptr() != 0
 
 

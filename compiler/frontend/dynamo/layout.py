@@ -31,7 +31,7 @@ def expression_of(size: Any) -> Any:
 
 
 def hint_of(size: Any) -> int:
-    """Its value in the call that Dynamo traced."""
+    """The value of a size in the call that Dynamo traced."""
     return (size.node.hint or _TYPICAL_SIZE) if isinstance(size, torch.SymInt) else size
 
 
@@ -61,7 +61,7 @@ class Layout:
         return {symbol for part in parts for symbol in getattr(part, "free_symbols", ())}
 
     def order(self, symbols: Mapping[Any, int]) -> list[int]:
-        """The axes from the outermost in. Those that take no room stay where they are."""
+        """The axes by decreasing stride. Those of size 1 or stride 0 stay where they are."""
         shape, strides = self._values(symbols)
         axes = list(range(len(shape)))
         moving = [axis for axis in axes if shape[axis] > 1 and strides[axis]]
@@ -74,7 +74,11 @@ class Layout:
         return tensor.permute(self.order(symbols)).is_contiguous()
 
     def view_of(self, base: torch.Tensor, start: Any, symbols: Mapping[Any, int]) -> torch.Tensor:
-        """`start` is the offset that Dynamo has for `base`, which may differ from the real one."""
+        """A view of `base` with this layout.
+
+        `start` is the storage offset that Dynamo has for `base`, which may differ from the real
+        one.
+        """
         shift = (int(base.storage_offset()) - value_of(start, symbols)) * base.itemsize
         offset = value_of(self.offset, symbols) + shift // self.dtype.itemsize
         if self.dtype == base.dtype:

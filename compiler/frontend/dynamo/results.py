@@ -18,16 +18,16 @@ from .layout import Layout, example_of, from_order, storage_of
 @dataclass(frozen=True)
 class _Result:
     base: int
-    """Its place among the arguments and then the computed values."""
+    """The index of the result or of its base, in the arguments followed by the computed values."""
     layout: Layout | None = None
-    """If it is a view of that."""
+    """The result's layout, if it is a view of the base."""
     start: Any = 0
 
 
 class Results:
     def __init__(self, graph: GraphModule, hints: Mapping[Any, int]) -> None:
         self.computed: list[tuple[Any, Sequence[int]]] = []
-        """What the compiled code returns, and the order of its axes."""
+        """Each value that the compiled code returns, with the order of its axes."""
         self._hints, self._inputs = hints, graph.graph.find_nodes(op="placeholder")
         outputs: Any = graph.graph.output_node().args[0]
         self._sharing: dict[int | None, set[int]] = {}
@@ -80,7 +80,10 @@ class Results:
 
 
 def _owner_of(view: Node) -> Node:
-    """Along the graph, since inputs that share memory in this call may not in the next."""
+    """The node that owns the memory of `view`.
+
+    It follows the graph's edges, since inputs that share memory in this call may not in the next.
+    """
     while True:
         operands = view.all_input_nodes
         if view.target is operator.getitem and isinstance(example_of(operands[0]), tuple | list):

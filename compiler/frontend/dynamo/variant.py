@@ -30,11 +30,11 @@ class Plan:
     arguments: Sequence[Argument]
     results: Results
     fixed: Sequence[int]
-    """The arguments that are compiled in."""
+    """The indices of the arguments that are compiled in as constants."""
     is_static: bool
 
     def takes(self, args: Sequence[Any]) -> bool:
-        """An integer is passed as a dynamic size, which is 2 or more."""
+        """Whether each integer that is passed is 2 or more, as it must be to be a dynamic size."""
         return all(args[n] >= 2 for n in self.passed if self.arguments[n].kind is Kind.INTEGER)
 
     @cached_property
@@ -64,7 +64,7 @@ class Variant:
                 raise CompileError(f"The model writes to a tensor {argument.why_not_written}")
 
     def run(self, args: Sequence[Any]) -> Sequence[Any] | None:
-        """None if it does not take these sizes."""
+        """Runs the compiled function, or returns None if it does not take these sizes."""
         inputs = self._inputs(args)
         try:
             return self._function(*inputs)
@@ -76,7 +76,11 @@ class Variant:
             raise
 
     def _inputs(self, args: Sequence[Any]) -> list[Any]:
-        """An integer is the size of an empty tensor. Dynamo has traced what a subclass does."""
+        """The tensors to pass to the compiled function.
+
+        An integer becomes the size of an empty tensor. A subclass becomes a plain tensor, since
+        Dynamo has traced what it does.
+        """
         return [
             torch.empty(args[n], 0)
             if x.kind is Kind.INTEGER

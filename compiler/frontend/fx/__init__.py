@@ -1,1 +1,1 @@
-"""What the other folders ask of a torch.fx graph: operators, source lines, shared memory."""
+"""Queries on a torch.fx graph for the other folders: operators, source lines, shared memory."""

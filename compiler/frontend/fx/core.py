@@ -19,16 +19,19 @@ class Stored:
     name: str
     tensor: torch.Tensor
     first_name: str
-    """Of several names for one tensor, the one that is the same in all traces."""
+    """The tensor's canonical name: of its several names, the one that is the same in all traces."""
 
 
 @dataclass(frozen=True)
 class CoreGraph:
-    """Each node has a fake tensor in `meta["val"]`. A branch or a loop has its graph there."""
+    """A decomposed graph, with its inputs, stored tensors, results and writes.
+
+    Each node has a fake tensor in `meta["val"]`. A branch or a loop has its graph there.
+    """
 
     graph: Graph
     inputs: Sequence[Node]
-    """One for each leaf of the arguments."""
+    """The placeholder for each leaf of the arguments."""
     stored: dict[Node, Stored]
     results: Sequence[Any]
     writes: dict[Node, Node]
@@ -36,7 +39,7 @@ class CoreGraph:
 
 
 def graphs_in(graph: Graph) -> Iterator[Graph]:
-    """It, and those of its branches and loops."""
+    """Yields the graph, and recursively the graphs of its branches and loops."""
     yield graph
     for node in graph.find_nodes(op="get_attr"):
         if isinstance(inner := node.meta["val"], Graph):

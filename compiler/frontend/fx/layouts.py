@@ -11,12 +11,12 @@ _SHOWN_WHOLE = bool, float, complex, torch.dtype, torch.device, torch.layout, to
 
 
 def formula_of(number: Any) -> Any:
-    """Comparing two dynamic sizes themselves would add a guard."""
+    """The SymPy expression of a symbolic number, which can be compared without adding a guard."""
     return number.node.expr if isinstance(number, SYMBOLIC) else number
 
 
 def hints_of(sizes: Sequence[Any]) -> list[Any]:
-    """Their values in the example, and None for one that depends on data."""
+    """The values of the sizes in the example, with None for a data-dependent one."""
     return [x.node.hint if isinstance(x, torch.SymInt) else x for x in sizes]
 
 
@@ -28,7 +28,7 @@ def layout_of(tensor: torch.Tensor) -> Hashable:
 
 
 def key_of(value: Any, of_other: Callable[[Any], Hashable]) -> Hashable:
-    """For nested arguments. `1`, `1.0` and `True` differ, and so do `0.0` and `-0.0`."""
+    """A hashable key for nested arguments. `1`, `1.0` and `True` differ, as do `0.0` and `-0.0`."""
     if type(value) in (int, str) or value is None:
         return value
     if isinstance(value, list | tuple):
@@ -43,6 +43,6 @@ def key_of(value: Any, of_other: Callable[[Any], Hashable]) -> Hashable:
 
 
 def settings() -> Hashable:
-    """What a result depends on besides the arguments."""
+    """The global settings that a result depends on: autocast and the default dtype."""
     autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
     return autocast, torch.get_default_dtype()

@@ -65,7 +65,10 @@ def full_stack_traces() -> AbstractContextManager[None]:
 
 
 def source_of(node: Node) -> Source:
-    """The innermost line outside PyTorch. A plain nn.Sequential has none, and gets its layer's."""
+    """The node's innermost source line outside PyTorch.
+
+    A plain nn.Sequential has none, and gets the line of its layer.
+    """
     return Source(*_innermost(node.meta.get("stack_trace") or ""), module_of(node)[0], node.name)
 
 
@@ -117,5 +120,5 @@ def user_line_of(error: BaseException) -> str | None:
 
 
 def blame(error: BaseException, source: Source | None) -> None:
-    """For an error that is raised after the line that has caused it has run."""
+    """Attaches a source line to an error that is raised after the line that caused it has run."""
     vars(error)[_BLAMED] = source

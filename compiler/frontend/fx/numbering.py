@@ -26,7 +26,7 @@ _PERHAPS_IDENTITIES = {
 
 
 class Numbering:
-    """A number stands for an operator and its operands, with the last write to each's memory."""
+    """A value numbering, keyed by an operator, its operands, and the last write to each operand."""
 
     def __init__(
         self,
@@ -40,11 +40,11 @@ class Numbering:
         self._numbers: dict[Node, Hashable] = {}
         self._last_writes: dict[int | None, Hashable] = {}
         self._varying: set[Hashable] = set()
-        """The numbers that depend on the inputs or on the state."""
+        """The value numbers that depend on the inputs or on the state."""
         self._draws = 0
-        """How many random operators the call has had. Each gives other numbers."""
+        """The count of random operators so far in this call. Each gets its own value number."""
         self._lasting: dict[int | None, Hashable] = {}
-        """The memory of the inputs and of the model's own tensors."""
+        """The key of each storage that outlives the call: inputs, and the model's own tensors."""
 
     def add_call(self, nodes: Iterable[Node], inputs: Mapping[Node, Hashable]) -> Hashable:
         """Numbers the nodes of one call. Returns what they write to inputs and to state."""
@@ -64,7 +64,7 @@ class Numbering:
         return frozenset((self._lasting[x], self._last_writes[x]) for x in lasting)
 
     def end_call(self, stale: Hashable) -> None:
-        """What depends on the inputs or the state is `stale` in the next call."""
+        """Ends a call: each value that depends on the inputs or the state is numbered `stale`."""
         self._varying.add(stale)
         for node, number in self._numbers.items():
             if number in self._varying and not self._is_state(node, number):
@@ -80,7 +80,7 @@ class Numbering:
         self._last_writes.pop(memory_of(node), None)
 
     def value(self, value: Any) -> Hashable:
-        """What stands for a node's tensor as it is now, or for any other argument."""
+        """A key for the current value of a node's tensor, or for any other argument."""
         example = value.meta.get("val") if isinstance(value, Node) else value
         if isinstance(example, SYMBOLIC) and not free_unbacked_symbols(example):
             return str(sympy.expand(example.node.expr.xreplace(self._sizes)))

@@ -39,7 +39,7 @@ def reshaped_inputs(program: ExportedProgram) -> set[int]:
 
 
 def telling_reshapes(graph: Graph) -> Iterator[Node]:
-    """The calls like `reshape` after which a write tells a view from a copy."""
+    """Yields the calls like `reshape` where a later write makes a view differ from a copy."""
     writes = [(node, x) for node in graph.nodes for x in written_by(node)]
     owners = {owner_of(target) for _, target in writes}
     for reshape in (x for x in graph.nodes if name_of(x) in _VIEW_OR_COPY):
@@ -68,7 +68,7 @@ def written_by(node: Node) -> list[Node]:
 
 
 def memory_of(node: Node) -> int | None:
-    """Equal for the nodes whose tensors shared memory in the trace."""
+    """A storage id that is equal for the nodes whose tensors shared memory in the trace."""
     example = node.meta.get("val")
     if not isinstance(example, torch.Tensor) or example.layout is not torch.strided:
         return None
@@ -76,7 +76,7 @@ def memory_of(node: Node) -> int | None:
 
 
 def owner_of(node: Any) -> Any:
-    """The node that made the memory which this one may be a view of."""
+    """The node that allocated this node's memory, following views and in-place operators."""
     while (source := _viewed_by(node)) is not None:
         node = source
     return node
@@ -104,7 +104,7 @@ def _leaves_among(program: ExportedProgram, nodes: set[Node]) -> set[int]:
 
 
 def place_of(tensor: torch.Tensor) -> tuple[Hashable, ...]:
-    """Its memory, and where it lies in that."""
+    """A key for the tensor's storage, and for its dtype, shape, strides and offset in that."""
     with without_torch_functions():
         if is_lazy(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
             return (id(tensor),)

@@ -17,7 +17,7 @@ from ..fx.locations import module_of, source_of
 
 
 class GraphBuilder:
-    """New ops go to the end of `block`, and get the source line and the name of `node`."""
+    """Appends ops to `block`, giving each the source line and the name of `node`."""
 
     def __init__(self) -> None:
         self.block = Block()
@@ -71,7 +71,7 @@ class GraphBuilder:
         return found
 
     def size_from_data(self, number: SSAValue, name: str) -> Expr:
-        """The one number in a tensor, or 0 if that is negative."""
+        """Makes a data-dependent size from a one-element tensor. A negative value gives 0."""
         op = graph.SizeOp(self.new_size_name(name), self.cast(number, DType.i64))
         self.append(op)
         return index.size(op.size_name.data)
@@ -87,7 +87,7 @@ class GraphBuilder:
 
 
 def _result_name(node: Node | None, op: Operation) -> str:
-    """The layer's own name where it has one, so `self.query(x)` gives `%query`."""
+    """A name for the op's result: the layer's if it has one, so `self.query(x)` gives `%query`."""
     path, kind = ("", "") if node is None else module_of(node)
     name = path.rpartition(".")[2]
     is_plumbing = op.name in ("aten.view", "aten.permute", "aten.expand")

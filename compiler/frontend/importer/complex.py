@@ -1,4 +1,4 @@
-"""Complex tensors between real ones, as in a spectrogram. Each becomes two real tensors."""
+"""Imports each intermediate complex tensor, as in a spectrogram, as two real tensors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -121,7 +121,7 @@ def _part(g: GraphBuilder, arguments: dict[str, Any], part: str) -> dict[str, An
 
 @dataclass(frozen=True)
 class _Formulas:
-    """A method for each operator that mixes the parts. `type` is that of a part of the result."""
+    """The operators that mix real and imaginary parts. `type` is that of one part of the result."""
 
     g: GraphBuilder
     type: TensorType

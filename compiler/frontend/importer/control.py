@@ -56,7 +56,7 @@ class ControlFlow:
     def _choose_sizes(
         self, result: Any, condition: SSAValue, pair: list[SSAValue], inner: set[str]
     ) -> None:
-        """Where the branches' shapes differ, the result's is found before either runs."""
+        """Computes the result's sizes where the branches' shapes differ, before either runs."""
         g = self.g
         for extent, *choices in zip(result.shape, *map(shape_of, pair), strict=True):
             if not self.numbers.unknown(extent):
@@ -105,7 +105,10 @@ class ControlFlow:
         sequences: Sequence[SSAValue],
         constants: Sequence[Any],
     ) -> Sequence[SSAValue]:
-        """Each round reads one item of the sequences, and writes one item of the later results."""
+        """Builds the loop of a `scan` or a `map`.
+
+        Each iteration reads one item of each sequence, and writes one item of each stacked result.
+        """
         g, counter, carried = self.g, self.g.new_size_name("round"), len(first)
         stacked = map(self.numbers.type, node.meta["val"][carried:])
         initial = [*first, *(g.call("empty", t.dtype, t.shape, size=t.shape) for t in stacked)]

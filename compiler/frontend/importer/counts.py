@@ -1,4 +1,4 @@
-"""The sizes of results that depend on data. Each is found before the op that has it in its type."""
+"""Computes the data-dependent size of a result, ahead of the op that has it in its type."""
 
 from collections.abc import Callable
 from typing import Any

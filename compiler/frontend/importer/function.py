@@ -164,7 +164,7 @@ class _Importer:
         return results if several else results[0]
 
     def _random_key(self) -> SSAValue:
-        """One for this operator alone, and for this round of each loop that it is in.
+        """A random key unique to this operator, and to this iteration of each enclosing loop.
 
         A call's key of 0, which only comparisons use, gives the key 0 for all of them.
         """
@@ -240,7 +240,10 @@ class _Importer:
         return write
 
     def _keep_old_values(self, last: Sequence[Operation]) -> None:
-        """Export's writes and results all happen at once. Ours are in order, and need clones."""
+        """Clones each returned or written value that one of the writes would overwrite.
+
+        Export's writes and results all happen at once, but ours happen in order.
+        """
         for op in last:
             for position, value in enumerate(op.operands):
                 is_target = isinstance(op, graph.WriteOp) and position == 1
@@ -266,7 +269,7 @@ class _Importer:
         self.problems.setdefault(what, {})[place] = None
 
     def _follows_from_a_problem(self, node: Any) -> bool:
-        """Whether the node uses a size that an unsupported operator would have found."""
+        """Whether the node uses a data-dependent size that an unsupported operator would define."""
         examples = [n.meta.get("val") for n in getattr(node, "all_input_nodes", ())]
         examples += [node.meta.get("val")] if _is_number(node) else []
         numbers = (n for x in pytree.tree_leaves(examples) for n in getattr(x, "shape", [x]))

@@ -58,7 +58,7 @@ class Interface:
         ]
 
     def axes(self, sizes: Sizes) -> list[list[Expr]]:
-        """The extents of each input. Those of the first variant stand for all."""
+        """The extents of each input. The first variant's extents are used for all variants."""
         return [
             [
                 sizes.own_sizes.get((x.leaf, n)) or sizes.of(extent)
@@ -92,7 +92,7 @@ class Interface:
         )
 
     def with_own_classes(self, saved: Signature) -> Signature:
-        """A signature that comes from a file has stand-ins for the model's containers."""
+        """The saved signature, with the model's own container classes in place of stand-ins."""
         result = _tree(self._out_spec, (leaf for _, leaf in leaves_of(saved.result)))
         return replace(
             saved, parameters=self._parameters, positional=self._positional, result=result
@@ -100,7 +100,10 @@ class Interface:
 
 
 def _positional(captured: Captured, names: Sequence[str], count: int) -> list[str]:
-    """Examples that came by name may come by position later, if the model allows that."""
+    """The names of the parameters that a call may pass by position.
+
+    They include the examples that came by name, if the model's signature allows that.
+    """
     if captured.module is None:
         return list(names[:count])
     following = list(inspect.signature(captured.module.forward).parameters.values())[count:]
@@ -154,7 +157,11 @@ def _tree(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
 
 
 def _fields(kind: type, context: Any, children: Sequence[Tree]) -> Sequence[str]:
-    """A dataclass lists those that are not None first, and a Hugging Face output only those."""
+    """The field names of a container's children, or () if they have none.
+
+    A dataclass's pytree context lists the fields that are not None first, and a Hugging Face
+    output's lists only those.
+    """
     first = context[0] if isinstance(context, list) and context else None
     declared = getattr(kind, "__match_args__", None) if issubclass(kind, tuple) else None
     for names in (declared, context, first):

@@ -1,7 +1,7 @@
-"""The Python numbers that a model computes from sizes and from `.item()`.
+"""Imports the Python numbers that a model computes from sizes and from `.item()`.
 
-An integer is an index expression, over sizes that are found during the call if need be. A float is
-a float64 tensor without axes.
+An integer is an index expression, over data-dependent sizes if need be. A float is a float64 tensor
+without axes.
 """
 
 import ast
@@ -59,7 +59,7 @@ class Numbers:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """What is found in a region is unknown outside it."""
+        """The scope of a region: the numbers that are defined inside it are forgotten on exit."""
         outside = dict(self._integers), dict(self._floats)
         try:
             yield
@@ -67,7 +67,7 @@ class Numbers:
             self._integers, self._floats = outside
 
     def type(self, tensor: Any) -> TensorType:
-        """That of one of export's examples."""
+        """The IR type of one of export's example tensors."""
         if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
             raise Unsupported("a value that is not a dense tensor")
         if not tensor.is_cpu:
@@ -102,13 +102,16 @@ class Numbers:
         return self._g.call("scalar_tensor", dtype, [], s=value)
 
     def unknown(self, number: Any) -> list[Any]:
-        """The symbols in it that stand for nothing yet."""
+        """The symbols in `number` that are not yet bound to a value."""
         symbols = number.node.expr.free_symbols if isinstance(number, SYMBOLIC) else ()
         known = self._integers, self._floats, self._sizes.meanings
         return [symbol for symbol in symbols if not any(str(symbol) in table for table in known)]
 
     def learn(self, number: Any, value: Expr) -> None:
-        """Export made up a symbol for a size from data, or else concluded what that must be."""
+        """Binds export's symbol for a data-dependent size to `value`.
+
+        If export has instead inferred what the size must be, this adds a check for that.
+        """
         if self.unknown(number) and number.node.expr.is_Symbol:
             self._integers[as_python(number)] = value
         else:
@@ -116,7 +119,7 @@ class Numbers:
             self._g.require(equal(value, expected), f"needs {value} to be {expected}")
 
     def item(self, number: Any, tensor: SSAValue) -> None:
-        """`number` is what export calls `tensor.item()`."""
+        """Imports `tensor.item()`, for which export has the symbolic value `number`."""
         g, symbols, tensor = self._g, self.unknown(number), self._g.reshape(tensor, [])
         if isinstance(number, torch.SymFloat):
             self._floats |= dict.fromkeys(map(str, symbols), g.cast(tensor, DType.f64))
@@ -131,7 +134,7 @@ class Numbers:
             self.learn(number, value - below)
 
     def _both_signs(self, number: SSAValue, name: str) -> tuple[Expr, Expr]:
-        """A size is never negative, so an integer is the difference of two."""
+        """An integer's positive and negative parts as two sizes, since a size is never negative."""
         g, whole = self._g, self._g.cast(number, DType.i64)
         negated = g.call("neg", DType.i64, [], input=whole)
         return g.size_from_data(whole, name), g.size_from_data(negated, f"minus_{name}")
@@ -165,7 +168,7 @@ class Numbers:
         return not isinstance(part, ast.Sub | ast.USub)
 
     def _float(self, node: ast.expr) -> SSAValue:
-        """A condition gives 0 or 1."""
+        """Emits the ops that compute an expression in float64. A condition gives 0 or 1."""
 
         def call(name: str, **arguments: Any) -> SSAValue:
             return self._g.call(name, DType.f64, [], **arguments)

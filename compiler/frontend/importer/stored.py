@@ -14,7 +14,7 @@ from ..fx.core import CoreGraph
 
 class StoredTensors:
     def __init__(self, core: CoreGraph, variants: Sequence[CoreGraph], weights: Weights) -> None:
-        """What any variant writes is state in all."""
+        """A tensor that any of the `variants` writes is state in all of them."""
         self.tensors, self._weights = core.stored, weights
         self._written = {
             x.stored[node].first_name for x in variants for node in x.writes if node in x.stored
@@ -23,7 +23,10 @@ class StoredTensors:
         self._by_key: dict[str, graph.StoredOp] = {}
 
     def op(self, node: Node, part: str = "") -> graph.StoredOp:
-        """Names for one tensor share one op. A complex one has a `real` and an `imag` part."""
+        """The op for a stored tensor, or for the `real` or the `imag` part of a complex one.
+
+        All names for one tensor share one op.
+        """
         name, tensor = self.tensors[node].name, self.tensors[node].tensor
         if part:
             return self._weights.add(f"{name}.{part}", from_torch(getattr(tensor, part)))

@@ -1,4 +1,4 @@
-"""`as_strided` addresses a tensor's memory. The IR has no strides, so its operand is rearranged."""
+"""Imports `as_strided`. The IR has no strides, so the operand is permuted into memory order."""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,7 +34,7 @@ def import_strided(
 
 
 def _memory_order(numbers: Numbers, example: Any) -> list[int]:
-    """The axes, from the one with the longest stride."""
+    """The axes in memory order, the one with the longest stride first."""
     extents, strides = (list(map(numbers.integer, x)) for x in (example.shape, example.stride()))
     if 0 in extents:
         return list(range(len(extents)))

@@ -22,9 +22,9 @@ class Assumption:
     condition: Condition
     source: Source
     is_branch: bool
-    """Whether the model's own code has asked."""
+    """Whether the model's own code tested the condition, and not an operator."""
     why: str = ""
-    """What goes wrong where it fails, if that was looked into."""
+    """What goes wrong where the condition fails, if that was looked into."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Assumptions:
     open_branches: list[Assumption]
     """The model's own branches that go the other way at small sizes, perhaps to the same graph."""
     objection: Callable[[Point], Objection | None] = lambda _: None
-    """The first operator that does something else there than in the trace."""
+    """Returns the first operator that behaves differently at a point than in the trace."""
 
     @property
     def all(self) -> list[Assumption]:
@@ -41,7 +41,10 @@ class Assumptions:
 
 
 def assumptions_of(captured: Captured, space: Space, symbols: Mapping[Any, Any]) -> Assumptions:
-    """`symbols` gives the formula in `space` for each symbol of the trace."""
+    """The assumptions about sizes that a trace's graph needs, and the branches that it took.
+
+    `symbols` gives the formula in `space` for each symbol of the trace.
+    """
     formulas = {str(symbol): formula for symbol, formula in symbols.items()}
 
     def values(point: Point) -> Values:
@@ -72,7 +75,7 @@ def assumptions_of(captured: Captured, space: Space, symbols: Mapping[Any, Any])
 
 
 def branches_of(captured: Captured, space: Space, symbols: Mapping[Any, Any]) -> Assumptions:
-    """For a trace whose graph is not used: what has steered the model to it."""
+    """The assumptions from the model's own branches alone, for a trace whose graph is not used."""
     firm, branches, _ = _sorted([x for x in _decisions(captured, symbols) if x.is_branch], space)
     return Assumptions(firm, branches)
 
@@ -80,7 +83,7 @@ def branches_of(captured: Captured, space: Space, symbols: Mapping[Any, Any]) ->
 def _sorted(
     decisions: Sequence[Decision], space: Space
 ) -> tuple[list[Assumption], list[Assumption], list[Assumption]]:
-    """Those that stand, then the model's branches and the operators' questions that may not."""
+    """Splits the decisions into firm ones, doubtful model branches and doubtful operator tests."""
     firm, branches, doubted = list[Assumption](), list[Assumption](), list[Assumption]()
     for decision in (x for x in decisions if not space.proves(x.condition)):
         assumption = Assumption(decision.condition, decision.source, decision.is_branch)
@@ -96,7 +99,7 @@ def _keeps_out_one(condition: Condition) -> bool:
 
 
 def _decisions(captured: Captured, symbols: Mapping[Any, Any]) -> list[Decision]:
-    """With what a trace takes for granted: that no size is 1, or outside the range that it got."""
+    """The trace's decisions, plus its implicit ones: that no size is 1 or outside its range."""
     decisions = [x for x in captured.decisions if x.condition.free_symbols <= symbols.keys()]
     asked, ranges = {x.condition for x in decisions}, captured.program.range_constraints
     for symbol in sorted(symbols, key=str):

@@ -29,11 +29,11 @@ _IN_AN_OPERATOR = {"__torch_dispatch__", "extract_val"}
 @dataclass(frozen=True)
 class Decision:
     condition: sympy.Basic
-    """What held in the trace."""
+    """The condition on sizes that held in the trace."""
     is_branch: bool
     """Whether the model's own code asked. Otherwise an operator did, to find a shape or strides."""
     is_guard: bool
-    """Whether export could not tell from the ranges that it holds."""
+    """Whether export added a guard, because the ranges did not prove the condition."""
     source: Source
 
 
@@ -41,7 +41,7 @@ class Decisions:
     def __init__(self) -> None:
         self._found: dict[tuple[ShapeEnv, sympy.Basic, bool], Source] = {}
         self.node: Node | None = None
-        """The one that is being decomposed, once the trace is over."""
+        """The node that is being decomposed, once the trace is over."""
 
     def recorded(self) -> AbstractContextManager[None]:
         return questions_observed(self._note)
@@ -61,7 +61,7 @@ class Decisions:
         return None
 
     def sizes_found_equal(self) -> set[sympy.Basic]:
-        """Those that a line of the model has compared, and that export has since taken for one."""
+        """The sizes that a line of the model compared, and that export then unified."""
         return {
             sizes.replace(symbol)
             for (sizes, condition, is_branch), source in self._found.items()
@@ -71,7 +71,7 @@ class Decisions:
         }
 
     def listed(self, program: ExportedProgram) -> list[Decision]:
-        """Those about the inputs' sizes. What depends on data is asserted in the graph."""
+        """The decisions about the inputs' sizes. Data-dependent ones are asserted in the graph."""
         if (sizes := fake_mode_of(program).shape_env) is None:
             return []
         guards = {sizes.replace(guard.expr): Source() for guard in sizes.guards}
@@ -91,7 +91,7 @@ class Decisions:
 
 
 def _behind_ranges_of_data(sizes: ShapeEnv) -> list[sympy.Symbol]:
-    """The inputs' sizes from whose least value, 2, export may have bounded one that data gives.
+    """The input sizes whose minimum of 2 export may have used to bound a data-dependent size.
 
     After `count // batch >= 1` it asserts `count >= 2`, which a batch of 1 need not meet.
     """
@@ -105,7 +105,7 @@ def _behind_ranges_of_data(sizes: ShapeEnv) -> list[sympy.Symbol]:
 
 
 def comparisons_decided() -> AbstractContextManager[None]:
-    """Each comparison of sizes in the model's own code becomes a branch, and gives a `bool`."""
+    """Makes each comparison of sizes in the model's own code a branch, which gives a `bool`."""
 
     def answer(result: Any, file: str) -> Any:
         is_known = isinstance(result, torch.SymBool) and result.node.has_hint()
@@ -121,7 +121,7 @@ def _condition(question: sympy.Basic, answer: sympy.Basic) -> Any:
 
 
 def _asker(frame: FrameType | None) -> tuple[bool, Source]:
-    """Whether it is the model's own code that asks, and the innermost line of that."""
+    """Whether the model's own code asks about a size, and the model's innermost source line."""
     is_branch, is_either_way = True, False
     while frame is not None:
         code = frame.f_code

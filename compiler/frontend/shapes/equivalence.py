@@ -14,7 +14,7 @@ from ..fx.numbering import Numbering
 
 
 def are_same(*traces: tuple[ExportedProgram, Mapping[Any, Any]]) -> bool:
-    """Each comes with the formula for its symbols, in terms that all share."""
+    """Whether the traces compute the same. Each maps its symbols to formulas in shared terms."""
     table: dict[Hashable, int] = {}
 
     def outcome(program: ExportedProgram, sizes: Mapping[Any, Any]) -> Hashable:
@@ -39,6 +39,9 @@ def are_same(*traces: tuple[ExportedProgram, Mapping[Any, Any]]) -> bool:
 
 
 def _least_from_data(program: ExportedProgram) -> Hashable:
-    """The graph asserts these lower bounds, which export may have drawn from the inputs' sizes."""
+    """The lower bounds above 1 on data-dependent sizes.
+
+    The graph asserts these, and export may have derived them from the inputs' sizes.
+    """
     ranges = program.range_constraints.items()
     return frozenset(x.lower for size, x in ranges if free_unbacked_symbols(size) and x.lower > 1)

@@ -44,12 +44,15 @@ def evaluate(formula: Any, values: Mapping[str, Any]) -> Any:
 
 
 def shape_of(node: Node) -> list[Any]:
-    """As SymPy formulas."""
+    """The shape of a node's tensor, as SymPy formulas."""
     return [sympy.sympify(formula_of(extent)) for extent in node.meta["val"].shape]
 
 
 def function_name(call: ast.Call) -> str:
-    """Guards say `torch.sym_float` and `math.floor`, where sizes say `float` and `floor`."""
+    """The bare name of the called function, such as `float` for `torch.sym_float`.
+
+    Guards say `torch.sym_float` and `math.floor`, where sizes say `float` and `floor`.
+    """
     return ast.unparse(call.func).rpartition(".")[2].removeprefix("_").removeprefix("sym_")
 
 
@@ -69,7 +72,10 @@ def _power(base: Expr, exponent: Expr) -> Expr:
 
 
 def _is_dense(sizes: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
-    """1 or 0. Export asks that of a slice that is written to, as of a cache."""
+    """An expression that is 1 if the layout is non-overlapping and dense, and otherwise 0.
+
+    Export asks that of a slice that is written to, such as a slice of a cache.
+    """
     if any(stride.constant is None for stride in strides):
         raise Unsupported
     slack, covered = Expr(), Expr.of(1)
@@ -132,7 +138,10 @@ def parse(text: str) -> ast.expr:
 
 
 def read_expression(root: ast.expr, other: Callable[[ast.expr], Expr]) -> Expr:
-    """An integer's value, or a condition's slack. `other` reads names, and all that is unknown."""
+    """Converts an integer to an `Expr`, or a condition to its slack.
+
+    `other` reads names, and any syntax that is not handled here.
+    """
 
     def read(node: ast.expr) -> Expr:
         match node:
@@ -175,7 +184,7 @@ def read_expression(root: ast.expr, other: Callable[[ast.expr], Expr]) -> Expr:
         return ceil_div(above, below) if direction == "ceil" else above // below
 
     def fraction(node: ast.expr) -> tuple[Expr, int]:
-        """A float that is computed without rounding."""
+        """The numerator and the denominator of a float that is computed without rounding."""
         match node:
             case ast.Constant(float(number)) if math.isfinite(number):
                 above, below = number.as_integer_ratio()

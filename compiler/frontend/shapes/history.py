@@ -57,7 +57,7 @@ def _shapes(examples: Examples) -> list[torch.Size]:
 
 
 def _operands(captured: Captured, calls: Sequence[Examples]) -> list[Any]:
-    """The numbers in the last call that follow from neither the inputs nor the carried state."""
+    """Runs the calls, and returns the last one's operands that depend on no input or state."""
     with running_eagerly(captured) as model:
         copies = [pytree.tree_map(own_copy, x.arguments) for x in calls]
         *earlier, (args, kwargs) = map(as_instances, copies)
@@ -77,7 +77,7 @@ def _carried(captured: Captured, model: torch.nn.Module) -> Iterator[torch.Tenso
 
 
 class _Operands(TorchDispatchMode):
-    """Collects the other operands of each operator that reads what is `varying`."""
+    """Collects the non-varying operands of each operator that reads a `varying` tensor."""
 
     def __init__(self, varying: Any, model: torch.nn.Module) -> None:
         super().__init__()

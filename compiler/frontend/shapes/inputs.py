@@ -8,7 +8,7 @@ from torch.fx import Node
 @dataclass(frozen=True)
 class TensorInput:
     name: str
-    """As the user would write it: `input_ids`, `pair[0]` or `batch['mask']`."""
+    """The input's name as the user would write it: `input_ids`, `pair[0]` or `batch['mask']`."""
     node: Node
     leaf: int
-    """Its position among all leaves of the arguments, constants included."""
+    """The input's position among all leaves of the arguments, constants included."""

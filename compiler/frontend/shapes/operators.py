@@ -36,7 +36,7 @@ class Objection:
 
 @dataclass(frozen=True)
 class _Tensor:
-    """With formulas, or with their values."""
+    """A tensor's shape, strides and dtype. The numbers are formulas, or their values."""
 
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
@@ -50,7 +50,7 @@ class _Call:
     operands: tuple[Any, ...]
     results: tuple[Any, ...]
     is_view: bool | None
-    """Only where a write would tell."""
+    """Whether the result is a view of the operand, or None if no write depends on that."""
 
 
 class Operators:
@@ -60,7 +60,7 @@ class Operators:
         self._known: dict[Hashable, str | None] = {}
 
     def objection(self, values: Values) -> Objection | None:
-        """The first operator that does something else at these sizes than its node says."""
+        """The first operator that behaves differently at these sizes than its node says."""
         with_little_data = replace(values, from_data=1)  # a count is often bounded by a size
         for call, node in self._calls.items():
             why = self._fault(call, with_little_data) and self._fault(call, values)
@@ -73,7 +73,7 @@ class Operators:
 
     @cached_property
     def _calls(self) -> dict[_Call, Node]:
-        """The distinct ones with dynamic sizes. Equal layers make equal calls."""
+        """The distinct operator calls that have dynamic sizes. Equal layers make equal calls."""
         calls: dict[_Call, Node] = {}
         for graph in self._graphs:
             telling = set(telling_reshapes(graph))

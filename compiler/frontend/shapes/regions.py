@@ -35,18 +35,18 @@ Wanted: TypeAlias = Callable[[Mapping[str, int]], bool]
 class Region:
     captured: Captured
     space: Space
-    """With the sizes of this trace for its example."""
+    """The space of sizes, with this trace's sizes as its example."""
     symbols: Mapping[Any, Any]
     """For each symbol of the trace, its formula in those of the first trace."""
     pins: list[Condition]
-    """The sizes that the trace has fixed, or has tied to each other."""
+    """The equalities by which the trace has specialised sizes, or has tied them to each other."""
     assumed: Assumptions
     host: "Region | None" = None
-    """The one whose graph serves this region too."""
+    """The other region whose graph serves this region too, if any."""
     cause: "tuple[Region, Assumption] | None" = None
-    """The assumption that it breaks."""
+    """The region and the assumption that this region was traced to break."""
     refused: dict[Assumption, str] = field(default_factory=dict)
-    """Why nothing serves the sizes that break one of its own."""
+    """For an assumption of this region, why no variant serves the sizes that break it."""
 
     @property
     def conditions(self) -> list[Condition]:
@@ -73,7 +73,7 @@ class Regions:
         """The shapes of each further trace, and its result."""
         self._failures: dict[Point, str] = {}
         self.never_empty: dict[int, str] = {}
-        """Why a size whose range admits 0 cannot be that."""
+        """For each size whose range admits 0 but which cannot be 0, the reason."""
         if first.original is not None:
             for region in self.found:  # which grows
                 for assumption in region.assumed.all:
@@ -82,11 +82,11 @@ class Regions:
 
     @property
     def variants(self) -> list[Region]:
-        """Those with a graph of their own, the first included."""
+        """The regions that have a graph of their own, the first included."""
         return [region for region in self.found if region.host is None]
 
     def drop(self, variant: Region, error: CompileError) -> None:
-        """For one that turns out not to compile."""
+        """Removes a variant that failed to compile, and the regions that its graph serves."""
         self.found = [x for x in self.found if variant not in (x, x.host)]
         if variant.cause is not None:
             variant.cause[0].refused[variant.cause[1]] = _first_line(error)
@@ -134,7 +134,7 @@ class Regions:
         return None
 
     def _uncovered(self, region: Region, assumption: Assumption) -> list[Point]:
-        """Sizes that break it, the nearest first. If possible, they break nothing else."""
+        """Unserved points that break the assumption and the fewest others, the nearest first."""
         space, others = region.space, [x for x in region.assumed.all if x is not assumption]
         broken = {
             point: sum(not space.holds(x.condition, point) for x in others)
@@ -146,7 +146,7 @@ class Regions:
         return [point for point, count in broken.items() if count == least]
 
     def _require_a_chance(self, region: Region, assumption: Assumption, point: Point) -> None:
-        """Spares a trace that would fail, or that nobody has asked for."""
+        """Raises `_Refused` to skip a trace that would fail, or that nobody has asked for."""
         if assumption.is_branch:
             return
         given = region.captured.given
@@ -242,7 +242,7 @@ def _takes_its_branches(region: Region, point: Point, but: Assumption) -> bool:
 
 
 def _first_line(error: BaseException) -> str:
-    """With the second, if it only leads up to that."""
+    """The first line of the error's message, with the second if the first ends in a colon."""
     first, _, rest = str(error).partition("\n")
     second = rest.partition("\n")[0].strip() if first.endswith(":") else ""
     return shortened(f"{first} {second}").rstrip(":.")

@@ -23,16 +23,16 @@ _LONGEST_FORMULA = 60
 @dataclass(frozen=True)
 class Served:
     sizes: Sizes
-    """With the symbols of the graph's own trace."""
+    """The named sizes, in the symbols of the graph's own trace."""
     first_sizes: Sizes
-    """With those of the first trace, in which the requirements are written."""
+    """The named sizes in the first trace's symbols, in which the requirements are written."""
     requirements: list[tuple[str, str]]
     """The code of each condition, with the message for a call that breaks it."""
     limits: dict[str, str]
     """For a size, what in the model has narrowed its range."""
     remarks: list[Remark]
     smallest: Point | None
-    """Where every size is at its least, if the graph serves that."""
+    """The point at which every size is at its minimum, if the graph serves it."""
 
 
 def served_by(variant: Region, regions: Regions, sizes: Sizes) -> Served:

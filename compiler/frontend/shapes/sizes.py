@@ -30,9 +30,9 @@ class _Axis:
     input: TensorInput
     position: int
     size: Any
-    """A SymPy expression."""
+    """The size of the axis, as a SymPy expression."""
     request: Any
-    """What `dynamic_shapes` said about it."""
+    """The `dynamic_shapes` entry for this axis."""
 
     @property
     def name(self) -> str:
@@ -51,7 +51,7 @@ def _dynamic_axes(captured: Captured, inputs: Sequence[TensorInput]) -> Iterator
 
 
 def as_affine(extent: Expr) -> tuple[Var, int, int] | None:
-    """The size, the scale and the offset, if the size follows from the extent."""
+    """Splits an extent into `size * scale + offset` with a positive scale, or returns None."""
     match extent.terms:
         case (((Var() as size,), scale),) if scale > 0:
             return size, scale, 0
@@ -65,16 +65,22 @@ def _label(request: Any) -> str | None:
 
 
 class Sizes:
-    """The ranges are those that export has assumed, until served.py has found the true ones."""
+    """The named dynamic sizes of a graph's inputs, with their ranges and relations.
+
+    The ranges are those that export has assumed, until served.py has worked out the true ones.
+    """
 
     def __init__(self, captured: Captured, inputs: Sequence[TensorInput]) -> None:
         self.ranges: dict[str, SizeRange] = {}
         self.least_wanted: dict[str, int] = {}
         self.most_wanted: dict[str, float] = {}
         self.meanings: dict[str, Expr] = {}
-        """For each of export's symbols."""
+        """The expression in named sizes for each of export's symbols."""
         self.own_sizes: dict[tuple[int, int], Expr] = {}
-        """By leaf and axis, a size for each extent like `h // 2`, which is only checked."""
+        """An extra size for each non-affine extent, such as `h // 2`, by leaf and axis.
+
+        A call only checks its value.
+        """
         self.relations: list[tuple[Expr, str]] = []
         """The slack and the message for each condition that ties one axis to others."""
         self._program, self._inputs = captured.program, inputs
@@ -121,7 +127,10 @@ class Sizes:
             self._require_agreement(label, extent, axis.input.name)
 
     def _declare(self, symbol: Any, label: object, request: Any, name: str | None = None) -> Expr:
-        """Axes with one label are one size, and so are axes that export found to be equal."""
+        """Declares the named size for a symbol, or narrows its range, and returns it.
+
+        Axes with one label are one size, and so are axes that export found to be equal.
+        """
         known = str(self.meanings.get(str(symbol), "")) or self._name_of_label.get(label)
         known = known or self._new_size(name or str(label), 2)
         self._name_of_label.setdefault(label, known)
@@ -196,14 +205,14 @@ class Sizes:
             )
 
     def of_variant(self, symbols: Mapping[Any, Any], ranges: Mapping[str, SizeRange]) -> "Sizes":
-        """For a trace whose symbols are these formulas, which serves these ranges."""
+        """A copy for a variant's trace, whose symbols are these formulas, with these ranges."""
         other = copy.copy(self)
         other.meanings = {str(symbol): self.of(formula) for symbol, formula in symbols.items()}
         other.ranges = self.ranges | dict(ranges)
         return other
 
     def require_declared_ranges(self, variants: Sequence[Sequence[Size]]) -> None:
-        """A `Dim` with an end of its own is a promise to serve that."""
+        """Raises a `CompileError` unless the variants reach the bounds that each `Dim` declares."""
         for name, (asked_least, asked_most) in self._declared.items():
             served = [size for sizes in variants for size in sizes if size.name == name]
             least = min(size.least for size in served)
@@ -216,7 +225,7 @@ class Sizes:
                 )
 
     def of(self, extent: int | torch.SymInt) -> Expr:
-        """An extent that follows from the inputs' by integer arithmetic."""
+        """Converts an extent to named sizes. It must be integer arithmetic on the inputs' sizes."""
         return read_expression(parse(as_python(extent)), self.variable)
 
     def variable(self, node: ast.expr) -> Expr:
@@ -255,7 +264,7 @@ class Sizes:
 
 
 def _formula(request: Any, labels: set[str | None]) -> ast.expr | None:
-    """A string like "batch * seq", if it is arithmetic on the other axes' names."""
+    """Parses a request like "batch * seq", if it is arithmetic on the other axes' names."""
 
     def known(node: ast.expr) -> Expr:
         if not isinstance(node, ast.Name) or node.id not in labels:

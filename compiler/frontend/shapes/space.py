@@ -34,11 +34,11 @@ _MOST_SIZES_COMBINED, _MOST_CASES = 4, 400
 
 @dataclass(frozen=True)
 class Values(Mapping[str, Any]):
-    """The values of export's symbols, each found when it is read, since there may be hundreds."""
+    """The values of export's symbols, computed lazily, since there may be hundreds."""
 
     find: Callable[[str], Any]
     from_data: int = 3
-    """That of each size that depends on data."""
+    """The value to assume for every data-dependent size."""
 
     def __getitem__(self, name: str) -> Any:
         try:
@@ -62,7 +62,7 @@ class Space:
         self.least: Point = tuple(max(least, 1) for least in sizes.least_wanted.values())
         self._most = [sizes.most_wanted[name] for name in self.names]
         self.empty = frozenset[int]()
-        """The positions of the sizes that are 0 throughout. No other ever is."""
+        """The positions of the sizes that are 0 throughout this space. No other size is ever 0."""
         self.may_be_empty = {self._positions[name] for name in sizes.may_be_empty}
         shapes = [x for input in inputs for x in input.node.meta["val"].shape]
         dynamic = [extent for extent in shapes if not isinstance(extent, int)]
@@ -77,7 +77,7 @@ class Space:
         self.example: Point = tuple(traced.get(x, sizes.ranges[x].least) for x in self.names)
 
     def around(self, example: Point, fixed: Sequence[Condition]) -> "Space":
-        """The part in which `fixed` holds, for a trace at another point."""
+        """The subspace in which `fixed` holds, for a trace at another example point."""
         part = copy.copy(self)
         part.example, part._fixed = example, fixed
         part.empty = frozenset(n for n, value in enumerate(example) if value == 0)
@@ -94,7 +94,7 @@ class Space:
         return {name: (a, None if b == math.inf else int(b)) for name, a, b in ends}
 
     def narrowed(self, conditions: Sequence[Condition]) -> "Space":
-        """With each range cut to where the conditions on that size alone can hold."""
+        """A copy with each range cut to where the conditions on that size alone can hold."""
         part, own = copy.copy(self), dict[int, list[Condition]]()
         for condition in conditions:
             if len(sizes := self.sizes_in(condition)) == 1:
@@ -111,7 +111,10 @@ class Space:
         return part
 
     def _last_that_holds(self, condition: Condition, n: int) -> float:
-        """Infinite unless it is proved to fail from there on."""
+        """The last value of size `n` at which the condition holds.
+
+        It is infinite unless the condition is proved to fail for all larger values.
+        """
         values = range(self.example[n], 1 << 40)
         end = values[0] + bisect(
             values, False, key=lambda x: not self.holds(condition, self.example_with(n, x))
@@ -127,7 +130,7 @@ class Space:
         return (*self.example[:n], value, *self.example[n + 1 :])
 
     def mixed_corners(self) -> Iterator[Point]:
-        """A few points, in some of which any one size is at its least while any other is not."""
+        """Yields a few points, so that each size is at its minimum while each other is not."""
         yield self.least
         ends = list(enumerate(zip(self.least, self.example, strict=True)))
         for bit, side in product(range(len(ends).bit_length()), (0, 1)):
@@ -152,13 +155,16 @@ class Space:
         return all(self.holds(condition, point) for condition in conditions)
 
     def sizes_in(self, condition: Condition) -> list[int]:
-        """Their positions in a point."""
+        """The positions in a point of the sizes that the condition uses."""
         meanings = (self._sizes.meanings[str(symbol)] for symbol in condition.free_symbols)
         used = {variable.name for meaning in meanings for variable in meaning.variables}
         return sorted(self._positions[name] for name in used)
 
     def is_about_small_sizes(self, condition: Condition) -> bool:
-        """Unlike `n % 3 != 0` or `n <= 512`, it fails only while all sizes are small."""
+        """Whether the condition fails only while all sizes are small.
+
+        `n % 3 != 0` and `n <= 512` are not of that kind.
+        """
         steps = (tuple(least and least + step for least in self.least) for step in _STEPS)
         failing = [n for n, point in enumerate(steps) if not self.holds(condition, point)]
         is_one_run = bool(failing) and failing[-1] - failing[0] == len(failing) - 1
@@ -167,7 +173,7 @@ class Space:
     def counterexamples(
         self, condition: Condition, given: Sequence[Condition], is_far: bool = False
     ) -> list[Point]:
-        """Some points at which it fails and `given` holds, the nearest to the example first."""
+        """Some points where `condition` fails and `given` holds, nearest to the example first."""
         steps = _STEPS + _FAR_STEPS + _steps_near(condition, self.least) if is_far else _STEPS
         failing = (
             x for x in self._lines(self.sizes_in(condition), steps) if not self.holds(condition, x)
@@ -176,7 +182,10 @@ class Space:
         return sorted(points, key=self._distance)
 
     def _lines(self, moving: Sequence[int], steps: Sequence[int]) -> Iterator[Point]:
-        """Each size from its least upwards, and all together. The others stay small, or usual."""
+        """Yields points that sweep the `moving` sizes up from their minimums, singly and together.
+
+        The other sizes stay at their minimums or at the example's values.
+        """
         is_few = len(self.names) <= _MOST_SIZES_COMBINED
         corners = product(*zip(self.example, self.least, strict=True))
         starts = list(corners) if is_few else [self.example, self.least]
@@ -195,7 +204,7 @@ class Space:
         return sum(abs(math.log(a / b)) for a, b in zip(point, self.example, strict=True) if a != b)
 
     def proves(self, condition: Condition, by_cases: bool = False) -> bool:
-        """Whether it holds at every point from `least` up."""
+        """Whether the condition provably holds at every point from `least` up."""
         waiting = [{symbol: self._range(symbol) for symbol in condition.free_symbols}]
         for _ in range(_MOST_CASES if by_cases else 1):
             ranges = waiting.pop()
@@ -218,7 +227,7 @@ class Space:
         return ValueRanges(scale * self.least[n] + offset, most)
 
     def text(self, condition: Condition) -> str:
-        """With the sizes' own names."""
+        """The condition as text, with the sizes' names in place of export's symbols."""
 
         def named(symbol: re.Match[str]) -> str:
             size = self._sizes.meanings[symbol[0]]
@@ -228,7 +237,7 @@ class Space:
 
 
 def _steps_near(condition: Condition, least: Point) -> list[int]:
-    """Those that lead to a number in the condition, as to the 4096 of `n != 4096`."""
+    """The steps from `least` to near each constant in the condition, as 4096 in `n != 4096`."""
     numbers = (abs(int(x)) + more for x in condition.atoms(sympy.Integer) for more in (0, 1, -1))
     return sorted({x - start for x in numbers for start in set(least) if start < x < 1 << 40})
 

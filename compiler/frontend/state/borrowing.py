@@ -16,7 +16,10 @@ _OF_A_TRACE = FakeTensor | SYMBOLIC | Unknown
 
 
 class Borrower:
-    """It remembers where the traces have stored something, since an eager run does the same."""
+    """Restores the shared variables that a trace or an eager run has changed.
+
+    It remembers where the traces have stored something, since an eager run does the same.
+    """
 
     def __init__(self) -> None:
         self._variables: dict[tuple[int, object], Variable] = {}
@@ -26,12 +29,12 @@ class Borrower:
         self._variables |= {_place_of(x.slot): x for x in variables}
 
     def note_changed(self, slots: Iterable[Slot]) -> None:
-        """A traced call has changed these, so those that hold numbers have to be put back."""
+        """Marks for restoring those of the slots, changed by a traced call, that hold numbers."""
         self._soiled |= {_place_of(x): x for x in slots if isinstance(x.value, int | float)}
 
     @contextmanager
     def borrowing(self) -> Iterator[None]:
-        """Afterwards, each place in which a trace has stored something is as it was before.
+        """On exit, restores each place in which a trace has stored something.
 
         Other threads may change the rest meanwhile, so that is left alone.
         """
@@ -64,7 +67,7 @@ def _caches_guarded(slots: Iterable[Slot]) -> Iterator[None]:
 
 
 def _place_of(slot: Slot) -> tuple[int, object]:
-    """A sequence counts as a whole, since its items shift."""
+    """A key for the slot's location. A list or deque counts as one place, since its items shift."""
     return id(slot.holder), None if isinstance(slot.holder, list | deque) else slot.key
 
 

@@ -16,15 +16,15 @@ _FILLING = {"append", "extend", "setdefault", "update"}
 class Names:
     globals: tuple[str, ...]
     all: Set[str]
-    """With those of attributes."""
+    """All the names that the code uses, those of attributes included."""
     assigned: Set[str]
-    """What it assigns to, but for locals and attributes of `self`. It may hold `ANY_NAME`."""
+    """The names assigned to, except locals and attributes of `self`. It may hold `ANY_NAME`."""
     rebound: Set[str]
-    """Those of `assigned` that are plainly globals, or attributes of a class or a module."""
+    """The names in `assigned` that are plainly globals, or attributes of a class or a module."""
     imported: Set[str]
-    """Each part of the names that it imports. With `ANY_NAME`, it may compute one."""
+    """Each part of the imported dotted names. `ANY_NAME` means that an import may be computed."""
     fills: bool
-    """Whether it stores an item in some container."""
+    """Whether the code stores an item in some container."""
 
 
 @functools.lru_cache(4096)
@@ -64,10 +64,13 @@ def with_inner(code: CodeType) -> Iterator[CodeType]:
 
 
 def _loaded(load: dis.Instruction) -> object:
-    """From Python 3.13 on, one instruction may load two variables. This is the last."""
+    """The last variable that an instruction loads. From Python 3.13 on, one may load two."""
     return load.argval[-1] if isinstance(load.argval, tuple) and load.argval else load.argval
 
 
 def _may_be_a_namespace(load: dis.Instruction) -> bool:
-    """As in `Layer.table`, `type(self).table`, `cls.table` and `self.__class__.table`."""
+    """Whether the instruction may load a class or a module.
+
+    It does in `Layer.table`, `type(self).table`, `cls.table` and `self.__class__.table`.
+    """
     return load.opname in ("LOAD_GLOBAL", "CALL") or _loaded(load) in ("cls", "__class__")

@@ -41,24 +41,24 @@ class State:
     """What the traces so far have found out about a model's state, by its paths."""
 
     assigned: frozenset[str] = frozenset()
-    """The tensors outside of buffers that a call replaces."""
+    """The paths of the non-buffer tensors that a call replaces."""
     written: frozenset[str] = frozenset()
-    """The tensors outside of buffers that a call changes in place."""
+    """The paths of the non-buffer tensors that a call changes in place."""
     harmless: frozenset[str] | None = None
-    """The other changes, once it is proved that no later call depends on them."""
+    """The paths of the other changes, once it is proved that no later call depends on them."""
     buffers: Mapping[str, str] = field(default_factory=dict, compare=False)
     """The path for each buffer that was added."""
 
 
 class TraceAgain(BaseException):
-    """Ends a trace that has found out more. No `except Exception` on the way may stop it."""
+    """Restarts a trace that has learnt more about the state. No `except Exception` may catch it."""
 
     def __init__(self, state: State) -> None:
         self.state = state
 
 
 class CarriedState:
-    """Takes over the calls of `model`, which is a copy."""
+    """Intercepts the calls of `model`, a copy, to turn its changes of state into buffer writes."""
 
     def __init__(
         self,
@@ -89,7 +89,10 @@ class CarriedState:
         return own | {x + "'" * (x in own): slot for x, slot in self._outside.slots().items()}
 
     def _add_buffers(self, state: State) -> dict[str, str]:
-        """The slots of one tensor share a buffer, unless a call assigns to them."""
+        """Adds a buffer for each tensor that a call changes, and returns the path for each buffer.
+
+        The slots of one tensor share a buffer, unless a call assigns to them.
+        """
         slots = self._slots() if state.assigned or state.written else {}
         buffers, clones = dict[str, str](), dict[Hashable, torch.Tensor]()
         _, own_buffers = tensor_tables(self._model)

@@ -1,4 +1,4 @@
-"""What a call changes in a model."""
+"""Detects what a call changes in a model, by comparing summaries of its slots."""
 
 import hashlib
 import pickle
@@ -20,7 +20,7 @@ from .slots import PRIMITIVES, Slot, is_one_value
 def summarise(
     slots: Mapping[str, Slot], of_tensor: Callable[[torch.Tensor], Hashable]
 ) -> dict[str, Hashable]:
-    """For each path, something that stays equal as long as the value does."""
+    """For each path, a hashable summary that stays equal as long as the value does."""
     return {
         path: of_tensor(slot.value) if _is_tensor(slot.value) else _summary(slot.value)
         for path, slot in slots.items()
@@ -32,7 +32,7 @@ def changed_paths(before: Mapping[str, Hashable], after: Mapping[str, Hashable])
 
 
 def outermost(paths: Iterable[str]) -> list[str]:
-    """Without those that lie inside another."""
+    """The paths that do not lie inside another of the paths."""
     kept: list[str] = []
     for path in sorted(paths, key=len):
         if not any(path.startswith((f"{x}.", f"{x}[")) for x in kept):
@@ -41,7 +41,7 @@ def outermost(paths: Iterable[str]) -> list[str]:
 
 
 def random_state() -> Hashable:
-    """That of Python's and of NumPy's generator. Export compiles in what they draw."""
+    """The state of Python's and NumPy's random generators. Export compiles in what they draw."""
     return _summary(np.random.mtrand._rand), random.getstate()  # pyright: ignore
 
 

@@ -36,7 +36,7 @@ _LARGEST_COPIED = 1 << 16
 
 
 class Copier:
-    """Makes one copy. It has to outlive that, since it holds what weak references point to."""
+    """Makes one copy of a model. It must outlive the copy, whose weak references it keeps alive."""
 
     def __init__(self, shared: Container[int], shares_weights: bool, own: OwnCode) -> None:
         self._shared, self._shares_weights, self.own = shared, shares_weights, own
@@ -47,7 +47,10 @@ class Copier:
         self._waiting: list[tuple[dict[str, Any], str]] = []
 
     def whole(self, value: Any) -> Any:
-        """The globals come last, since a chain of functions can be deeper than Python's stack."""
+        """Copies `value`, and then the globals that its functions use.
+
+        The globals come last, since a chain of functions can be deeper than Python's stack.
+        """
         made = self(value)
         while self._waiting:
             scope, name = self._waiting.pop()
@@ -61,7 +64,7 @@ class Copier:
         return self._copies.get(id(value), (value, value))[1] is not value
 
     def modules(self) -> list[torch.nn.Module]:
-        """Those of the copy, wherever it holds them."""
+        """All the `nn.Module`s of the copy, wherever it holds them."""
         copies = (new for old, new in self._copies.values() if new is not old)
         return [x for x in copies if issubclass(type(x), torch.nn.Module)]
 
@@ -81,7 +84,7 @@ class Copier:
         return value if id(value) in self._shared else self._keep(value, self._copy(value))
 
     def _keep(self, value: object, made: Any) -> Any:
-        """Noted before its parts are copied, since they may refer back to it."""
+        """Memoises `made` as the copy of `value`, before its parts, which may refer back to it."""
         return self._copies.setdefault(id(value), (value, made))[1]
 
     def _copy(self, value: Any) -> Any:
@@ -164,7 +167,7 @@ class Copier:
         return self._with_attributes(function, made)
 
     def _module(self, scope: dict[str, Any]) -> ModuleType:
-        """Holds the copy of `scope`. A global that no copied code names keeps its value."""
+        """The module with the copy of `scope`. A global that no copied code names is shared."""
         if id(scope) not in self._modules:
             module = self._modules[id(scope)] = ModuleType("")
             vars(module).clear()

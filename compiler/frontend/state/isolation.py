@@ -24,7 +24,7 @@ class Copy:
     module: torch.nn.Module
     outside: Outside
     reached: list[Any]
-    """Add to this the functions that will run for the copy after it has been given back."""
+    """Callers add the functions that will run for the copy after it has been given back."""
 
 
 class Original:
@@ -42,14 +42,18 @@ class Original:
 
     @contextmanager
     def copy_to_run(self) -> Iterator[torch.nn.Module]:
-        """It has weights of its own, since it may write them."""
+        """Yields a copy to run eagerly. It has weights of its own, since it may write them."""
         _copier, copy = self._consistent_copy(shares_weights=False)
         with self.borrower.borrowing():
             yield copy.module
 
     @contextmanager
     def copy_to_trace(self) -> Iterator[Copy]:
-        """The trace is void if it has run code that knows the original of something copied."""
+        """Yields a copy to trace, which shares the model's weights.
+
+        It raises `TraceAgain` if the trace has run code that refers to the original of a copied
+        object.
+        """
         copier, copy = self._consistent_copy(shares_weights=True)
         watched = watching(copier, copy.outside.own_code_borrowed(), copy.reached)
         try:

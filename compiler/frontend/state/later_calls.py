@@ -46,7 +46,7 @@ class LaterCalls:
         slots: Callable[[], Mapping[str, Slot]],
         arguments: Any,
     ) -> None:
-        """To be made before the first call, which may write to its arguments."""
+        """Create this before the first call, which may write to its arguments."""
         self._recording, self._call, self._slots = recording, call, slots
         self._arguments, self._numbering = arguments, Numbering(recording.constant_of)
         self._first_inputs, self._done = self._places(arguments), 0
@@ -76,7 +76,10 @@ class LaterCalls:
         raise refusal(restless or changed)
 
     def _stored_sizes(self) -> set[str]:
-        """The next call may have other sizes, though here it has the same symbols."""
+        """The paths at which the model has stored a dynamic size or shape.
+
+        The next call may have other sizes, though here it has the same symbols.
+        """
         slots = self._slots()
         sizes = {x: slot for x, slot in slots.items() if isinstance(slot.value, SYMBOLIC)}
         shapes = {id(x.parent) for x in sizes.values() if isinstance(x.holder, torch.Size)}
@@ -87,7 +90,7 @@ class LaterCalls:
         return {node: n for n, node in enumerate(given) if isinstance(node, Node)}
 
     def _outcome(self, inputs: Mapping[Node, int], result: Any) -> Hashable:
-        """What a call returns and writes. After this, all that it computed belongs to the past."""
+        """A key for what a call returns and writes. It also marks the call's values as stale."""
         numbering, nodes = self._numbering, list(self._recording.graph.nodes)
         new, self._done = nodes[self._done :], len(nodes)
         writes = numbering.add_call(new, inputs)
@@ -111,7 +114,7 @@ class LaterCalls:
     def _still_changing(
         self, before: Mapping[str, Hashable], after: Mapping[str, Hashable]
     ) -> set[str]:
-        """A container that grows counts as a whole."""
+        """The outermost paths that differ between two states. A growing container is one path."""
         slots = self._slots()
         paths = {id(slot): path for path, slot in slots.items()}
         found: set[str] = set()
@@ -138,7 +141,10 @@ class LaterCalls:
         return self._answers[self._asked - 1]
 
     def _has_taken_every_branch(self) -> bool:
-        """If not, the next call gets the next answers, in the order of a depth-first search."""
+        """Whether every outcome of the branches on `Unknown`s has been traced.
+
+        If not, the next call gets the next answers, in the order of a depth-first search.
+        """
         del self._answers[self._asked :]
         self._asked = 0
         while self._answers and self._answers[-1]:

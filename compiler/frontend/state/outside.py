@@ -29,9 +29,10 @@ class Variable:
 
 
 class Outside:
-    """It follows names through the code, and so finds more than a call would use.
+    """The globals and class attributes that a model's code can reach.
 
-    `reached` are functions and classes that a call reaches, though no name leads there.
+    It follows names through the code, and so finds more than a call would use. `reached` are
+    functions and classes that a call reaches, though no name leads there.
     """
 
     def __init__(self, model: torch.nn.Module, copier: Copier, reached: list[Any]) -> None:
@@ -54,7 +55,7 @@ class Outside:
         """The variables that the copy shares with the original."""
         slots = [x.slot for x in self._variables.values()]
         self.shared = {id(x.value) for x in slots if not isinstance(x.value, _WEIGHTS)}
-        """What is no part of the model, though the model may hold it."""
+        """The ids of the objects that are no part of the model, though the model may hold them."""
         self.shared |= {id(x.slot.holder) for x in self.borrowed}
 
     def slots(self) -> dict[str, Slot]:
@@ -62,12 +63,12 @@ class Outside:
         return contents_of(self._variables.values())
 
     def own_code_borrowed(self) -> Iterator[CodeType]:
-        """That of the user's functions which still have the original's globals."""
+        """The code objects of the user's functions that still have the original's globals."""
         own = filter(self._own.has, self.functions)
         return (x.__code__ for x in own if id(x.__globals__) not in self._copied)
 
     def known_to_the_original(self) -> Iterator[object]:
-        """What the code that was not copied may compare, change or assign to.
+        """Yields the objects that uncopied code may compare, change or assign to.
 
         A copy of any of these would split one thing in two.
         """
@@ -114,7 +115,10 @@ class Outside:
                     self._namespaces.setdefault(id(base), (base, set()))
 
     def _visit_held(self, function: FunctionType) -> None:
-        """What was copied with it counts as the model's own, but for a library's globals."""
+        """Adds the outside variables of a function that the model holds.
+
+        Those that were copied with it count as the model's own, except for a library's globals.
+        """
         if not is_system((scope := function.__globals__).get("__name__")):
             for name, slot in self._variables_of(function):
                 is_of_library = slot.holder is scope and is_installed(function)
@@ -143,7 +147,10 @@ class Outside:
         return variables
 
     def _follow_imports(self, names: Set[str], package: str) -> None:
-        """An import gives the original. A computed one may give any module of the `package`."""
+        """Marks the user's modules that a function imports as reached: it gets their originals.
+
+        A computed import may give any module of the `package`.
+        """
         for name, module in list(sys.modules.items()) if names else ():
             is_named = name.rpartition(".")[2] in names
             is_candidate = ANY_NAME in names and name.partition(".")[0] == package

@@ -23,7 +23,7 @@ class CodeCopier(Copier):
     def __init__(self, shared: Container[int], shares_weights: bool, own: OwnCode) -> None:
         super().__init__(shared, shares_weights, own)
         self.classes: list[type] = []
-        """The originals of those that were copied."""
+        """The originals of the classes that were copied."""
         self._attributes: set[str] = set()
         self._imported: list[dict[str, Any]] = []
 
@@ -50,7 +50,10 @@ class CodeCopier(Copier):
         return super()._function(function)
 
     def _can_copy(self, kind: type) -> bool:
-        """Not if others know the class by its identity, nor without all of its subclasses."""
+        """Whether a class can be copied.
+
+        It cannot if other code knows it by identity, or if one of its subclasses cannot be copied.
+        """
         if id(kind) in self._shared:
             return False
         if type(kind) not in (type, ABCMeta) or "__slots__" in vars(kind):

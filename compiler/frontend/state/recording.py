@@ -48,7 +48,7 @@ class Recording:
         return found
 
     def arrays_written(self) -> list[np.ndarray]:
-        """What is written through `torch.from_numpy`, for which export records a copy."""
+        """The NumPy arrays written through `torch.from_numpy`, for which export records a copy."""
         owners = (owner_of(x) for node in self.graph.nodes for x in written_by(node))
         lifted = [x.args[0] for x in owners if name_of(x) == "aten.lift_fresh_copy"]
         with without_modes():

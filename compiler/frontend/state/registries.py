@@ -9,7 +9,7 @@ from .own_code import CodeCopier
 
 
 def registered_classes(copier: CodeCopier) -> list[type]:
-    """Of those that were copied, as for pytrees, `singledispatch` or `Mapping.register`."""
+    """The copied classes that are registered, as for pytrees, `singledispatch` or an ABC."""
     if not copier.classes:  # the search reads the whole heap
         return []
     holders = (x for x in gc.get_referrers(*copier.classes) if not copier.has_copied(x))

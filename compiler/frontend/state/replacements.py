@@ -7,7 +7,7 @@ import torch
 
 
 class Replacement:
-    """Stands in the attributes of a module. To `inspect`, it has the signature of the method.
+    """An instance attribute that overrides a module's method, with its signature for `inspect`.
 
     A `Copier` puts the method back, so that its copy runs in PyTorch.
     """

@@ -54,14 +54,14 @@ def tuple_like(old: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def is_one_value(value: Any) -> bool:
-    """Whether the items of a container are not listed one by one."""
+    """Whether this is a long container of primitives, whose items are not listed one by one."""
     if type(value) not in CONTAINERS or len(value) <= _MOST_ITEMS_LISTED:
         return False
     return PRIMITIVES.issuperset(map(type, value.values() if type(value) is dict else value))
 
 
 def slots_of(model: torch.nn.Module, shared: Container[int] = ()) -> dict[str, Slot]:
-    """All that is reached from the model, but for the insides of the objects in `shared`."""
+    """Every slot reachable from the model, by path, except inside the objects in `shared`."""
     return slots_from(_slots_in(model), shared, {id(model)})
 
 
@@ -71,7 +71,7 @@ def slots_from(
     seen: Iterable[int] = (),
     enters_functions: bool = True,
 ) -> dict[str, Slot]:
-    """An object that is reached in several ways is listed under its shortest path."""
+    """Every slot reachable from `roots`. An object with several paths gets the shortest."""
     found: dict[str, Slot] = {}
     waiting, entered = deque((x.lstrip("."), slot) for x, slot in roots), set(seen)
     while waiting:
@@ -137,7 +137,7 @@ def declared_slots(holder: object) -> list[str]:
 
 
 def variables_of(function: FunctionType) -> Iterator[tuple[str, Slot]]:
-    """What a function keeps between its calls."""
+    """Yields the slots that a function keeps between calls: closure cells and defaults."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it has no value yet
             yield f".{name}", Slot(cell, "cell_contents", cell.cell_contents, is_item=False)

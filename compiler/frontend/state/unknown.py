@@ -11,9 +11,9 @@ _WRITES = "append", "appendleft", "extend", "add", "update", "clear", "__setitem
 
 
 class Unknown:
-    """It can be counted with, added to and printed. Any use of its value raises a `TypeError`.
+    """An opaque value that allows arithmetic, appending and printing.
 
-    A branch on it asks `decide` which way to go.
+    Any use of its value raises a `TypeError`. A branch on it asks `decide` which way to go.
     """
 
     def __init__(self, decide: Callable[[], bool]) -> None:

@@ -16,7 +16,10 @@ from .copying import Copier
 
 @contextmanager
 def watching(copier: Copier, known: Iterable[CodeType], reached: list[Any]) -> Iterator[None]:
-    """Adds those that are not `known` to `reached`, with the classes of their arguments."""
+    """Adds to `reached` each uncopied user function that runs and is not `known`.
+
+    The classes of its arguments are added too.
+    """
     copied, seen = copier.made(), {id(x): x for code in known for x in with_inner(code)}
     found: list[FrameType] = []
 

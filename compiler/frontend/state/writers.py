@@ -30,7 +30,10 @@ def _is_mutable(value: Any) -> bool:
 
 
 def _libraries_that_keep_tensors(outside: Outside) -> Iterator[str]:
-    """Every library has registries and settings, so only what looks like a memo counts."""
+    """Yields the libraries that seem to cache tensors in a global or a class attribute.
+
+    Every library has registries and settings, so only what looks like a cache counts.
+    """
     variables = [x for x in outside.borrowed if not x.is_own]
     single = {x.name for x in variables if isinstance(x.slot.value, torch.Tensor | None)}
     tables = {x.name for x in variables if _is_table_of_tensors(x)}
