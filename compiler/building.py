@@ -20,7 +20,7 @@ from .translation import Translation
 @dataclass(frozen=True)
 class Job:
     targets: Sequence[Target]
-    """The first is the one that runs here, and whose stages are shown."""
+    """The first target is the one that runs here, and whose stages are shown."""
     steps: Sequence[Step]
     dump: str | os.PathLike[str] | None
     progress: Progress
@@ -29,13 +29,14 @@ class Job:
 def build(
     translations: Sequence[Translation], blank: Record, job: Job
 ) -> tuple[Program, list[Record]]:
-    """`translations` has one for each variant, for the first target. So has the result a record."""
+    """Takes a translation of each variant for the first target, and gives a record of each."""
     job.progress.passes = (len(job.steps) + 2) * len(job.targets) * len(translations) - 2
     shared, variants, records = _Shared(job), list[Variant](), list[Record]()
     for n, first in enumerate(translations):
         if job.dump is not None:
             folder = folder_of_variant(Path(job.dump), n)
-            first.recorder.on_stage = DumpWriter(folder, first.signature, first.compilation).write
+            writer = DumpWriter(folder, first.signature, first.compilation, first.reached)
+            first.recorder.on_stage = writer.write
         if n > 0:
             first.recorder.restart_clock()
         all_targets = [first, *map(first.copy_for, job.targets[1:])]

@@ -36,7 +36,7 @@ from .stages.dump import Dump
 from .stages.recording import Recorder
 from .stages.resume import check_fit, is_stage, resume
 from .translation import Translation
-from .user_passes import user_steps
+from .user_passes import in_order, is_extended, user_steps
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
@@ -68,14 +68,15 @@ def compile(
         disable: The names of optional passes to skip.
         dump: A folder that gets one numbered file for each stage, and the weights.
         cache: Whether to reuse the result of an equal compilation, and to keep this one.
-        passes: xDSL passes, which run on the `aten` level before Stepwell's own.
+        passes: xDSL passes. Each runs after the stage that its `after` names, or else first.
 
     Raises:
         CompileError: If the model or an option cannot be compiled.
     """
     _check_options(threads, precision, dump)
     own_steps = user_steps(_listed(passes))
-    steps = [*own_steps, *_enabled_steps(disable, precision)]
+    steps = in_order(own_steps, _enabled_steps(disable, precision))
+    is_foreign = bool(own_steps) or is_extended()
     with COMPILING, _rare_collections(), Progress(len(steps)) as progress:
         progress.begin("import")
         job = Job(_in_order(target), steps, dump, progress)
@@ -84,17 +85,17 @@ def compile(
             examples = positional(args), kwargs or {}
             program, records = _from_stage(Path(model), examples, job, keeps_target=target is None)
         else:
-            # A dump shows the passes at work, and the code of a user's pass is in no key.
-            folder = Folder.of_user() if cache and dump is None and not own_steps else None
+            # A dump shows the passes at work, and a user's code is in no key.
+            folder = Folder.of_user() if cache and dump is None and not is_foreign else None
             lookup = Lookup(folder, job.targets, steps)
             given = model, args, kwargs, dynamic_shapes
-            program, records = _from_model(given, job, lookup, is_foreign=bool(own_steps))
+            program, records = _from_model(given, job, lookup, is_foreign)
     return CompiledFunction(program, threads, records)
 
 
 @dataclass(frozen=True)
 class Options:
-    """Those of `compile` that the integrations pass on. They are checked long before their use."""
+    """The options of `compile` that the integrations pass on, checked long before their use."""
 
     precision: str = "f32"
     threads: int | None = None
@@ -109,7 +110,7 @@ class Options:
 def compile_recipe(
     recipe: Recipe, options: Options, identity: str | None = None, wanted: Wanted | None = None
 ) -> CompiledFunction:
-    """For examples that the user has not chosen, so that their values are no part of the key.
+    """Compiles for examples that the user has not chosen, whose values are no part of the key.
 
     The cache knows the model by its `identity` if it has one, and then nothing is exported.
     """
@@ -117,10 +118,10 @@ def compile_recipe(
     with COMPILING, _rare_collections(), Progress(len(steps)) as progress:
         progress.begin("import")
         job = Job(_in_order(options.target), steps, None, progress)
-        folder = Folder.of_user() if options.cache else None
+        folder = Folder.of_user() if options.cache and not is_extended() else None
         lookup = Lookup(folder, job.targets, steps, identity, any_examples=True)
         given = recipe.model, recipe.args, recipe.kwargs, recipe.dynamic_shapes
-        program, records = _from_model(given, job, lookup, is_foreign=False, wanted=wanted)
+        program, records = _from_model(given, job, lookup, is_extended(), wanted)
     return CompiledFunction(program, options.threads, records)
 
 
@@ -173,11 +174,11 @@ def _from_stage(
     dumped, recorder = Dump.beside(stage), Recorder()
     chosen = [targets.named(dumped.target)] if keeps_target else job.targets
     compilation = Compilation(target=chosen[0])
-    module, signature, steps = resume(stage, dumped, job.steps, compilation)
+    module, signature, reached, steps = resume(stage, dumped, job.steps, compilation)
     compilation.example = example_of(signature, examples) or dumped.example()
     for other in chosen[1:]:
         check_fit(module, dumped, other)
-    translation = Translation(module, signature, compilation, job.progress, True, recorder)
+    translation = Translation(module, signature, compilation, job.progress, True, recorder, reached)
     blank = Record(name_of(stage), chosen[0], None)
     return build([translation], blank, replace(job, targets=chosen, steps=steps))
 
@@ -194,7 +195,7 @@ def _rare_collections() -> Iterator[None]:
 
 
 def _in_order(names: object) -> list[Target]:
-    """The first is the one that `Program.build` chooses."""
+    """The targets for some names. The first is the one that `Program.build` chooses."""
     listed = targets.fastest_first(targets.several(names))
     first = next((target for target in listed if not needs_of(target).missing()), listed[-1])
     return [first, *(target for target in listed if target != first)]
@@ -209,7 +210,7 @@ def _check_options(threads: object, precision: object, dump: object) -> None:
 
 
 def _listed(option: object) -> list[object]:
-    """One item may be given by itself."""
+    """An option as a list. One item may be given by itself."""
     if isinstance(option, Iterable) and not isinstance(option, str):
         return list(option)
     return [option]

@@ -18,6 +18,7 @@ from ..lowering.kernel.layout.concatenation import WriteInPlace
 from ..lowering.kernel.layout.padding import FoldPadding
 from ..lowering.kernel.memory.planning import PlanMemory
 from ..lowering.kernel.pack_operands import PackOperands
+from ..lowering.kernel.select_schedules import SelectSchedules
 from ..lowering.kernel.updates import UpdateInPlace
 from ..lowering.kernel.winograd.choice import UseWinograd
 from ..lowering.to_kernel.lower import LowerToKernels
@@ -40,7 +41,7 @@ class Step:
     verified: bool = False
     """Whether its input is always verified. That takes longer than most passes."""
     precision: str | None = None
-    """If it has one, it runs only when that is asked for."""
+    """The precision that it runs for, or None if it runs for all."""
     makes_loops: bool = False
     """Whether its result is on level 3, which is made again if somebody wants to read it."""
 
@@ -74,9 +75,14 @@ PIPELINE = (
     Step(RoundToBf16(), "store large weights as bfloat16", optional=False, precision="bf16"),
     Step(QuantiseToInt8(), "store large weights as bytes", optional=False, precision="int8"),
     Step(UseWinograd(), "3x3 convolutions -> Winograd's, where that pays"),
-    Step(PackOperands(), "lay weights out in panels", optional=False),
     Step(WriteInPlace(), "compute the parts of a concatenation where they belong"),
     Step(FuseBands(), "run chains of kernels on large images band by band"),
+    Step(
+        SelectSchedules(),
+        "choose each kernel's loops, microkernel, tiles and tasks",
+        optional=False,
+    ),
+    Step(PackOperands(), "lay weights out in panels", optional=False),
     Step(
         PlanMemory(),
         "place each tensor in the arena, an output or what it overwrites",
@@ -86,7 +92,7 @@ PIPELINE = (
     # Level 3, loops: func, scf, arith, math, vector, memref
     Step(
         LowerToLoops(),
-        "tile, vectorise and split into tasks",
+        "emit each kernel's loops as its schedule says",
         optional=False,
         verified=True,
         makes_loops=True,
@@ -98,3 +104,4 @@ PIPELINE = (
         makes_loops=True,
     ),
 )
+STAGE_NAMES = ["import", *(step.name for step in PIPELINE)]

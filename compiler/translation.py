@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ..dialects.graph import FuncOp
 from ..lowering.compilation import Compilation, Weights
+from ..lowering.kernel.select_schedules import forget_schedules
 from ..lowering.target.cpu import Target
 from ..lowering.to_llvm import machine_code
 from ..runtime.call.signature import Signature
@@ -33,13 +34,15 @@ class Translation:
     is_foreign: bool
     """Whether a user has had a hand in the IR, so that it needs more checks."""
     recorder: Recorder = field(default_factory=Recorder)
+    reached: str = "import"
+    """The stage that the module is at first."""
 
     def copy_for(self, target: Target) -> "Translation":
         weights, example = Weights(self.compilation.weights), self.compilation.example
         compilation = Compilation(target=target, weights=weights, example=example)
-        return replace(
-            self, module=self.module.clone(), compilation=compilation, recorder=Recorder()
-        )
+        module = self.module.clone()
+        forget_schedules(module, compilation)
+        return replace(self, module=module, compilation=compilation, recorder=Recorder())
 
     def run_passes(self, steps: Iterable[Step], verify_all: bool) -> None:
         module = self.module

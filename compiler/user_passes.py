@@ -16,16 +16,21 @@ from ..dialects.source import Source, inherit
 from ..errors import CompileError, Error
 from ..lowering.compilation import Compilation
 from ..lowering.rewriting import erase_dead_ops
-from .pipeline import PIPELINE, Step
-from .stages.wellformed import Malformed, check_module, check_weights
+from ..lowering.to_kernel.operators.custom import has_users_formulas
+from ..lowering.to_loops.schedules.registry import has_users_schedules
+from .pipeline import STAGE_NAMES, Step
+from .stages.wellformed import Malformed, check_module, check_schedules, check_weights
 
 _LONGEST_NAME = 60
-_BUILT_IN_NAMES = frozenset(["import", "llvm", "asm", *(step.name for step in PIPELINE)])
+_BUILT_IN_NAMES = frozenset([*STAGE_NAMES, "llvm", "asm"])
+# Later stages hold decisions about memory that a pass could not keep true.
+_OPEN_STAGES = STAGE_NAMES[: STAGE_NAMES.index("select-schedules") + 1]
 
 
 @dataclass(frozen=True)
-class _UserStep(Step):
+class UserStep(Step):
     label: str = ""
+    after: str = "import"
 
     @property
     def name(self) -> str:
@@ -44,6 +49,7 @@ class _UserStep(Step):
         try:
             check_module(module)
             check_weights(module, compilation.weights)
+            check_schedules(module, compilation.target)
         except Malformed as fault:
             raise CompileError(
                 f"The pass {self.name} left a faulty {fault.op.name} at {Source.of(fault.op)}: "
@@ -57,8 +63,8 @@ class _UserStep(Step):
         erase_dead_ops(module)
 
 
-def user_steps(passes: Iterable[object]) -> list[Step]:
-    taken, steps = set(_BUILT_IN_NAMES), list[Step]()
+def user_steps(passes: Iterable[object]) -> list[UserStep]:
+    taken, steps = set(_BUILT_IN_NAMES), list[UserStep]()
     for run in passes:
         if not isinstance(run, ModulePass):
             hint = (
@@ -82,8 +88,27 @@ def user_steps(passes: Iterable[object]) -> list[Step]:
         )
         taken.add(label)
         summary = (getdoc(run) or "").partition("\n")[0] if type(run).__doc__ else "your pass"
-        steps.append(_UserStep(run, summary, label=label))
+        if (after := getattr(run, "after", "import")) not in _OPEN_STAGES:
+            raise CompileError(
+                f"The pass {label} is to run after {after!r}.\n"
+                f"Choose one of the stages {', '.join(_OPEN_STAGES)}."
+            )
+        steps.append(UserStep(run, summary, label=label, after=after))
     return steps
+
+
+def in_order(users: Sequence[UserStep], built_in: Sequence[Step]) -> list[Step]:
+    """Puts each of a user's steps after its stage, or where that would be if it is disabled."""
+
+    def place(step: Step) -> int:
+        return STAGE_NAMES.index(step.after if isinstance(step, UserStep) else step.name)
+
+    return sorted([*built_in, *users], key=place)
+
+
+def is_extended() -> bool:
+    """Whether this process has registered a formula or a schedule of its own."""
+    return has_users_formulas() or has_users_schedules()
 
 
 @contextmanager

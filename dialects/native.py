@@ -172,7 +172,7 @@ class WordsOp(IRDLOperation):
 class DotOp(IRDLOperation):
     """Adds to each lane of `sums` the products of the numbers in that word of `lhs` and `rhs`.
 
-    `numbers` are those of `rhs`: bf16, u8, or i8 from -127. Those of `lhs` are bf16 or i8.
+    The `microkernel` names the instruction, and with it the type of those numbers.
     """
 
     name = "native.dot"
@@ -180,19 +180,20 @@ class DotOp(IRDLOperation):
     T: ClassVar = VarConstraint("T", irdl_to_attr_constraint(VectorType))
     WORDS: ClassVar = VarConstraint("WORDS", VectorType.constr(i32))
 
-    numbers = prop_def(StringAttr)
+    microkernel = prop_def(StringAttr)
     lhs = operand_def(WORDS)
     rhs = operand_def(WORDS)
     sums = operand_def(T)
     result = result_def(T)
     traits = traits_def(Pure())
-    assembly_format = "$numbers $lhs `,` $rhs `,` $sums attr-dict `:` type($lhs) `->` type($result)"
+    assembly_format = (
+        "$microkernel $lhs `,` $rhs `,` $sums attr-dict `:` type($lhs) `->` type($result)"
+    )
 
     def verify_(self) -> None:
-        element = {"bf16": f32, "u8": i32, "i8": i32}.get(self.numbers.data)
         assert isinstance(self.lhs.type, VectorType)
-        if element is None or self.result.type != VectorType(element, self.lhs.type.shape):
-            raise VerifyException("each word of bf16 adds to an f32, and of u8 or i8 to an i32")
+        if self.result.type not in [VectorType(x, self.lhs.type.shape) for x in (f32, i32)]:
+            raise VerifyException("each word adds to an f32 or an i32")
 
 
 @irdl_op_definition

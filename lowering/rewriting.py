@@ -59,6 +59,12 @@ class RewritePass(ModulePass):
         forget_unused_weights(op, Compilation.of(ctx).weights)
 
 
+class KernelPass(RewritePass):
+    """A user's pass on the `kernel` level. By default it runs when fusion is done."""
+
+    after: ClassVar[str] = "fold-padding"
+
+
 def walk(rewrite: Rewrite, module: ModuleOp) -> None:
     pattern = _InheritSource(rewrite)
     walker = PatternRewriteWalker(

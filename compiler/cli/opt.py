@@ -21,11 +21,12 @@ from ...lowering.target import cpu as targets
 from ...runtime.artifact.files import check_writable, save_text
 from ..analysis.rounding import rounded
 from ..inspect.tables import printable, table
-from ..pipeline import PIPELINE
+from ..pipeline import PIPELINE, STAGE_NAMES
 from ..stages.dump import MANIFEST, Dump
+from ..stages.labels import labelled
 from ..stages.reading import Text, read_file
-from ..stages.resume import check_fit, check_order, load_weights
-from ..stages.wellformed import check_module
+from ..stages.resume import check_order, load_weights, retarget
+from ..stages.wellformed import check_module, check_schedules
 from ..user_passes import blaming_the_input
 from .running import complain, status_of
 
@@ -118,14 +119,19 @@ class Opt(xDSLOptMain):
         if self.pipeline.passes and dump is not None:
             with text.pointing_at_faults():
                 load_weights(module, dump.weights, compilation.weights)
-            check_fit(module, dump, target)
+                retarget(module, dump, compilation)
             compilation.example = dump.example()
         elif self.pipeline.passes:
+            with text.pointing_at_faults():
+                check_schedules(module, target)
             _invent_weights(module, compilation.weights)
         self.apply_passes(module)
         remarks = compilation.remarks if self.args.remarks else ()
         comments = (f"// remark: {printable(str(remark))}\n" for remark in remarks)
-        return self.output_resulting_program(module).rstrip() + "\n" + "".join(comments)
+        printed = self.output_resulting_program(module).rstrip() + "\n"
+        if stage := _stage_after(text.stage, [x.name for x in self.pipeline.passes]):
+            printed = labelled(printed, stage, stage)
+        return printed + "".join(comments)
 
     def apply_passes(self, prog: ModuleOp) -> None:
         between, passes = self.pipeline.callback, self.pipeline.passes
@@ -137,6 +143,14 @@ class Opt(xDSLOptMain):
                 this.apply(self.ctx, prog)
                 check_module(prog)
                 between(this, prog, following)
+
+
+def _stage_after(reached: str | None, passes: Sequence[str]) -> str | None:
+    """The stage that the output is, if the input said so and the passes ran in their usual order."""
+    if reached is None or reached not in STAGE_NAMES:
+        return None
+    names = [reached, *passes]
+    return names[-1] if names == sorted(names, key=STAGE_NAMES.index) else None
 
 
 def _invent_weights(module: ModuleOp, weights: Weights) -> None:

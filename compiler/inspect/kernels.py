@@ -16,6 +16,9 @@ from ...dialects.syntax import short_name
 from ...dialects.tensor import type_of
 from ...lowering.kernel.axes import axes_behind, count_points, extent_of
 from ...lowering.kernel.winograd.transforms import TAPS
+from ...lowering.target.cpu import Target
+from ...lowering.to_loops.schedules.schedule import schedule_of
+from ...lowering.to_loops.tasks import MOST_THREADS, with_threads
 
 _NO_ARITHMETIC = (
     *(arith.ConstantOp, arith.SelectOp, arith.BitcastOp, arith.ExtFOp, arith.TruncFOp),
@@ -29,22 +32,29 @@ _FLOPS_OF_SOFTMAX = 4
 class Kernel:
     op: kernel.KernelOp
     function: str
-    """Equal kernels share one."""
+    """The name of its function. Equal kernels share one."""
 
     @cached_property
     def sources(self) -> list[Source]:
-        """The first is that of its product, if it has one, and otherwise that of its result."""
+        """The model's lines behind it. That of its product, or else of its result, is first."""
         return sources_within(self.op) or [Source()]
 
     @property
     def flops(self) -> Expr:
-        """A multiply-add counts as 2, and any other float operation, even exp, as 1."""
+        """Its float operations. A multiply-add counts as 2, and any other, even exp, as 1."""
         return sum(map(_flops_of, self.op.walk()), Expr())
 
     @property
     def bytes(self) -> Expr:
         """What it writes, and each element that it reads once. No cache could make that less."""
         return sum(self._traffic(), Expr())
+
+    def tasks(self, target: Target, threads: int) -> Expr:
+        """Into how many parts so many threads can divide it. Tasks too small to share are one."""
+        if not isinstance(self.op, kernel.TensorOp):
+            return Expr.of(1)
+        parallelism = schedule_of(self.op).parallelism(self.op, target)
+        return with_threads(parallelism, min(threads, MOST_THREADS))
 
     def _traffic(self) -> Iterator[Expr]:
         op, loads = self.op, self.op.loads()

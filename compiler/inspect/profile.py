@@ -9,7 +9,7 @@ from ...dialects.index import Var
 from ...runtime.artifact.files import save_text
 from .tables import table
 
-_HEADINGS = "# kernel calls ms share GFLOP/s GB/s source module"
+_HEADINGS = "# kernel calls tasks ms share GFLOP/s GB/s source module"
 
 
 @dataclass(frozen=True)
@@ -17,16 +17,18 @@ class KernelProfile:
     number: int
     """Its place in the program."""
     name: str
-    """That of its function in the IR. Equal kernels share one."""
+    """The name of its function in the IR. Equal kernels share one."""
     source: str
     module: str
     operators: tuple[str, ...]
     calls: int
     seconds: float
-    """For all its calls in one run of the model, as are `flops` and `bytes`."""
+    """The time of all its calls in one run of the model, as are `flops` and `bytes`."""
     flops: int | None
     """None where the work differs from one round of a loop to the next."""
     bytes: int | None
+    tasks: int | None
+    """Into how many parts its work is split for the profile's threads, in one call."""
 
     @property
     def gflops_per_second(self) -> float | None:
@@ -52,7 +54,7 @@ class Profile:
     """It prints as a table, with the slowest kernel first."""
 
     kernels: Sequence[KernelProfile]
-    """Those that ran, in the program's order. Each time is the median over the runs."""
+    """The kernels that ran, in the program's order. Each time is the median over the runs."""
     threads: int
     runs: int
     _events: Sequence[Event]
@@ -94,8 +96,19 @@ class Profile:
                 "" if x is None else f"{x:.1f}" for x in (k.gflops_per_second, k.gb_per_second)
             )
             time = f"{k.seconds * 1e3:.4f}", f"{k.seconds / (total or 1):.1%}"
-            rows.append((str(k.number), k.name, str(k.calls), *time, *rates, k.source, k.module))
+            rows.append(
+                (
+                    str(k.number),
+                    k.name,
+                    str(k.calls),
+                    str(k.tasks or ""),
+                    *time,
+                    *rates,
+                    k.source,
+                    k.module,
+                )
+            )
         return (
-            f"{table(rows, '><>>>>><<')}\n{total * 1e3:.4f} ms in {len(self.kernels)} kernel(s), "
+            f"{table(rows, '><>>>>>><<')}\n{total * 1e3:.4f} ms in {len(self.kernels)} kernel(s), "
             f"on {self.threads} thread(s), the median of {self.runs} runs"
         )

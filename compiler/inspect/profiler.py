@@ -102,12 +102,10 @@ class Profiler:
     ) -> KernelProfile:
         kernel, calls = self._record.kernels[number], durations.shape[1]
 
-        def total(work: Expr) -> int | None:
-            """Only the last round's sizes are known, and a loop's may differ in each."""
-            is_varying = work.is_data_dependent and (
-                calls > 1 or not sizes.keys() >= set(work.variables)
-            )
-            return None if is_varying else int(work.evaluate(sizes)) * calls
+        def each(work: Expr) -> int | None:
+            """The amount in one call. In a loop, only the last round's sizes are known."""
+            is_unknown = calls > 1 or not sizes.keys() >= set(work.variables)
+            return None if work.is_data_dependent and is_unknown else int(work.evaluate(sizes))
 
         return KernelProfile(
             number=number,
@@ -117,6 +115,7 @@ class Profiler:
             operators=tuple(dict.fromkeys(filter(None, map(operator_of, kernel.sources)))),
             calls=calls,
             seconds=float(np.median(durations.sum(1))),
-            flops=total(kernel.flops),
-            bytes=total(kernel.bytes),
+            flops=each(kernel.flops * calls),
+            bytes=each(kernel.bytes * calls),
+            tasks=each(kernel.tasks(self._record.target, self._threads)),
         )

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from ...abi import CACHE_LINE
 from ...lowering.target import cpu as target
 from ...lowering.to_llvm import machine_code
-from ...lowering.to_loops.schedules.streams import MOST_STREAMS
+from ...lowering.to_loops.schedules.prefetch import MOST_STREAMS
 from ...runtime import jit
 from ...runtime.memory import address_of, allocate
 

@@ -20,14 +20,16 @@ from ...lowering.target.cpu import NAMED_TARGETS
 from ...runtime.artifact import portable
 from ...runtime.call.signature import Signature
 from ..inspect.probes import sizes_of
+from ..pipeline import STAGE_NAMES
 from .array_files import add_array
+from .labels import labelled
 from .listing import Listing
 from .recording import Stage
 from .saved_sources import append_sources, find_sources
 
 MANIFEST, WEIGHTS, SOURCES = "stepwell-dump.json", "stepwell-weights.npz", "stepwell-sources.jsonl"
 EXAMPLES = "stepwell-examples.npz"
-_VERSION = 1
+_VERSION = 2
 _SUFFIXES = {"llvm": "ll", "asm": "s"}
 
 
@@ -70,7 +72,7 @@ def _member(name: str) -> str:
 
 @dataclass(frozen=True)
 class Dump:
-    """A folder that has been written."""
+    """A dump folder, as it is read back."""
 
     folder: Path
     signature: Signature
@@ -115,10 +117,14 @@ class Dump:
 class DumpWriter:
     """Writes each stage as soon as it exists, so that a failing pass leaves its input behind."""
 
-    def __init__(self, folder: Path, signature: Signature, compilation: Compilation) -> None:
+    def __init__(
+        self, folder: Path, signature: Signature, compilation: Compilation, reached: str
+    ) -> None:
+        """`reached` is the stage that the compilation starts from."""
         target = compilation.target
         self._folder, self._weights, self._files = folder, compilation.weights, list[str]()
         self._last: Listing | None = None
+        self._reached = reached
         self._manifest = {
             "version": _VERSION,
             "target": target.name if target in NAMED_TARGETS.values() else None,
@@ -136,10 +142,17 @@ class DumpWriter:
     def write(self, stage: Stage) -> None:
         name = f"{len(self._files):02}-{stage.name}.{_SUFFIXES.get(stage.name, 'mlir')}"
         listing = stage.listing
+        if stage.name in STAGE_NAMES:
+            self._reached = max(self._reached, stage.name, key=STAGE_NAMES.index)
+        text = (
+            listing.text
+            if stage.name in _SUFFIXES
+            else labelled(listing.text, stage.name, self._reached)
+        )
         with uninterrupted(), _writing(self._folder):
             self._files.append(name)
             (self._folder / MANIFEST).write_text(json.dumps(self._manifest, default=repr))
-            (self._folder / name).write_text(listing.text, encoding="utf-8")
+            (self._folder / name).write_text(text, encoding="utf-8")
             if listing.locations and listing is not self._last:
                 append_sources(self._folder / SOURCES, listing)
             self._last = listing

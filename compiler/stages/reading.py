@@ -4,6 +4,7 @@ import re
 from bisect import bisect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 from xdsl.context import Context
@@ -17,7 +18,9 @@ from ...dialects.source import inherit
 from ...errors import CompileError
 from ...lowering.compilation import Compilation
 from .dump import Dump
+from .labels import stage_reached
 from .listing import Listing
+from .migrations import upgraded
 from .wellformed import Malformed, check_module
 
 # Parsing, verifying and printing all recurse, and Python's stack must hold that.
@@ -57,13 +60,19 @@ class Text:
             raise CompileError(
                 f"{name}:{line}:{column}: this is not UTF-8 text. Save the file as UTF-8."
             ) from None
-        self._line_starts = [0, *(match.end() for match in re.finditer("\n", self._content))]
+        self.stage = stage_reached(self._content)
 
-    def read(self, context: Context, dump: Dump | None) -> ModuleOp:
-        """An op whose line is not in the dump gets its own place in the text, as in MLIR."""
-        self._check_nesting()
-        module = self.parse(context)
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        return [0, *(match.end() for match in re.finditer("\n", self._content))]
+
+    def read(self, compilation: Compilation, dump: Dump | None) -> ModuleOp:
+        """Parses and checks it. An op whose line is not in the dump gets its place in the text."""
         known = dump.sources_of(self._content.split("\n")) if dump else {}
+        if self.stage is None:
+            self._content = upgraded(self._content, compilation.target)
+        self._check_nesting()
+        module = self.parse(compilation)
         for op, (line, column) in self.places():
             if isinstance(op.location, UnknownLoc):
                 op.location = known.get(line - self._lines_before - 1) or FileLineColLoc(

@@ -16,16 +16,17 @@ from ...dialects.index import Expr, equal, size
 from ...dialects.tensor import DType, TensorType
 from ...errors import CompileError
 from ...lowering.compilation import Compilation, Remark, Weights
-from ...lowering.target.cpu import Target
+from ...lowering.kernel.select_schedules import forget_schedules
+from ...lowering.target.cpu import Target, named
 from ...runtime.call.signature import DynamicAxis, Input, Signature
 from ...runtime.call.trees import Leaf, tuple_of
 from ..assembly import outputs_of
-from ..pipeline import PIPELINE, Step
+from ..pipeline import STAGE_NAMES, Step
+from ..user_passes import UserStep
 from .dump import Dump
+from .migrations import stage_in_name
 from .reading import Text, read_file
-from .wellformed import Malformed, check_weights
-
-_NAMES = ["import", *(step.name for step in PIPELINE)]
+from .wellformed import Malformed, check_schedules, check_weights
 
 
 def is_stage(model: object) -> bool:
@@ -44,19 +45,28 @@ def load_weights(module: ModuleOp, saved: Mapping[str, np.ndarray], weights: Wei
 
 def resume(
     path: Path, dump: Dump, steps: Sequence[Step], compilation: Compilation
-) -> tuple[ModuleOp, Signature, list[Step]]:
-    """Gives those of `steps` that are still to be done."""
+) -> tuple[ModuleOp, Signature, str, list[Step]]:
+    """Reads a stage. Also gives the stage that it has reached, and the `steps` left to do."""
     text = Text(read_file(path), str(path))
     module = text.read(compilation, dump)
     with text.pointing_at_faults():
         load_weights(module, dump.weights, compilation.weights)
         signature = _signature(module, dump.signature)
+        retarget(module, dump, compilation)
+    reached = _reached(path, text.stage or stage_in_name(path), module, compilation)
+    return module, signature, reached, _steps_left(path, module, reached, steps)
+
+
+def retarget(module: ModuleOp, dump: Dump, compilation: Compilation) -> None:
+    """Makes sure that a dumped stage fits the target that it is now compiled for."""
     check_fit(module, dump, compilation.target)
-    return module, signature, _steps_left(path, module, steps, compilation)
+    if compilation.target != named(dump.target):
+        forget_schedules(module, compilation)
+    check_schedules(module, compilation.target)
 
 
 def check_fit(module: ModuleOp, dump: Dump, target: Target) -> None:
-    is_packed = _level(module).start >= _NAMES.index("pack-operands")
+    is_packed = _latest_work(module) >= STAGE_NAMES.index("pack-operands")
     if is_packed and target.vector_bytes != dump.vector_bytes:
         raise CompileError(
             f"This stage is laid out for vectors of {dump.vector_bytes} bytes.\n"
@@ -66,17 +76,31 @@ def check_fit(module: ModuleOp, dump: Dump, target: Target) -> None:
 
 def check_order(name: str, module: ModuleOp) -> None:
     """A pass on kernels knows nothing of the forms that later ones make, and could spoil them."""
-    if _NAMES.index("lower-to-kernels") < _NAMES.index(name) < (done := _level(module).start):
+    latest = _latest_work(module)
+    if (
+        STAGE_NAMES.index("lower-to-kernels")
+        < STAGE_NAMES.index(name)
+        < min(latest, _level(module).start + 1)
+    ):
         raise CompileError(
-            f"{name} cannot run after {_NAMES[done]}, whose work is in this IR.\n"
+            f"{name} cannot run after {STAGE_NAMES[latest]}, whose work is in this IR.\n"
             "Start from an earlier stage."
         )
 
 
+def _latest_work(module: ModuleOp) -> int:
+    """The number of the last stage whose work shows in the ops. An edit may have added aten ops."""
+    return max(STAGE_NAMES.index(_made_by(op)) for op in module.walk())
+
+
 def _level(module: ModuleOp) -> range:
-    """The stages that the module can be, judged by its ops. An edit may have added aten ops."""
-    first = max(_NAMES.index(_made_by(op)) for op in module.walk())
-    lasts = map(_NAMES.index, ("decompose-softmax", "fuse-bands", "plan-memory", "expand-math"))
+    """The stages that the module can be, judged by its ops."""
+    first = _latest_work(module)
+    if STAGE_NAMES[first] in ("select-schedules", "pack-operands"):
+        first = STAGE_NAMES.index("use-winograd")  # the passes after that take their work as it is
+    lasts = map(
+        STAGE_NAMES.index, ("decompose-softmax", "pack-operands", "plan-memory", "expand-math")
+    )
     return range(first, next(last for last in lasts if last >= first) + 1)
 
 
@@ -86,6 +110,8 @@ def _made_by(op: Operation) -> str:
             return "lower-to-loops"
         case graph.FuncOp() if op.arena is not None:
             return "plan-memory"
+        case kernel.TensorOp() if op.schedule is not None:
+            return "select-schedules"
         case kernel.BandsOp():
             return "fuse-bands"
         case kernel.ContractOp() if op.packed or op.tiled:
@@ -100,30 +126,38 @@ def _made_by(op: Operation) -> str:
             return "import"
 
 
-def _steps_left(
-    path: Path, module: ModuleOp, steps: Sequence[Step], compilation: Compilation
-) -> list[Step]:
-    """A pass on kernels may count on those before it, and only the file's name tells which ran."""
-    level, function = _level(module), module.ops.first
-    if level.start > 0 and not all(step.name in _NAMES for step in steps):
-        raise CompileError(f"`passes` run on the aten level, and {path} is past it.")
-    for step in [x for x in steps if x.precision and _NAMES.index(x.name) < level.start]:
+def _reached(path: Path, claimed: str | None, module: ModuleOp, compilation: Compilation) -> str:
+    """The stage that a file claims to be, if its ops agree, and else the last that is safe."""
+    level = STAGE_NAMES[(stages := _level(module)).start : stages.stop]
+    if claimed is not None and claimed in level:
+        return claimed
+    if len(level) > 2 and stages.start > 0:  # a pass on kernels may count on those before it
+        why = "the file does not say which stage of its level it is, so optional passes are skipped"
+        compilation.remarks.append(Remark("import", False, why, f"{path.name}:1"))
+        return "fuse-bands"
+    return level[0]
+
+
+def _steps_left(path: Path, module: ModuleOp, reached: str, steps: Sequence[Step]) -> list[Step]:
+    """The passes that are not optional run again, since an edit may have added work for them."""
+    level, done = _level(module), STAGE_NAMES[: STAGE_NAMES.index(reached) + 1]
+    for step in (x for x in steps if isinstance(x, UserStep)):
+        if level.start > 0 and step.after in done[:-1]:
+            raise CompileError(
+                f"The pass {step.name} runs after {step.after}, and {path} is past it."
+            )
+    latest = _latest_work(module)
+    for step in [x for x in steps if x.precision and STAGE_NAMES.index(x.name) < latest]:
         if not any(path.parent.glob(f"*-{step.name}.mlir")):
             raise CompileError(
                 f'precision="{step.precision}" needs {step.name}, and {path} is past it.\n'
                 "Start from an earlier stage."
             )
         steps = [other for other in steps if other is not step]
-    if not isinstance(function, graph.FuncOp):
+    if not isinstance(function := module.ops.first, graph.FuncOp):
         return list(steps[-1:])
     if function.arena is not None:
-        return list(steps[-2:])
-    named = [n for n in level if _NAMES[n] in path.stem]
-    if not named and level.start > 0:
-        why = "the file is not named after a stage of its level, so optional passes are skipped"
-        compilation.remarks.append(Remark("import", False, why, f"{path.name}:1"))
-        named = [len(_NAMES)]
-    done = _NAMES[: max(named, default=0) + 1]
+        return [x for x in steps if x.name == "select-schedules" or x.makes_loops]
     return [step for step in steps if step.name not in done or not step.optional]
 
 

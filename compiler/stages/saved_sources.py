@@ -14,6 +14,7 @@ from typing import Any
 from xdsl.dialects.builtin import LocationAttr
 
 from ...dialects.source import Source, location_of, sources_in
+from .labels import without_label
 from .listing import Listing
 
 
@@ -53,4 +54,4 @@ def find_sources(path: Path, lines: Sequence[str]) -> dict[int, LocationAttr]:
 
 
 def _checksums(lines: Sequence[str]) -> list[int]:
-    return [zlib.crc32(line.strip().encode()) for line in lines]
+    return [zlib.crc32(without_label(line).strip().encode()) for line in lines]

@@ -17,7 +17,10 @@ from ...dialects.tensor import DType, TensorType
 from ...lowering.kernel.axes import extent_of
 from ...lowering.kernel.memory.buffer_assignment import is_data_dependent, writers
 from ...lowering.kernel.memory.planning import typical_sizes
+from ...lowering.kernel.select_schedules import check_schedule, scheduled_kernels
+from ...lowering.target.cpu import Target
 from ...lowering.to_kernel.operators import LOWERINGS
+from ...lowering.to_loops.schedules.errors import ImpossibleSchedule
 
 
 class Malformed(Exception):
@@ -53,6 +56,14 @@ def check_weights(module: ModuleOp, weights: Mapping[str, np.ndarray]) -> None:
                 raise Malformed(op, f"this weight is stored as {type.text}")
 
 
+def check_schedules(module: ModuleOp, target: Target) -> None:
+    for op in (x for x in scheduled_kernels(module) if x.schedule is not None):
+        try:
+            check_schedule(op, target)
+        except ImpossibleSchedule as why:
+            raise Malformed(op, str(why)) from None
+
+
 def _check_order(op: Operation, defined: set[SSAValue]) -> None:
     if not defined.issuperset(op.operands):
         raise Malformed(op, "an operand is used before it is defined")
@@ -82,7 +93,7 @@ def _check_graph(function: graph.FuncOp) -> None:
 
 
 def _check_plan(function: graph.FuncOp, arena: Expr) -> None:
-    """An edit to a planned stage has to keep the allocations true. These are the usual slips."""
+    """An edit to a planned stage must keep the allocations true. This finds usual slips."""
     results, remedy = function.terminator.values, "edit a stage before plan-memory"
     sizes = typical_sizes(function)
     spaces = {"input": function.block.args, "state": [op.result for op in function.states]}

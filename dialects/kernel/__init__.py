@@ -23,6 +23,7 @@ from .kernels import CheckOp, KernelOp, MapOp, TensorOp, kernel_of
 from .loops import LoopOp, YieldOp
 from .ordered import ScanMode, ScanOp, ScatterMode, ScatterOp, SortMode, SortOp
 from .reductions import AttentionOp, Combiner, ContractOp, DotOp, ProductOp, ReduceOp
+from .schedule import ScheduleAttr
 
 __all__ = [
     "AttentionOp",
@@ -45,6 +46,7 @@ __all__ = [
     "ScanOp",
     "ScatterMode",
     "ScatterOp",
+    "ScheduleAttr",
     "SortMode",
     "SortOp",
     "TensorOp",
@@ -54,4 +56,4 @@ __all__ = [
 
 _KERNELS = MapOp, ScanOp, ScatterOp, SortOp, BandsOp, CheckOp
 _IN_A_BODY = ReduceOp, ContractOp, DotOp, AttentionOp, LoadOp, IndexOp, PositionOp, YieldOp
-Kernel = Dialect("kernel", [*_KERNELS, *_IN_A_BODY], [AllocationAttr])
+Kernel = Dialect("kernel", [*_KERNELS, *_IN_A_BODY], [AllocationAttr, ScheduleAttr])

@@ -43,11 +43,11 @@ class BandsOp(TensorOp):
 
     def print_clauses(self, printer: Printer) -> None:
         printer.print_string(f" -> {self.result.type.text}")
-        self.print_allocation(printer)
+        self.print_decisions(printer)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         axes, extents = parse_axes(parser)
         parser.parse_punctuation("->")
-        type, allocation = parse_tensor_type(parser), cls.parse_allocation(parser)
-        return cls.over(extents, parse_body(parser, axes), [type], **allocation)
+        type, decisions = parse_tensor_type(parser), cls.parse_decisions(parser)
+        return cls.over(extents, parse_body(parser, axes), [type], **decisions)

@@ -25,6 +25,7 @@ from .allocation import Allocation, AllocationAttr
 from .indexing import LoadOp
 from .loops import LoopOp, parse_axes, parse_body
 from .reductions import AttentionOp, ContractOp, DotOp, ReduceOp
+from .schedule import ScheduleAttr, ScheduleCall
 
 
 class KernelOp(LoopOp):
@@ -38,7 +39,7 @@ class KernelOp(LoopOp):
         printer.exit_scope()
 
     def print_clauses(self, printer: Printer) -> None:
-        """What stands between the axes and the body."""
+        """Prints what stands between the axes and the body."""
 
     @property
     def reductions(self) -> list[ReduceOp]:
@@ -72,19 +73,28 @@ class KernelOp(LoopOp):
 
 
 class TensorOp(KernelOp):
-    """A kernel that computes a tensor. After plan-memory, `allocation` says where it is stored."""
+    """A kernel that computes a tensor.
+
+    After select-schedules, `schedule` says how it becomes loops. After plan-memory, `allocation`
+    says where it is stored.
+    """
 
     result = result_def(TensorType)
     allocation = opt_prop_def(AllocationAttr)
+    schedule = opt_prop_def(ScheduleAttr)
     traits = traits_def(Pure())
 
     def print_clauses(self, printer: Printer) -> None:
         printer.print_string(f" -> {self.result.type.dtype.name}")
-        self.print_allocation(printer)
+        self.print_decisions(printer)
 
-    def print_allocation(self, printer: Printer) -> None:
+    def print_decisions(self, printer: Printer) -> None:
         if self.allocation is not None:
             printer.print_string(f" in {self.allocation.data}")
+        if self.schedule is not None:
+            with printer.indented(2):
+                printer.print_string("\nschedule ")
+            self.schedule.data.print(printer)
 
     def verify_body(self) -> None:
         type = self.result.type
@@ -98,7 +108,7 @@ class TensorOp(KernelOp):
         properties |= cls.parse_clauses(parser)
         parser.parse_punctuation("->")
         type = TensorType.of(parse_dtype(parser), extents)
-        properties |= cls.parse_allocation(parser)
+        properties |= cls.parse_decisions(parser)
         return cls.over(extents, parse_body(parser, axes), [type], **properties)
 
     @staticmethod
@@ -111,9 +121,13 @@ class TensorOp(KernelOp):
         return {}
 
     @staticmethod
-    def parse_allocation(parser: Parser) -> dict[str, Attribute]:
-        is_placed = parser.parse_optional_keyword("in")
-        return {"allocation": AllocationAttr(Allocation.parse(parser))} if is_placed else {}
+    def parse_decisions(parser: Parser) -> dict[str, Attribute]:
+        decisions: dict[str, Attribute] = {}
+        if parser.parse_optional_keyword("in"):
+            decisions["allocation"] = AllocationAttr(Allocation.parse(parser))
+        if parser.parse_optional_keyword("schedule"):
+            decisions["schedule"] = ScheduleAttr(ScheduleCall.parse(parser))
+        return decisions
 
 
 @irdl_op_definition

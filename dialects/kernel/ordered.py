@@ -92,7 +92,7 @@ class ScatterOp(TensorOp):
             printer.print_string(f"empty {self.result.type.text}")
         else:
             printer.print_ssa_value(self.base)
-        self.print_allocation(printer)
+        self.print_decisions(printer)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -101,8 +101,8 @@ class ScatterOp(TensorOp):
         parser.parse_keyword("over")
         is_empty = parser.parse_optional_keyword("empty")
         base = parse_tensor_type(parser) if is_empty else parse_value(parser)
-        allocation = cls.parse_allocation(parser)
-        return cls.into(base, extents, parse_body(parser, axes), **mode, **allocation)
+        decisions = cls.parse_decisions(parser)
+        return cls.into(base, extents, parse_body(parser, axes), **mode, **decisions)
 
 
 @irdl_op_definition

@@ -1,4 +1,4 @@
-"""pack-operands: each product's right factor is laid out in the order that its loop reads it.
+"""pack-operands: each product's right factor is laid out in the order that its schedule reads.
 
     w[column, k]  ->  packed[batch, div(column, width), k, mod(column, width)]
 
@@ -9,23 +9,23 @@ that is tied to a packed weight is then looked up there, so that the weight is s
 """
 
 import numpy as np
-from xdsl.dialects.builtin import UnitAttr
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint
 
 from ...dialects.index import Expr, ceil_div, minimum, product
-from ...dialects.kernel import ContractOp, DotOp, LoadOp, MapOp, ProductOp, kernel_of
-from ...dialects.tensor import DType, shape_of
+from ...dialects.kernel import ContractOp, DotOp, LoadOp, ProductOp, TensorOp, kernel_of
+from ...dialects.tensor import shape_of
 from ..compilation import Compilation, weight_name
 from ..rewriting import Rewrite, RewritePass
 from ..to_kernel.builder import KernelBuilder, Tensor
 from ..to_kernel.scalar import Scalar
-from ..to_loops.schedules.dot import tiled_as
-from ..to_loops.schedules.tiles import choose_panel_width
-from .axes import Axes, ProductAxes, is_depthwise, unflatten
-from .weight_matrices import WeightMatrices
-from .winograd.tiling import Tiling
+from ..to_loops.schedules.schedule import schedule_of
+from .axes import Axes, ProductAxes, unflatten
+from .select_schedules import SelectSchedules
+from .weight_matrices import WeightMatrices, layout_key
 
 
 class PackRightFactor(Rewrite):
@@ -34,20 +34,15 @@ class PackRightFactor(Rewrite):
         self.packed_weights: dict[tuple[object, ...], str] = {}
 
     @op_type_rewrite_pattern
-    def match_and_rewrite(self, kernel: MapOp, rewriter: PatternRewriter) -> None:
+    def match_and_rewrite(self, kernel: TensorOp, rewriter: PatternRewriter) -> None:
         contract = kernel.product
         if not isinstance(contract, ContractOp | DotOp) or contract.packed:
             return
-        roles, axes, target = ProductAxes.of(kernel), Axes(), self.compilation.target
-        _, rows, columns = roles.extents
-        dtype = contract.rhs.source_type.dtype
-        if isinstance(contract, DotOp):
-            width = choose_panel_width(tiled_as(target, contract), DType.f32, rows, columns)
-        elif is_depthwise(kernel):  # its vectors run over the channels
-            roles, width = ProductAxes([], roles.rows, roles.batch), target.lanes(dtype)
-        else:
-            rows = Tiling.of(kernel).block_for(target) if contract.tiled else rows
-            width = choose_panel_width(target, dtype, rows, columns)
+        if (packing := schedule_of(kernel).packing(kernel, self.compilation.target)) is None:
+            return
+        roles, width, axes = packing.roles, packing.width, Axes()
+        outermost = kernel_of(kernel) or kernel  # all bands share a right factor
+        rewriter.insertion_point = InsertPoint.before(outermost)
 
         if matrices := WeightMatrices.of(contract, roles, self.weights):
             packed = self._pack_weight(contract, matrices, width, rewriter)
@@ -56,7 +51,7 @@ class PackRightFactor(Rewrite):
                 self._redirect_lookups(contract, roles, packed, rewriter)
         else:
             assert isinstance(contract, ContractOp), "the right factor of kernel.dot is a weight"
-            packed = _pack_at_run_time(KernelBuilder(rewriter, kernel), contract, roles, width)
+            packed = _pack_at_run_time(KernelBuilder(rewriter, outermost), contract, roles, width)
             batch = axes.position(roles.batch)
         index = _place_in(packed, batch, axes.position(contract.axes), axes.position(roles.columns))
         terminator = contract.block.last_op
@@ -69,8 +64,7 @@ class PackRightFactor(Rewrite):
         self, op: ProductOp, matrices: WeightMatrices, width: int, rewriter: PatternRewriter
     ) -> SSAValue:
         name, per_word = weight_name(op.rhs.source), op.per_word if isinstance(op, DotOp) else None
-        layout = repr((name, per_word, *matrices.key))
-        width = self.compilation.widths[layout] = self.compilation.earlier_widths.get(layout, width)
+        self.compilation.widths[layout_key(op, matrices)] = width
         if (key := (name, width, per_word, *matrices.key)) not in self.packed_weights:
             panels = _in_panels(matrices.read(), width)
             if per_word is not None:
@@ -82,7 +76,10 @@ class PackRightFactor(Rewrite):
     def _redirect_lookups(
         self, op: ProductOp, roles: ProductAxes, packed: SSAValue, rewriter: PatternRewriter
     ) -> None:
-        """Only if the product takes each row as a column, and all other readers are lookups."""
+        """Lets lookups read the packed weight, if they are its only other readers.
+
+        The product must take each row of the table as a column.
+        """
         axes, factor = Axes(), op.rhs
         if factor.source_type.shape != (roles.extents[2], product(op.extents)):
             return
@@ -138,3 +135,7 @@ def _pack_at_run_time(
 class PackOperands(RewritePass):
     name = "pack-operands"
     REWRITES = (PackRightFactor,)
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        SelectSchedules().apply(ctx, op)  # as in stepwell-opt, it may not have run
+        super().apply(ctx, op)

@@ -10,7 +10,7 @@ import numpy as np
 from ...dialects.graph import RepeatOp
 from ...dialects.index import Expr, flatten, product, size
 from ...dialects.kernel import LoadOp, ProductOp, kernel_of
-from ..compilation import Weights, read_weight
+from ..compilation import Weights, read_weight, weight_name
 from .axes import Axes, ProductAxes, extent_of
 
 
@@ -18,7 +18,7 @@ from .axes import Axes, ProductAxes, extent_of
 class WeightMatrices:
     weight: np.ndarray
     offset: Expr
-    """Of an element in the weight, in terms of the `variables`."""
+    """The offset of an element in the weight, in terms of the `variables`."""
     variables: tuple[Expr, ...]
     extents: tuple[int, ...]
     shape: tuple[int, int, int]
@@ -42,7 +42,7 @@ class WeightMatrices:
 
     @property
     def key(self) -> tuple[object, ...]:
-        """Equal for those that read one weight alike."""
+        """A key that is equal for products that read one weight alike."""
         return self.offset, self.extents, self.shape
 
     def read(self) -> np.ndarray:
@@ -50,7 +50,7 @@ class WeightMatrices:
         return elements.reshape(self.shape)
 
     def rows(self) -> np.ndarray:
-        """One for each `column`."""
+        """The weights as a matrix with one row for each `column`."""
         return self.read().swapaxes(1, 2).reshape(-1, self.shape[1])
 
     def batch(self, roles: ProductAxes, axes: Axes) -> Expr:
@@ -59,7 +59,7 @@ class WeightMatrices:
         return flatten(index, [*self.rounds.values(), roles.extents[0]])
 
     def column(self, roles: ProductAxes, axes: Axes) -> Expr:
-        """Counted through all the matrices."""
+        """The column that the product takes at `axes`, counted through all the matrices."""
         return self.batch(roles, axes) * self.shape[2] + axes.position(roles.columns)
 
 
@@ -70,3 +70,8 @@ def _rounds_read_by(load: LoadOp) -> dict[Expr, Expr]:
         return {}
     counter = size(loop.size_name.data)
     return {counter: loop.bound.data[0]} if Axes().offset(load).depends_on(counter) else {}
+
+
+def layout_key(op: ProductOp, matrices: WeightMatrices) -> str:
+    """A key that is equal for products that can share one packed weight, in any variant."""
+    return repr((weight_name(op.rhs.source), op.name, *matrices.key))

@@ -1,11 +1,10 @@
-"""What the schedules and LLVM need to know about a CPU."""
+"""The CPU that code is made for. Outside this folder, nothing tests a CPU's features."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -13,6 +12,8 @@ import llvmlite.binding as llvm
 from ...dialects.tensor import DType
 from ...errors import CompileError
 from ...host import host_features
+from .machine import MACHINES, Machine, as_reported
+from .microkernels import MICROKERNELS, Microkernel
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,7 @@ class Target:
     """LLVM's names for the instruction sets that the code may use."""
     vector_bytes: int
     vector_registers: int
-    cache_bytes: int
-    """The size of one core's second-level cache."""
+    machine: Machine
 
     @property
     def name(self) -> str:
@@ -44,37 +44,42 @@ class Target:
         return "f16c" in self.features or self.architecture == "aarch64"
 
     @property
-    def has_vnni(self) -> bool:
-        """Whether one instruction sums products of unsigned and signed bytes."""
-        return not self.features.isdisjoint(("avx512vnni", "avxvnni"))
-
-    @property
-    def has_bf16_dot(self) -> bool:
-        return not self.features.isdisjoint(("avx512bf16", "bf16"))
-
-    @property
     def triple(self) -> str:
         if self.architecture == host_architecture():
             return llvm.get_process_triple()
         return f"{self.architecture}-unknown-linux-gnu"
 
-    @property
-    def scratch_bytes(self) -> int:
-        """What a kernel can keep on its stack and in the cache, while weights stream past."""
-        return min(self.cache_bytes // 2, 768 << 10)
-
     def lanes(self, dtype: DType = DType.f32) -> int:
         return self.vector_bytes // dtype.computed.numpy.itemsize
 
+    def supports(self, microkernel: Microkernel) -> bool:
+        has_width = microkernel.bits in (None, 8 * self.vector_bytes)
+        return has_width and self.features.issuperset(microkernel.features)
+
+    def microkernels(self, lhs: DType, rhs: DType | None = None) -> list[Microkernel]:
+        """The supported microkernels for factors of these types, the fastest first."""
+        fitting = (x for x in MICROKERNELS.values() if x.lhs is lhs and rhs in (None, x.rhs))
+        return sorted(filter(self.supports, fitting), key=self.cycles)
+
+    def cycles(self, microkernel: Microkernel = MICROKERNELS["fma.f32"]) -> float:
+        """The reciprocal throughput of one step. The default stands for any vector arithmetic."""
+        return self.machine.cycles(microkernel, self.vector_bytes)
+
+    def speed_up(self, microkernel: Microkernel) -> float:
+        """A microkernel's peak rate of multiply-adds, over that of float32."""
+        products = microkernel.depth * self.lanes(microkernel.sums) / self.lanes()
+        return products * self.cycles() / self.cycles(microkernel)
+
     @staticmethod
     def describe(architecture: str, cpu: str, features: frozenset[str]) -> Target:
-        """The cache is the smallest that is common among such CPUs."""
+        """The target for a CPU. One without a model of its own gets that of a named target."""
         if architecture == "aarch64":
-            return Target(architecture, cpu, features, 16, 32, cache_bytes=512 << 10)
-        if "avx512f" in features:
-            return Target(architecture, cpu, features, 64, 32, cache_bytes=1 << 20)
-        width = 32 if "avx2" in features else 16
-        return Target(architecture, cpu, features, width, 16, cache_bytes=256 << 10)
+            width, registers, typical = 16, 32, Machine()
+        elif "avx512f" in features:
+            width, registers, typical = 64, 32, MACHINES["x86-64-v4"]
+        else:
+            width, registers, typical = 32 if "avx2" in features else 16, 16, MACHINES["x86-64-v3"]
+        return Target(architecture, cpu, features, width, registers, MACHINES.get(cpu, typical))
 
 
 _V2 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"})
@@ -99,15 +104,7 @@ def host() -> Target:
         raise CompileError(f"Stepwell generates code for x86-64 and AArch64, not {architecture}.")
     features = frozenset(name for name, present in host_features().items() if present)
     typical = Target.describe(architecture, llvm.get_host_cpu_name(), features)
-    return replace(typical, cache_bytes=_host_cache_bytes() or typical.cache_bytes)
-
-
-def _host_cache_bytes() -> int | None:
-    try:
-        kibibytes = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
-        return int(kibibytes.strip().removesuffix("K")) << 10
-    except (OSError, ValueError):  # only Linux has the file, and not on every machine
-        return None
+    return replace(typical, machine=as_reported(typical.machine))
 
 
 def named(name: str | None) -> Target:
@@ -122,7 +119,7 @@ def named(name: str | None) -> Target:
 
 
 def several(names: object) -> list[Target]:
-    """From one name or a list of them."""
+    """The distinct targets for one name or a list of names."""
     listed: Any = names if isinstance(names, list | tuple) else [names]
     if not listed:
         raise CompileError("The list of targets is empty. Leave it out to compile for this CPU.")

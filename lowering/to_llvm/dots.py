@@ -1,17 +1,27 @@
-"""`native.dot`, by the best instructions that the target has. On bytes, all give the same sums."""
+"""The emitters of `native.dot`, one for each instruction in the table of microkernels.
 
-from typing import Any
+An emitter takes two vectors of 32-bit words and the sums, and returns the new sums. On bytes, all
+give the same sums.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 
 from ...dialects import native
-from .instructions import I8, I16, I32, Builder, rule_for
+from ...dialects.tensor import DType
+from ...errors import CompileError
+from ..target.microkernels import MICROKERNELS, Microkernel
+from .instructions import I8, I16, I32, Builder, llvm_type, rule_for
 
-# By the bits in a vector: the feature, and the multiply-adds of pairs of bytes and of shorts.
+Emitter: TypeAlias = Callable[[Builder, Microkernel, Any, Any, Any], Any]
+
+# By the bits in a vector: the multiply-adds of pairs of bytes and of pairs of shorts.
 _X86_PAIRS = {
-    128: ("ssse3", "ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
-    256: ("avx2", "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
-    512: ("avx512bw", "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+    128: ("ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
+    256: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+    512: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
 }
 _X86_SIGN = {128: "ssse3.psign.b.128", 256: "avx2.psign.b"}
 
@@ -26,32 +36,53 @@ _BFLOAT = _BFloat()
 
 @rule_for("native.dot")
 def _dot(b: Builder, op: native.DotOp, type: Any, lhs: Any, rhs: Any, sums: Any) -> Any:
-    if op.numbers.data == "bf16":
-        return _dot_of_halves(b, lhs, rhs, sums)
-    lhs, rhs = (b.bitcast(x, ir.VectorType(I8, 4 * type.count)) for x in (lhs, rhs))
-    is_unsigned, features, bits = op.numbers.data == "u8", b.target.features, 32 * type.count
-    if is_unsigned and b.target.has_vnni and (bits < 512 or "avx512vnni" in features):
-        return b.external(f"llvm.x86.avx512.vpdpbusd.{bits}", type, [sums, rhs, lhs])
-    if not is_unsigned and "dotprod" in features and bits == 128:
-        return b.intrinsic("aarch64.neon.sdot", type, [sums, rhs, lhs], [type, lhs.type])
-    if not is_unsigned and bits in _X86_PAIRS and _X86_PAIRS[bits][0] in features:
-        return b.add(sums, _by_signs(b, lhs, rhs))
-    # Two products of signed bytes fit in 16 bits.
-    wide = ir.VectorType(I32 if is_unsigned else I16, lhs.type.count)
-    widen_rhs = b.zext if is_unsigned else b.sext
-    evens, odds = _evens_and_odds(b, b.mul(b.sext(lhs, wide), widen_rhs(rhs, wide)))
-    evens, odds = _evens_and_odds(b, b.add(evens, odds))
-    return b.add(sums, b.add(b.sext(evens, type), b.sext(odds, type)))
+    row = MICROKERNELS.get(name := op.microkernel.data)
+    if (
+        row is None
+        or row.instruction not in EMITTERS
+        or not b.target.supports(row)
+        or (type.element, type.count) != (llvm_type(row.sums.scalar), b.target.lanes())
+    ):
+        raise CompileError(
+            f"{b.target.name} has no microkernel {name!r} that adds to a {op.result.type}.\n"
+            "Start from a stage before lower-to-loops."
+        )
+    return EMITTERS[row.instruction](b, row, lhs, rhs, sums)
 
 
-def _by_signs(b: Builder, lhs: Any, rhs: Any) -> Any:
+def _as(b: Builder, element: Any, row: Microkernel, *words: Any) -> list[Any]:
+    """Vectors of words as vectors of the numbers in them."""
+    return [b.bitcast(x, ir.VectorType(element, row.depth * x.type.count)) for x in words]
+
+
+def _vpdpbusd(b: Builder, row: Microkernel, lhs: Any, rhs: Any, sums: Any) -> Any:
+    name = f"llvm.x86.avx512.vpdpbusd.{row.bits}"
+    return b.external(name, sums.type, [sums, *_as(b, I8, row, rhs, lhs)])
+
+
+def _sdot(b: Builder, row: Microkernel, lhs: Any, rhs: Any, sums: Any) -> Any:
+    name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+    return b.external(name, sums.type, [sums, *_as(b, I8, row, rhs, lhs)])
+
+
+def _vdpbf16ps(b: Builder, row: Microkernel, lhs: Any, rhs: Any, sums: Any) -> Any:
+    name = f"llvm.x86.avx512bf16.dpbf16ps.{row.bits}"
+    return b.external(name, sums.type, [sums, *_as(b, _BFLOAT, row, rhs, lhs)])
+
+
+def _bfdot(b: Builder, row: Microkernel, lhs: Any, rhs: Any, sums: Any) -> Any:
+    name = "llvm.aarch64.neon.bfdot.v4f32.v8bf16"
+    return b.external(name, sums.type, [sums, *_as(b, _BFLOAT, row, rhs, lhs)])
+
+
+def _pmaddubsw(b: Builder, row: Microkernel, lhs: Any, rhs: Any, sums: Any) -> Any:
     """x86 multiplies unsigned by signed bytes, and saturates the sum of each pair at 32,767.
 
     With the sign of lhs moved to rhs, a pair is at most 2 * 128 * 127, so it never does.
     """
+    lhs, rhs = _as(b, I8, row, lhs, rhs)
     bytes, bits = lhs.type, 8 * lhs.type.count
-    shorts, words = ir.VectorType(I16, bits // 16), ir.VectorType(I32, bits // 32)
-    _, add_bytes, add_shorts = _X86_PAIRS[bits]
+    shorts, (add_bytes, add_shorts) = ir.VectorType(I16, bits // 16), _X86_PAIRS[bits]
     is_negative = b.icmp_signed("<", lhs, ir.Constant(bytes, None))
     if bits in _X86_SIGN:
         signed = b.external(f"llvm.x86.{_X86_SIGN[bits]}", bytes, [rhs, lhs])
@@ -59,22 +90,24 @@ def _by_signs(b: Builder, lhs: Any, rhs: Any) -> Any:
         signed = b.select(is_negative, b.neg(rhs), rhs)
     size = b.select(is_negative, b.neg(lhs), lhs)
     pairs = b.external(f"llvm.x86.{add_bytes}", shorts, [size, signed])
-    return b.external(f"llvm.x86.{add_shorts}", words, [pairs, b.splat(I16(1), shorts)])
+    words = b.external(f"llvm.x86.{add_shorts}", sums.type, [pairs, b.splat(I16(1), shorts)])
+    return b.add(sums, words)
 
 
-def _dot_of_halves(b: Builder, lhs: Any, rhs: Any, sums: Any) -> Any:
-    type, words, features = sums.type, lhs.type, b.target.features
-    halves, bits = ir.VectorType(_BFLOAT, 2 * type.count), 32 * type.count
-    name = None
-    if "avx512bf16" in features:
-        name = f"llvm.x86.avx512bf16.dpbf16ps.{bits}"
-    elif "bf16" in features and bits == 128:
-        name = "llvm.aarch64.neon.bfdot.v4f32.v8bf16"
-    if name is not None:
-        return b.external(name, type, [sums, b.bitcast(rhs, halves), b.bitcast(lhs, halves)])
+def _widen_and_multiply(b: Builder, row: Microkernel, lhs: Any, rhs: Any, sums: Any) -> Any:
+    lhs, rhs = _as(b, I8, row, lhs, rhs)
+    # Two products of signed bytes fit in 16 bits.
+    element, widen_rhs = (I32, b.zext) if row.rhs is DType.u8 else (I16, b.sext)
+    wide = ir.VectorType(element, lhs.type.count)
+    evens, odds = _evens_and_odds(b, b.mul(b.sext(lhs, wide), widen_rhs(rhs, wide)))
+    evens, odds = _evens_and_odds(b, b.add(evens, odds))
+    return b.add(sums, b.add(b.sext(evens, sums.type), b.sext(odds, sums.type)))
+
+
+def _shift_and_fma(b: Builder, row: Microkernel, lhs: Any, rhs: Any, sums: Any) -> Any:
     for widen, operand in ((b.and_, I32(-1 << 16)), (b.shl, I32(16))):
-        factors = (b.bitcast(widen(x, b.splat(operand, words)), type) for x in (lhs, rhs))
-        sums = b.intrinsic("fmuladd", type, [*factors, sums])
+        factors = (b.bitcast(widen(x, b.splat(operand, x.type)), sums.type) for x in (lhs, rhs))
+        sums = b.intrinsic("fmuladd", sums.type, [*factors, sums])
     return sums
 
 
@@ -82,3 +115,14 @@ def _evens_and_odds(b: Builder, x: Any) -> list[Any]:
     lanes = ir.VectorType(I32, x.type.count // 2)
     picks = (ir.Constant(lanes, list(range(first, x.type.count, 2))) for first in (0, 1))
     return [b.shuffle_vector(x, x, pick) for pick in picks]
+
+
+EMITTERS: dict[str, Emitter] = {
+    "vpdpbusd": _vpdpbusd,
+    "sdot": _sdot,
+    "vdpbf16ps": _vdpbf16ps,
+    "bfdot": _bfdot,
+    "pmaddubsw": _pmaddubsw,
+    "widen and multiply": _widen_and_multiply,
+    "shift and fma": _shift_and_fma,
+}

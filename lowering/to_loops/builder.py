@@ -6,7 +6,7 @@ tell a contiguous vector access from a broadcast or a gather.
 
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
 
@@ -33,8 +33,6 @@ INDEX = IndexType()
 HALVES = f16, bf16
 # Marks a loop for LLVM to unroll, which is much cheaper than building each copy here.
 UNROLL = "unroll"
-# A kernel that shares out work by itself takes the number of threads like a size.
-THREADS = "%threads"
 # A longer sum is computed from one that is known, if there is such.
 MOST_TERMS = 8
 
@@ -57,16 +55,7 @@ class Lanes:
     lane: Expr
     width: int
     mask: SSAValue | None
-    """The lanes that are inside the loop, unless all are."""
-
-
-@dataclass(frozen=True)
-class Tasks:
-    """How a kernel splits into pieces that threads can take in any order."""
-
-    count: Expr
-    cycles: Expr
-    """A rough cost of one task."""
+    """The lanes that are inside the loop, or None if all are."""
 
 
 class LoopBuilder(Emitter):
@@ -75,13 +64,15 @@ class LoopBuilder(Emitter):
     def __init__(
         self,
         parameters: Sequence[tuple[str | None, Attribute]],
-        sizes: Sequence[str],
+        sizes: Sequence[str] = (),
         on_request: Container[str] = (),
     ) -> None:
-        """A size that is `on_request`, or a long sum of such, becomes a parameter when read."""
+        """Any other size becomes a parameter when it is read.
+
+        So does a long sum of those that are `on_request`.
+        """
         super().__init__([*parameters, *((identifier(name), INDEX) for name in sizes)])
-        self.task_split: Tasks | None = None
-        self.sizes = sizes
+        self.own_stack_bytes = self.callee_stack_bytes = 0
         variables = (Var(name, is_size=True) for name in sizes)
         values = self.entry.args[len(parameters) :]
         self._variables: dict[Var, SSAValue] = dict(zip(variables, values, strict=True))
@@ -129,7 +120,10 @@ class LoopBuilder(Emitter):
         return self._known[expr]
 
     def _known_part(self, expr: Expr) -> Expr | None:
-        """Where hundreds of ragged inputs are joined, each offset would be a sum of hundreds."""
+        """A part of a long sum whose value exists already.
+
+        Where hundreds of ragged inputs are joined, each offset would be a sum of hundreds.
+        """
         outer = Expr(tuple(x for x in expr.terms if x[0] and all(map(self._is_on_request, x[0]))))
         if len(outer.terms) > MOST_TERMS:
             self._request(outer)
@@ -143,6 +137,8 @@ class LoopBuilder(Emitter):
     def _request(self, expr: Expr) -> SSAValue:
         if expr not in self.requested:
             self.requested[expr] = self.entry.insert_arg(INDEX, len(self.entry.args))
+            if len(expr.variables) == 1:
+                self.requested[expr].name_hint = identifier(str(expr).lstrip("%?"))
         return self.requested[expr]
 
     def _atom(self, atom: Atom) -> SSAValue:
@@ -227,47 +223,31 @@ class LoopBuilder(Emitter):
             yield
 
     @contextmanager
-    def tasks(self, *extents: Index, cycles: Index) -> Iterator[Shape]:
-        """The outermost loop, over the range of tasks in the function's first two parameters.
-
-        Inside a task, it is a plain loop over all of them, and adds to that task's cost.
-        """
-        if self.task_split is not None:
-            total = self.task_split.cycles + index.product(extents) * cycles
-            self.task_split = replace(self.task_split, cycles=total)
-            with ExitStack() as loops:
-                yield tuple(loops.enter_context(self.loop(extent)) for extent in extents)
-            return
-        self.task_split = Tasks(index.product(extents), Expr.of(cycles))
+    def tasks(self, grid: Shape) -> Iterator[Shape]:
+        """The outermost loop, over the range of tasks in the function's first two parameters."""
         begin, end = self.entry.args[:2]
         block = self._for(begin, end, [], "task", unroll=False).body.block
         with self._inside(block):
-            position = index.unflatten(self.bind(block.args[0], self.task_split.count), extents)
-            yield tuple(map(self.let, position, extents))
+            position = index.unflatten(self.bind(block.args[0], index.product(grid)), grid)
+            yield tuple(map(self.let, position, grid))
 
     @contextmanager
-    def runs_of_tasks(self, *extents: Index, most: int, cycles: Index) -> Iterator[Shape]:
+    def task_groups(self, grid: Shape, most: int) -> Iterator[Shape]:
         """Like `tasks`, but takes up to `most` neighbours along the last axis at once.
 
         Gives the position of the first, and then their number.
         """
         if most == 1:
-            with self.tasks(*extents, cycles=cycles) as position:
+            with self.tasks(grid) as position:
                 yield *position, Expr.of(1)
             return
-        if self.task_split is not None:
-            runs = index.ceil_div(extents[-1], most)
-            with self.tasks(*extents[:-1], runs, cycles=cycles * most) as (*position, run):
-                yield *position, run * most, index.minimum(extents[-1] - run * most, most)
-            return
-        count = index.product(extents)
-        self.task_split = Tasks(count, Expr.of(cycles))
+        count = index.product(grid)
         begin, end = (self.bind(limit, count + 1) for limit in self.entry.args[:2])
         task = Cell(self, "task", begin, count)
         with self.as_long_as(lambda: self.compare("slt", self.index(task.get()), self.index(end))):
             first = self.let(task.get(), count)
-            position = tuple(map(self.let, index.unflatten(first, extents), extents))
-            left = index.minimum(end - first, extents[-1] - position[-1])
+            position = tuple(map(self.let, index.unflatten(first, grid), grid))
+            left = index.minimum(end - first, grid[-1] - position[-1])
             length = self.let(index.minimum(left, most), most + 1)
             yield *position, length
             task.set(first + length)
@@ -307,6 +287,7 @@ class LoopBuilder(Emitter):
         """A buffer on the thread's stack."""
         buffer = self.invariant(object(), lambda: memref.AllocaOp.get(element, 64, [count]))
         buffer.name_hint = name
+        self.own_stack_bytes += count * getattr(element, "size", 8)
         return buffer
 
     def zeros(self, like: SSAValue, count: int, width: int) -> SSAValue:
@@ -319,7 +300,7 @@ class LoopBuilder(Emitter):
         return self.as_parameter(buffer)
 
     def as_parameter(self, buffer: SSAValue) -> SSAValue:
-        """Scratch, with the type that a tensor's buffer has."""
+        """Casts scratch to the type that a tensor's buffer has."""
         assert isinstance(buffer.type, MemRefType)
         return self.emit(memref.CastOp.get(buffer, buffer_type(buffer.type.element_type))).dest
 

@@ -8,8 +8,8 @@ The module gets two public functions, whose parameters runtime/function.py suppl
 If the sizes overflow, @measure asks for an arena that cannot exist.
 
 @main returns 0, or the status of a `native.fail_if`. Its report has three words about a failure,
-and then each size that it finds. If an output's shape depends on those, it stays in the arena, and
-its offset and its extents follow in the report.
+and then each data-dependent size. If an output's shape depends on those, it stays in the arena,
+and its offset and its extents follow in the report.
 """
 
 from collections.abc import Iterable, Sequence
@@ -23,23 +23,23 @@ from xdsl.passes import ModulePass
 
 from ...abi import FAULT_WORDS, FIXED_PARAMETERS, OVERFLOW
 from ...dialects import graph, native
-from ...dialects.index import Expr, at_most, ceil_div, maximum, size
-from ...dialects.kernel import CheckOp, KernelOp, ScatterOp, TensorOp
+from ...dialects.index import Expr, size
+from ...dialects.kernel import CheckOp, ScatterOp, TensorOp
 from ...dialects.kernel.allocation import Allocation, Space
 from ...dialects.tensor import shape_of, type_of
 from ..compilation import Compilation
 from ..kernel.memory.buffer_assignment import is_data_dependent, writers
 from ..kernel.memory.planning import padded_bytes
-from .builder import INDEX, THREADS, Cell, LoopBuilder, buffer_for, buffer_type
+from .builder import INDEX, Cell, LoopBuilder, buffer_for, buffer_type
 from .functions import KernelFunctions
 from .overflow import counts_in, unless_overflowing
+from .schedules.schedule import schedule_of
+from .tasks import MOST_THREADS, THREADS_NAME
 
-# Handing work to another core costs some hundreds of cycles, so it is dealt out in larger lots.
-GRAIN_CYCLES = 8000
 # The module attribute that holds the message for each requirement that @measure writes.
 REQUIREMENTS = "requirements"
-# The one that names the sizes in the report.
-DATA_SIZES = "found_sizes"
+# The one that names the data-dependent sizes in the report.
+DATA_SIZES = "data_sizes"
 
 
 class LowerToLoops(ModulePass):
@@ -82,9 +82,9 @@ class _Main:
         ]
         self.b = LoopBuilder(parameters, sizes)
         self.b.location = model.location
-        self.threads, self.weights, self.state, self.arena, *rest = self.b.entry.args
+        threads, self.weights, self.state, self.arena, *rest = self.b.entry.args
         self.capacity, self.report, *rest = rest
-        self.b.define_size(THREADS, self.threads)
+        self.b.define_size(THREADS_NAME, self.b.apply(arith.MinSIOp, threads, MOST_THREADS))
         inputs = len(model.block.args)
         self.buffers: dict[SSAValue, SSAValue] = dict(zip(model.block.args, rest, strict=False))
         self.allocations: dict[Space, list[SSAValue]] = {
@@ -208,29 +208,14 @@ class _Main:
         buffer = self.buffers[tensor] = self.b.emit(view).results[0]
         buffer.name_hint = tensor.name_hint
 
-    def _arguments(
-        self, kernel: KernelOp, output: SSAValue, sizes: Sequence[Expr]
-    ) -> list[SSAValue]:
-        inputs = (self.buffers[tensor] for tensor in kernel.inputs())
-        return [*inputs, output, *map(self.b.index, sizes)]
-
     def _run(self, kernel: TensorOp) -> None:
-        b, scheduled = self.b, self.kernels.of(kernel)
-        name, tasks = scheduled.function.sym_name.data, scheduled.tasks
-        assert tasks is not None
-        arguments = self._arguments(kernel, self.buffers[kernel.result], scheduled.sizes)
-        grain = ceil_div(GRAIN_CYCLES, maximum(tasks.cycles, 1))
-        if at_most(tasks.count, grain):
-            call = func.CallOp(name, [b.index(0), b.index(tasks.count), *arguments], [])
-        else:
-            split = b.index(tasks.count), b.index(grain), self.threads
-            call = native.ParallelOp(name, split, arguments)
-        b.emit(call)
+        buffers = [self.buffers[tensor] for tensor in (*kernel.inputs(), kernel.result)]
+        self.kernels.of(kernel).call(self.b, buffers, schedule_of(kernel).grain)
 
     def _check(self, check: CheckOp) -> None:
-        scheduled = self.kernels.of(check)
-        arguments = self._arguments(check, self.report, scheduled.sizes)
-        (failed,) = self.b.emit(func.CallOp(scheduled.function.sym_name, arguments, [i1])).res
+        callee, inputs = self.kernels.of_check(check), (self.buffers[x] for x in check.inputs())
+        arguments = [*inputs, self.report, *map(self.b.index, callee.sizes)]
+        (failed,) = self.b.emit(func.CallOp(callee.name, arguments, [i1])).res
         self._fail_if(failed, "condition" if check.bounds is None else "index", check.message.data)
 
     def _fail_if(self, condition: SSAValue, cause: str, message: str) -> None:

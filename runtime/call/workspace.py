@@ -8,7 +8,7 @@ from ..memory import address_of, allocate
 
 # Before the frame, `stepwell_enter` finds the function and the stack to call it on.
 ENTRY_WORDS = 2
-# Kernels keep up to 2 MB there. Only the pages that they touch take memory.
+# Kernels keep up to 3 MB there. Only the pages that they touch take memory.
 STACK_BYTES = 4 << 20
 # An arena of up to this size is kept as long as its function.
 SMALL_ARENA_BYTES = 32 << 20

@@ -1,429 +1,257 @@
-; The worker threads, shared by every compiled function in the process.
+; Shares a kernel's tasks among the threads. It serves every compiled function in the process.
 ;
-; The caller cuts a job's tasks into one range for each thread, offers the job to the workers, and
-; starts on its own range. A thread that runs out takes from the others' ranges. So the job ends
-; even if no worker ever turns up, and the caller waits only for those that did.
+; A caller posts its job in a free slot, and starts on it. Workers watch the slots, so callers share
+; them, and a task may post a job of its own. The tasks are cut into one range for each thread, and
+; a thread that runs out takes from the others' ranges. So a job ends even if no worker turns up.
 ;
-; The file for the architecture is appended. It has @relax, the hint for a spin loop, and the
-; functions for the floating-point mode.
+; The caller's own work does not grow with the number of threads. It writes one record, and wakes
+; one worker, which wakes two more. Each thread works out its own range, and the caller waits on one
+; count of finished tasks.
+;
+; A slot numbers the tasks of all its jobs in one sequence, and its cursors only ever rise. So no
+; cursor is reset between jobs, and a worker that comes too late for a job can claim nothing.
 
-; Each part that two threads write is on cache lines of its own. The mutex and the condition are
-; opaque, and larger than on any system.
-%Worker = type {
-  i64, [15 x i64],  ; 0: state, one of idle (0), offered (1) and working (2)
-  i64,              ; 2: the next task in this thread's range
-  i64, [14 x i64],  ; 3: the end of that range
-  i64,              ; 5: asleep
-  i64, [14 x i64],  ; 6: started
-  [16 x i64],       ; 8: mutex
-  [16 x i64]        ; 9: condition
-}
-%Job = type { ptr, ptr, i64, i64, i64 }  ; function(begin, end, frame), frame, grain, threads, mode
-
-@workers = internal global [256 x %Worker] zeroinitializer, align 128  ; 0 is the caller
-@job = internal global %Job zeroinitializer, align 128
-@busy = internal global i64 0, align 128
-@refused = internal global i64 0  ; the millisecond in which the system last refused a thread
-; Two sets of cores. A worker that would inherit the first gets the second.
-@bound = internal global [16 x i64] zeroinitializer
-@unbound = internal global [16 x i64] zeroinitializer
-
-declare i32 @pthread_create(ptr, ptr, ptr, ptr)
-declare i32 @pthread_attr_init(ptr)
-declare i32 @pthread_attr_setstacksize(ptr, i64)
-declare i32 @pthread_attr_destroy(ptr)
-declare i32 @pthread_mutex_init(ptr, ptr)
-declare i32 @pthread_mutex_lock(ptr)
-declare i32 @pthread_mutex_unlock(ptr)
-declare i32 @pthread_cond_init(ptr, ptr)
-declare i32 @pthread_cond_wait(ptr, ptr)
-declare i32 @pthread_cond_signal(ptr)
-declare i32 @pthread_sigmask(i32, ptr, ptr)
-declare i32 @sigfillset(ptr)
-declare i32 @sigdelset(ptr, i32)
-declare i32 @sched_yield()
-declare i32 @gettimeofday(ptr, ptr)
-declare i32 @memcmp(ptr, ptr, i64)
-; Only Linux has these.
-declare extern_weak i32 @pthread_getaffinity_np(ptr, i64, ptr)
-declare extern_weak i32 @pthread_setaffinity_np(ptr, i64, ptr)
-
-; `call` holds a function, the top of a stack or null, and then the function's frame. Kernels need
-; more stack than some threads have, and the caller's mode may trap or round another way.
-define i64 @stepwell_enter(ptr %call) nounwind "frame-pointer"="all" {
-  %function = load ptr, ptr %call
-  %top.at = getelementptr ptr, ptr %call, i64 1
-  %top = load ptr, ptr %top.at
-  %frame = getelementptr ptr, ptr %call, i64 2
-  %theirs = call i64 @mode()
-  %ours = call i64 @mode_for_kernels(i64 %theirs)
-  call void @change_mode(i64 %theirs, i64 %ours)
-  %old = call ptr @llvm.stacksave()
-  %stays = icmp eq ptr %top, null
-  %new = select i1 %stays, ptr %old, ptr %top
-  call void @llvm.stackrestore(ptr %new)
-  %status = notail call i64 %function(ptr %frame)
-  call void @llvm.stackrestore(ptr %old)
-  %after = call i64 @mode()
-  call void @change_mode(i64 %after, i64 %theirs)
-  ret i64 %status
+; Each part that two threads write is on cache lines of its own.
+%Job = type { ptr, ptr, i64, i64, i64, i64, i64 }
+; 0: function(begin, end, frame), 1: frame, 2: tasks, 3: grain, 4: ranges,
+; 5: the workers below this number may join, 6: the floating-point mode
+%Slot = type {
+  i64, %Job, [8 x i64],  ; 0: the number after the job's last task, or 0 while it is written
+  i64, [15 x i64],       ; 3: the number after the last job's tasks, plus the finished ones of this
+  i64, [15 x i64],       ; 5: whether a caller holds the slot
+  [64 x [16 x i64]]      ; 7: for each range, the number after the last task that was claimed
 }
 
-; Setting the mode stalls the CPU, and is seldom needed.
-define internal void @change_mode(i64 %old, i64 %new) nounwind {
-entry:
-  %same = icmp eq i64 %old, %new
-  br i1 %same, label %done, label %change
-
-change:
-  call void @set_mode(i64 %new)
-  br label %done
-
-done:
-  ret void
-}
+@slots = internal global [32 x %Slot] zeroinitializer, align 128
+@slots.used = internal global i64 0, align 128
+@demand = internal global i64 0, align 128  ; the workers that all running jobs together could use
 
 define void @stepwell_parallel(ptr %function, ptr %frame, i64 %tasks, i64 %grain, i64 %wanted) nounwind {
 entry:
-  %lots = udiv i64 %tasks, %grain
-  %useful = call i64 @llvm.umin.i64(i64 %lots, i64 %wanted)
-  %threads = call i64 @llvm.umin.i64(i64 %useful, i64 256)
+  %allowed = call i64 @llvm.umin.i64(i64 %wanted, i64 256)
+  %chunks = udiv i64 %tasks, %grain
+  %threads = call i64 @llvm.umin.i64(i64 %chunks, i64 %allowed)
   %shared = icmp ugt i64 %threads, 1
   br i1 %shared, label %acquire, label %alone
 
-acquire:  ; while another call has the workers, the cores are in use anyway
-  %taken = atomicrmw xchg ptr @busy, i64 1 acquire
-  %free = icmp eq i64 %taken, 0
-  br i1 %free, label %publish, label %alone
+acquire:
+  %n = phi i64 [0, %entry], [%n.next, %busy]
+  %n.next = add i64 %n, 1
+  %slot = getelementptr %Slot, ptr @slots, i64 %n
+  %held.at = getelementptr %Slot, ptr %slot, i64 0, i32 5
+  %held = atomicrmw xchg ptr %held.at, i64 1 acquire
+  %free = icmp eq i64 %held, 0
+  br i1 %free, label %count, label %busy
+
+busy:  ; with so many jobs at once, the workers have enough to do
+  %more = icmp ult i64 %n.next, 32
+  br i1 %more, label %acquire, label %alone
 
 alone:
   call void %function(i64 0, i64 %tasks, ptr %frame)
   ret void
 
-publish:
+count:
+  %used = load atomic i64, ptr @slots.used seq_cst, align 8
+  %new = icmp ult i64 %used, %n.next
+  br i1 %new, label %announce, label %post
+
+announce:
+  atomicrmw umax ptr @slots.used, i64 %n.next seq_cst
+  br label %post
+
+post:
+  %helpers = sub i64 %threads, 1
+  %others = atomicrmw add ptr @demand, i64 %helpers monotonic
+  %together = add i64 %others, %threads
+  %joining = call i64 @llvm.umin.i64(i64 %together, i64 %allowed)
+  call void @start_workers(i64 %joining)
+  %ranges = call i64 @llvm.umin.i64(i64 %threads, i64 64)
+  %mode = call i64 @mode()
   %job.0 = insertvalue %Job poison, ptr %function, 0
   %job.1 = insertvalue %Job %job.0, ptr %frame, 1
-  %job.2 = insertvalue %Job %job.1, i64 %grain, 2
-  %job.3 = insertvalue %Job %job.2, i64 %threads, 3
-  %mode = call i64 @mode()
-  %job.4 = insertvalue %Job %job.3, i64 %mode, 4
-  store %Job %job.4, ptr @job
-  br label %deal
+  %job.2 = insertvalue %Job %job.1, i64 %tasks, 2
+  %job.3 = insertvalue %Job %job.2, i64 %grain, 3
+  %job.4 = insertvalue %Job %job.3, i64 %ranges, 4
+  %job.5 = insertvalue %Job %job.4, i64 %joining, 5
+  %job = insertvalue %Job %job.5, i64 %mode, 6
+  %job.at = getelementptr %Slot, ptr %slot, i64 0, i32 1
+  %done.at = getelementptr %Slot, ptr %slot, i64 0, i32 3
+  %base = load atomic i64, ptr %done.at monotonic, align 8
+  %end = add i64 %base, %tasks
+  store atomic i64 0, ptr %slot monotonic, align 8
+  fence release
+  store volatile %Job %job, ptr %job.at
+  store atomic i64 %end, ptr %slot seq_cst, align 8
+  call void @wake(i64 1)
+  call void @work(ptr %slot, %Job %job, i64 %end, i64 0)
+  br label %join
 
-deal:
-  %d = phi i64 [0, %publish], [%d.next, %deal]
-  %begin = phi i64 [0, %publish], [%end, %deal]
-  %d.next = add i64 %d, 1
-  %scaled = mul i64 %tasks, %d.next
-  %end = udiv i64 %scaled, %threads
-  %next.at = getelementptr %Worker, ptr @workers, i64 %d, i32 2
-  %end.at = getelementptr %Worker, ptr @workers, i64 %d, i32 3
-  store i64 %begin, ptr %next.at
-  store i64 %end, ptr %end.at
-  %dealt = icmp eq i64 %d.next, %threads
-  br i1 %dealt, label %invite, label %deal
+join:
+  %spins = phi i64 [0, %post], [%spins.next, %wait]
+  %done = load atomic i64, ptr %done.at acquire, align 8
+  %finished = icmp eq i64 %done, %end
+  br i1 %finished, label %release, label %wait
 
-invite:
-  %i = phi i64 [1, %deal], [%i.next, %invite]
-  call void @offer(i64 %i)
-  %i.next = add i64 %i, 1
-  %invited = icmp eq i64 %i.next, %threads
-  br i1 %invited, label %work, label %invite
-
-work:
-  call void @work(i64 0)
-  br label %collect
-
-collect:
-  %c = phi i64 [1, %work], [%c.next, %collect]
-  call void @withdraw(i64 %c)
-  %c.next = add i64 %c, 1
-  %collected = icmp eq i64 %c.next, %threads
-  br i1 %collected, label %release, label %collect
+wait:
+  %spins.next = call i64 @spin(i64 %spins)
+  br label %join
 
 release:
-  store atomic i64 0, ptr @busy release, align 8
+  atomicrmw sub ptr @demand, i64 %helpers monotonic
+  store atomic i64 0, ptr %held.at release, align 8
   ret void
 }
 
-; A forked child has none of its parent's threads. It starts its own when it needs them.
-define void @stepwell_forget_workers() nounwind {
-  %end = getelementptr [256 x %Worker], ptr null, i64 1
-  %bytes = ptrtoint ptr %end to i64
-  call void @llvm.memset.p0.i64(ptr @workers, i8 0, i64 %bytes, i1 false)
-  store i64 0, ptr @busy
-  ret void
-}
-
-; OpenMP binds the thread that starts the workers to one core, and they would all inherit that.
-define void @stepwell_unbind(ptr %bound, ptr %unbound) nounwind {
-  call void @llvm.memcpy.p0.p0.i64(ptr @unbound, ptr %unbound, i64 128, i1 false)
-  call void @llvm.memcpy.p0.p0.i64(ptr @bound, ptr %bound, i64 128, i1 false)
-  ret void
-}
-
-; Runs tasks until none is left, from this thread's range first. It claims half of what is left in
-; a range: long lots let a kernel reuse its cache, and the short ones at the end even out the load.
-define internal void @work(i64 %self) nounwind {
+; Runs a job's tasks until none is left, from this thread's range first. It claims half of what is
+; left in a range: long chunks let a kernel reuse its cache, and short ones even out the load.
+define internal void @work(ptr %slot, %Job %job, i64 %end, i64 %self) nounwind {
 entry:
-  %job = load %Job, ptr @job
   %function = extractvalue %Job %job, 0
   %frame = extractvalue %Job %job, 1
-  %grain = extractvalue %Job %job, 2
-  %threads = extractvalue %Job %job, 3
+  %tasks = extractvalue %Job %job, 2
+  %grain = extractvalue %Job %job, 3
+  %ranges = extractvalue %Job %job, 4
+  %base = sub i64 %end, %tasks
+  %own = urem i64 %self, %ranges
+  %done.at = getelementptr %Slot, ptr %slot, i64 0, i32 3
   br label %range
 
 range:
-  %owner = phi i64 [%self, %entry], [%neighbour, %exhausted]
-  %next.at = getelementptr %Worker, ptr @workers, i64 %owner, i32 2
-  %end.at = getelementptr %Worker, ptr @workers, i64 %owner, i32 3
-  %end = load i64, ptr %end.at
+  %r = phi i64 [%own, %entry], [%neighbour, %next]
+  %r.next = add i64 %r, 1
+  %before = mul i64 %tasks, %r
+  %through = add i64 %before, %tasks
+  %from = udiv i64 %before, %ranges
+  %to = udiv i64 %through, %ranges
+  %start = add i64 %base, %from
+  %stop = add i64 %base, %to
+  %cursor.at = getelementptr %Slot, ptr %slot, i64 0, i32 7, i64 %r
   br label %claim
 
 claim:
-  %seen = load atomic i64, ptr %next.at monotonic, align 8
-  %left = sub i64 %end, %seen
-  %any = icmp sgt i64 %left, 0
+  %ran = phi i64 [0, %range], [%ran, %take], [%ran.next, %run]
+  %cursor = load atomic i64, ptr %cursor.at monotonic, align 8
+  %first = call i64 @llvm.umax.i64(i64 %cursor, i64 %start)
+  %any = icmp ult i64 %first, %stop
   br i1 %any, label %take, label %exhausted
 
 take:
+  %left = sub i64 %stop, %first
   %half = lshr i64 %left, 1
-  %lot = call i64 @llvm.umax.i64(i64 %half, i64 %grain)
-  %first = atomicrmw add ptr %next.at, i64 %lot monotonic
-  %claimed = icmp ult i64 %first, %end
-  br i1 %claimed, label %run, label %exhausted
+  %worthwhile = call i64 @llvm.umax.i64(i64 %half, i64 %grain)
+  %chunk = call i64 @llvm.umin.i64(i64 %worthwhile, i64 %left)
+  %past = add i64 %first, %chunk
+  %exchange = cmpxchg ptr %cursor.at, i64 %cursor, i64 %past monotonic monotonic
+  %claimed = extractvalue { i64, i1 } %exchange, 1
+  br i1 %claimed, label %run, label %claim
 
 run:
-  %past = add i64 %first, %lot
-  %last = call i64 @llvm.umin.i64(i64 %past, i64 %end)
-  call void %function(i64 %first, i64 %last, ptr %frame)
+  %task = sub i64 %first, %base
+  %task.past = add i64 %task, %chunk
+  call void %function(i64 %task, i64 %task.past, ptr %frame)
+  %ran.next = add i64 %ran, %chunk
   br label %claim
 
 exhausted:
-  %following = add i64 %owner, 1
-  %neighbour = urem i64 %following, %threads
-  %around = icmp eq i64 %neighbour, %self
-  br i1 %around, label %done, label %range
+  %idle = icmp eq i64 %ran, 0
+  br i1 %idle, label %next, label %report
 
-done:
+report:
+  atomicrmw add ptr %done.at, i64 %ran release
+  br label %next
+
+next:
+  %neighbour = urem i64 %r.next, %ranges
+  %done = load atomic i64, ptr %done.at monotonic, align 8
+  %finished = icmp uge i64 %done, %end
+  %around = icmp eq i64 %neighbour, %own
+  %leaves = or i1 %finished, %around
+  br i1 %leaves, label %leave, label %range
+
+leave:
   ret void
 }
 
-; Offers the job to a worker, which is started or woken if need be.
-define internal void @offer(i64 %index) nounwind {
+; Whether a slot has a job that this worker has not `seen`, which holds a number for each slot.
+define internal i1 @has_news(ptr %seen) nounwind {
 entry:
-  %state = getelementptr %Worker, ptr @workers, i64 %index, i32 0
-  %asleep.at = getelementptr %Worker, ptr @workers, i64 %index, i32 5
-  %started.at = getelementptr %Worker, ptr @workers, i64 %index, i32 6
-  %mutex = getelementptr %Worker, ptr @workers, i64 %index, i32 8
-  %condition = getelementptr %Worker, ptr @workers, i64 %index, i32 9
-  store atomic i64 1, ptr %state seq_cst, align 8
-  %started = load i64, ptr %started.at
-  %new = icmp eq i64 %started, 0
-  br i1 %new, label %start, label %look
+  %used = load atomic i64, ptr @slots.used seq_cst, align 8
+  br label %loop
 
-start:
-  call void @start(i64 %index)
-  ret void
+loop:
+  %n = phi i64 [0, %entry], [%n.next, %look]
+  %more = icmp ult i64 %n, %used
+  br i1 %more, label %look, label %done
 
 look:
-  %asleep = load atomic i64, ptr %asleep.at seq_cst, align 8
-  %awake = icmp eq i64 %asleep, 0
-  br i1 %awake, label %done, label %wake
-
-wake:
-  call i32 @pthread_mutex_lock(ptr %mutex)
-  call i32 @pthread_cond_signal(ptr %condition)
-  call i32 @pthread_mutex_unlock(ptr %mutex)
-  br label %done
+  %n.next = add i64 %n, 1
+  %slot = getelementptr %Slot, ptr @slots, i64 %n
+  %seen.at = getelementptr i64, ptr %seen, i64 %n
+  %end = load atomic i64, ptr %slot seq_cst, align 8
+  %last = load i64, ptr %seen.at
+  %new = icmp ugt i64 %end, %last
+  br i1 %new, label %done, label %loop
 
 done:
-  ret void
+  ret i1 %more
 }
 
-; If the system refuses the thread, the others do its share. Being refused takes as long as a small
-; kernel, so the next try waits for the next millisecond.
-define internal void @start(i64 %index) nounwind {
+; A worker joins each new job that it may. Returns whether there was one.
+define internal i1 @help(i64 %self, ptr %seen) nounwind {
 entry:
-  %time = alloca { i64, i32 }
-  %attributes = alloca [32 x i64]
-  %blocked = alloca [16 x i64]
-  %callers = alloca [16 x i64]
-  %thread.at = alloca ptr
-  call i32 @gettimeofday(ptr %time, ptr null)
-  %clock = load { i64, i32 }, ptr %time
-  %seconds = extractvalue { i64, i32 } %clock, 0
-  %micros = extractvalue { i64, i32 } %clock, 1
-  %millis = udiv i32 %micros, 1000
-  %part = zext i32 %millis to i64
-  %whole = mul i64 %seconds, 1000
-  %now = add i64 %whole, %part
-  %refused = load i64, ptr @refused
-  %early = icmp eq i64 %now, %refused
-  br i1 %early, label %done, label %create
+  %used = load atomic i64, ptr @slots.used seq_cst, align 8
+  br label %loop
 
-create:
-  %mutex = getelementptr %Worker, ptr @workers, i64 %index, i32 8
-  %condition = getelementptr %Worker, ptr @workers, i64 %index, i32 9
-  call i32 @pthread_mutex_init(ptr %mutex, ptr null)
-  call i32 @pthread_cond_init(ptr %condition, ptr null)
-  call i32 @pthread_attr_init(ptr %attributes)
-  call i32 @pthread_attr_setstacksize(ptr %attributes, i64 8388608)  ; kernels keep up to 2 MB there
-  ; The worker inherits this mask, so signals go to the program's own threads. Those for a fault
-  ; stay open, or a crash would bypass the handler that reports it.
-  call i32 @sigfillset(ptr %blocked)
-  call i32 @sigdelset(ptr %blocked, i32 4)  ; SIGILL
-  call i32 @sigdelset(ptr %blocked, i32 7)  ; SIGBUS
-  call i32 @sigdelset(ptr %blocked, i32 8)  ; SIGFPE
-  call i32 @sigdelset(ptr %blocked, i32 11)  ; SIGSEGV
-  call void @set_signal_mask(ptr %blocked, ptr %callers)
-  %argument = inttoptr i64 %index to ptr
-  %error = call i32 @pthread_create(ptr %thread.at, ptr %attributes, ptr @serve, ptr %argument)
-  call void @set_signal_mask(ptr %callers, ptr null)
-  call i32 @pthread_attr_destroy(ptr %attributes)
-  %created = icmp eq i32 %error, 0
-  br i1 %created, label %started, label %failed
+loop:
+  %n = phi i64 [0, %entry], [%n.next, %next]
+  %helped = phi i1 [false, %entry], [%helped.next, %next]
+  %more = icmp ult i64 %n, %used
+  br i1 %more, label %look, label %done
 
-started:
-  %started.at = getelementptr %Worker, ptr @workers, i64 %index, i32 6
-  store i64 1, ptr %started.at
-  %thread = load ptr, ptr %thread.at
-  call void @unbind(ptr %thread)
-  br label %done
+look:
+  %slot = getelementptr %Slot, ptr @slots, i64 %n
+  %seen.at = getelementptr i64, ptr %seen, i64 %n
+  %end = load atomic i64, ptr %slot seq_cst, align 8
+  %last = load i64, ptr %seen.at
+  %new = icmp ugt i64 %end, %last
+  br i1 %new, label %read, label %next
 
-failed:
-  store i64 %now, ptr @refused
-  br label %done
-
-done:
-  ret void
-}
-
-; SIG_SETMASK is 3 on macOS. Linux refuses that number, and has it as 2.
-define internal void @set_signal_mask(ptr %new, ptr %old) nounwind {
-entry:
-  %error = call i32 @pthread_sigmask(i32 3, ptr %new, ptr %old)
-  %set = icmp eq i32 %error, 0
-  br i1 %set, label %done, label %linux
-
-linux:
-  call i32 @pthread_sigmask(i32 2, ptr %new, ptr %old)
-  br label %done
-
-done:
-  ret void
-}
-
-define internal void @unbind(ptr %thread) nounwind {
-entry:
-  %inherited = alloca [16 x i64]
-  %can.get = icmp ne ptr @pthread_getaffinity_np, null
-  %can.set = icmp ne ptr @pthread_setaffinity_np, null
-  %can = and i1 %can.get, %can.set
-  br i1 %can, label %compare, label %done
-
-compare:
-  %error = call i32 @pthread_getaffinity_np(ptr %thread, i64 128, ptr %inherited)
-  %difference = call i32 @memcmp(ptr %inherited, ptr @bound, i64 128)
-  %either = or i32 %error, %difference
-  %is.bound = icmp eq i32 %either, 0
-  br i1 %is.bound, label %widen, label %done
-
-widen:
-  call i32 @pthread_setaffinity_np(ptr %thread, i64 128, ptr @unbound)
-  br label %done
-
-done:
-  ret void
-}
-
-; Takes the offer back, or if the worker has accepted it, waits for it to finish.
-define internal void @withdraw(i64 %index) nounwind {
-entry:
-  %state = getelementptr %Worker, ptr @workers, i64 %index, i32 0
-  cmpxchg ptr %state, i64 1, i64 0 seq_cst seq_cst
-  br label %poll
-
-poll:
-  %spins = phi i64 [0, %entry], [%spins.next, %wait]
-  %now = load atomic i64, ptr %state acquire, align 8
-  %idle = icmp eq i64 %now, 0
-  br i1 %idle, label %done, label %wait
-
-wait:
-  %spins.next = call i64 @spin(i64 %spins)
-  br label %poll
-
-done:
-  ret void
-}
-
-; A worker's life. It spins for about a millisecond, which bridges the gap between two kernels,
-; and then sleeps.
-define internal ptr @serve(ptr %argument) nounwind {
-entry:
-  %index = ptrtoint ptr %argument to i64
-  %state = getelementptr %Worker, ptr @workers, i64 %index, i32 0
-  %asleep = getelementptr %Worker, ptr @workers, i64 %index, i32 5
-  %mutex = getelementptr %Worker, ptr @workers, i64 %index, i32 8
-  %condition = getelementptr %Worker, ptr @workers, i64 %index, i32 9
-  br label %poll
-
-poll:
-  %spins = phi i64 [0, %entry], [0, %accept], [0, %work], [%spins.next, %wait], [0, %woken]
-  %now = load atomic i64, ptr %state monotonic, align 8
-  %offered = icmp eq i64 %now, 1
-  br i1 %offered, label %accept, label %wait
-
-accept:
-  %exchange = cmpxchg ptr %state, i64 1, i64 2 seq_cst seq_cst
-  %accepted = extractvalue { i64, i1 } %exchange, 1
-  br i1 %accepted, label %work, label %poll
+read:  ; the copy is whole only if no other job was posted meanwhile
+  store i64 %end, ptr %seen.at
+  %job.at = getelementptr %Slot, ptr %slot, i64 0, i32 1
+  %job = load volatile %Job, ptr %job.at
+  fence acquire
+  %again = load atomic i64, ptr %slot monotonic, align 8
+  %whole = icmp eq i64 %again, %end
+  %joining = extractvalue %Job %job, 5
+  %invited = icmp ult i64 %self, %joining
+  %joins = and i1 %whole, %invited
+  br i1 %joins, label %work, label %next
 
 work:  ; in the caller's mode, or a result would depend on which thread computes it
-  %mode.at = getelementptr %Job, ptr @job, i64 0, i32 4
-  %callers = load i64, ptr %mode.at
+  call void @wake_children(i64 %self, i64 %joining)
+  %callers = extractvalue %Job %job, 6
   %own = call i64 @mode()
   call void @change_mode(i64 %own, i64 %callers)
-  call void @work(i64 %index)
-  store atomic i64 0, ptr %state release, align 8
-  br label %poll
+  call void @work(ptr %slot, %Job %job, i64 %end, i64 %self)
+  br label %next
 
-wait:
-  %spins.next = call i64 @spin(i64 %spins)
-  %patient = icmp ult i64 %spins.next, 32768
-  br i1 %patient, label %poll, label %doze
-
-doze:  ; an offer either sees the flag and signals, or is seen here
-  call i32 @pthread_mutex_lock(ptr %mutex)
-  store atomic i64 1, ptr %asleep seq_cst, align 8
-  %last = load atomic i64, ptr %state seq_cst, align 8
-  %idle = icmp eq i64 %last, 0
-  br i1 %idle, label %sleep, label %woken
-
-sleep:
-  call i32 @pthread_cond_wait(ptr %condition, ptr %mutex)
-  br label %woken
-
-woken:
-  store atomic i64 0, ptr %asleep seq_cst, align 8
-  call i32 @pthread_mutex_unlock(ptr %mutex)
-  br label %poll
-}
-
-; One turn of a spin loop. Now and then it yields, in case the awaited thread needs this core.
-define internal i64 @spin(i64 %spins) nounwind {
-entry:
-  call void @relax()
-  %next = add i64 %spins, 1
-  %phase = and i64 %next, 255
-  %due = icmp eq i64 %phase, 0
-  br i1 %due, label %yield, label %done
-
-yield:
-  call i32 @sched_yield()
-  br label %done
+next:
+  %helped.next = phi i1 [%helped, %look], [%helped, %read], [true, %work]
+  %n.next = add i64 %n, 1
+  br label %loop
 
 done:
-  ret i64 %next
+  ret i1 %helped
+}
+
+; A forked child has none of its parent's threads and jobs. It starts workers when it needs them.
+define void @stepwell_forget_workers() nounwind {
+  %end = getelementptr [32 x %Slot], ptr null, i64 1
+  %bytes = ptrtoint ptr %end to i64
+  call void @llvm.memset.p0.i64(ptr @slots, i8 0, i64 %bytes, i1 false)
+  store i64 0, ptr @demand
+  call void @forget_threads()
+  ret void
 }

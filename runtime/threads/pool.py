@@ -51,8 +51,8 @@ def version_of(source: str) -> int:
 
 
 def source_for(architecture: str) -> str:
-    names = "pool.ll", f"pool_{architecture}.ll"
-    return "".join(Path(__file__).with_name(name).read_text() for name in names)
+    names = "enter.ll", "pool.ll", "workers.ll", f"pool_{architecture}.ll"
+    return "\n".join(Path(__file__).with_name(name).read_text() for name in names)
 
 
 def check_threads(threads: object, error: type[Error]) -> None:

@@ -20,7 +20,9 @@ def test_a_plain_xdsl_pass_runs_first_and_its_ops_get_their_lines(tmp_path):
     compiled = check(*net(), passes=passes, dump=tmp_path)
     assert list(compiled.stages)[:5] == ["import", "edit", "cse-2", "edit-2", "remove-aliases"]
     assert "xDSL's cse is the stage cse-2" in compiled.remarks[0].message
-    assert (tmp_path / "01-edit.mlir").read_text() == compiled.stages["edit"]
+    assert (tmp_path / "01-edit.mlir").read_text() == compiled.stages["edit"].replace(
+        "\n", "  // stage: edit after import\n", 1
+    )
     assert_every_op_has_a_source(compiled)
     ops = parse_listing(compiled._record.stages["edit"].listing).walk()
     assert [str(Source.of(op)) for op in ops if op.name == "aten.clamp"] == [

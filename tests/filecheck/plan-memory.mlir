@@ -18,8 +18,10 @@ graph.func @main(%x: f32[n, 16]) sizes(n in 1 to 8) {
 // A returned input, and a value that is returned twice, are copied.
 // CHECK:      %y = kernel.map {{.*}} in output[1]
 // CHECK:      in output[0]
+// CHECK-NEXT: schedule
 // CHECK-NEXT: kernel.load %x
 // CHECK:      in output[2]
+// CHECK-NEXT: schedule
 // CHECK-NEXT: kernel.load %y
 graph.func @main(%x: f32[4]) {
   %y = aten.exp %x : f32[4]
@@ -31,6 +33,7 @@ graph.func @main(%x: f32[4]) {
 // CHECK:      %a = kernel.map {{.*}} in arena[0]
 // CHECK:      %b = kernel.map {{.*}} in state[0]
 // CHECK:      in input[0]
+// CHECK-NEXT: schedule
 // CHECK-NEXT: kernel.load %a
 graph.func @main(%x: f32[4]) {
   %total = graph.state "total" : f32[4]
@@ -45,6 +48,7 @@ graph.func @main(%x: f32[4]) {
 // A scatter works in its base if that is not read again, and otherwise in a copy.
 // CHECK:      %a = kernel.map {{.*}} in output[1]
 // CHECK:      %[[COPY:.*]] = kernel.map {{.*}} in output[0]
+// CHECK-NEXT: schedule
 // CHECK-NEXT: kernel.load %a
 // CHECK:      kernel.scatter {{.*}} over %[[COPY]] in output[0]
 // CHECK:      kernel.scatter {{.*}} over %a in output[1]
@@ -60,6 +64,7 @@ graph.func @main(%x: f32[4], %i: i64[2]) {
 // CHECK:      %exp = kernel.map {{.*}} in output[0]
 // CHECK:      } else {
 // CHECK-NEXT: kernel.map {{.*}} in output[0]
+// CHECK-NEXT: schedule
 // CHECK-NEXT: kernel.load %x
 graph.func @main(%x: f32[4], %flag: bool[]) {
   %y = graph.if %flag : f32[4] {

@@ -1,8 +1,9 @@
 """The checking mode: a second build, whose kernels fault as soon as they leave a buffer.
 
 Each kernel works on copies of its tensors and on scratch that lie against a guard page, and may
-only read its inputs. Its tasks run in random pieces, in random order. The arena, the outputs and
-the scratch start as NaN. The copies go back to their places, so the memory plan is tested too.
+only read its inputs. Its tasks are split for 3 or 32 threads, and run in random chunks and order.
+The arena, the outputs and the scratch start as NaN. The copies go back to their places, so the
+memory plan is tested too.
 """
 
 import ctypes
@@ -153,7 +154,7 @@ class Checked(Function):
             PARALLEL: _callback(self._in_pieces, 5),
         }
         addresses = {n: ctypes.cast(f, ctypes.c_void_p).value or 0 for n, f in self._hooks.items()}
-        super().__init__(program, 1, addresses)
+        super().__init__(program, 3 if at_end else 32, addresses)
 
     def _variant(self, n: int) -> "Checked":
         return Checked(self._program.variant(n), self._at_end)

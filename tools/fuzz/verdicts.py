@@ -20,6 +20,7 @@ from stepwell.compiler.stages.listing import Listing
 from stepwell.lowering.kernel.bands import plan
 from stepwell.lowering.kernel.winograd import choice
 from stepwell.lowering.target.cpu import NAMED_TARGETS
+from stepwell.lowering.target.machine import Machine
 
 FAULTS = "wrong", "crash", "hang"
 
@@ -90,12 +91,11 @@ def small_cache(target: str | None, size: int | None) -> Iterator[None]:
     """So that small images count as large, and are cut into bands and blocks at any price."""
     with ExitStack() as patches:
         if target and size:
-            smaller = {target: replace(NAMED_TARGETS[target], cache_bytes=size)}
+            machine = Machine(l2_bytes=size, l3_bytes_per_cycle=1e-3)
+            smaller = {target: replace(NAMED_TARGETS[target], machine=machine)}
             patches.enter_context(patch.dict(NAMED_TARGETS, smaller))
             patches.enter_context(patch.object(choice, "LEAST_GAIN", 0))
-            patches.enter_context(
-                patch.multiple(plan, SPILL_BYTES_PER_CYCLE=1e-3, PIECE_COLUMNS=(11, 4))
-            )
+            patches.enter_context(patch.object(plan, "PIECE_COLUMNS", (11, 4)))
         yield
 
 

@@ -1,6 +1,7 @@
 """Runs one `aten` op in PyTorch: for the reference evaluator, and to check a user's types."""
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ....dialects.graph import FuncOp, RequireOp, ops_in
 from ....dialects.index import Expr, Var
 from ....dialects.tensor import type_of
 from ....lowering.kernel.memory.planning import typical_sizes
+from ....lowering.to_kernel.operators import LOWERINGS
 from ....runtime.call.arrays import from_torch, to_torch
 from ...stages.wellformed import Malformed
 from .. import decompositions as decompositions  # which defines the operators in torch.ops.stepwell
@@ -61,9 +63,12 @@ def _results(
 
     name, shapes = op.name.removeprefix("aten."), [_shape(x, sizes) for x in op.results]
     given = {key: map_leaves(value, argument) for key, value in op.arguments.items()}
-    if given.pop("channels_last", False):
+    is_users = LOWERINGS[op.name].is_users
+    if not is_users and given.pop("channels_last", False):
         given["input"] = given["input"].movedim(1, -1).contiguous().movedim(-1, 1)
-    if name.startswith("empty"):  # the compiled code has zeros there
+    if is_users:
+        results = attrgetter(name)(torch.ops)(**given)
+    elif name.startswith("empty"):  # the compiled code has zeros there
         results = torch.zeros(shapes[0])
     elif name in _OURS:
         results = _OURS[name](**given)

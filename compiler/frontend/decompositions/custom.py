@@ -1,6 +1,7 @@
 """Operators that a library or the user defines with `torch.library.custom_op`.
 
-Export keeps them whole. Most are written with PyTorch's operators, and can be traced.
+Export keeps them whole. Most are written with PyTorch's operators, and can be traced. The others
+need a formula from the user.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from ....lowering.to_kernel.operators.table import LOWERINGS, Lowering
 from ..fx.calls import graph_modules
 from ..torch_compat import body_of_custom_operator
 from .table import LIBRARY, decomposes
@@ -49,6 +51,11 @@ def _grouped_mm(
 
 # These cannot be traced, but each stands in for an ATen operator.
 _STAND_INS = {"transformers.grouped_mm_fallback.default": _grouped_mm}
+
+
+def users_formula(target: Any) -> Lowering | None:
+    lowering = LOWERINGS.get(f"aten.{getattr(target, 'overloadpacket', None)}")
+    return lowering if lowering and lowering.is_users else None
 
 
 def custom_operators(program: ExportedProgram) -> dict[Any, Callable[..., Any]]:

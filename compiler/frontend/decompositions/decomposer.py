@@ -30,7 +30,7 @@ from ..torch_compat import (
     with_symbolic_kernels,
 )
 from .arguments import Arguments
-from .custom import custom_operators
+from .custom import custom_operators, users_formula
 from .dead_code import erase_dead_nodes
 from .expansion import Recorder, Step
 from .functional import FunctionalGraph, Tensor, resolved
@@ -46,7 +46,7 @@ class _Expansion:
 
 def decompose(program: ExportedProgram, on_node: Callable[[Node], None]) -> CoreGraph:
     """Decomposes the program into core operators. `on_node` is called before each node."""
-    if custom := custom_operators(program):
+    if custom := {x: f for x, f in custom_operators(program).items() if not users_formula(x)}:
         with suppress(Exception):  # then they stay, and are reported as unsupported
             return _Decomposer(program, decompositions() | custom, on_node).run()
     return _Decomposer(program, decompositions(), on_node).run()

@@ -13,6 +13,7 @@ from ....dialects.aten.call import Kind, map_leaves
 from ....dialects.tensor import TensorType
 from ....lowering.to_kernel.operators import LOWERINGS
 from ....lowering.to_kernel.operators.table import Lowering
+from ..decompositions.custom import users_formula
 from ..fx.calls import Unsupported, defaults, name_of, named_arguments
 from .builder import GraphBuilder
 
@@ -32,17 +33,23 @@ _IN_THE_TYPE = {
 def lowering_of(node: Node) -> Lowering:
     name, overload = name_of(node), getattr(node.target, "_overloadname", "")
     if (lowering := LOWERINGS.get(f"{name}.{overload}") or LOWERINGS.get(name)) is None:
-        raise Unsupported
+        if (lowering := users_formula(node.target)) is None:
+            raise Unsupported
+        ours, theirs = list(lowering.op_type.parameters()), list(named_arguments(node))
+        if set(ours) != set(theirs):
+            raise Unsupported(
+                f"a formula that takes {', '.join(ours)}, and not {', '.join(theirs)}"
+            )
     return lowering
 
 
 def used_arguments(node: Node) -> dict[str, Any]:
-    """Those that the op has. The others must not matter."""
+    """The node's arguments that its op has. The others must not matter."""
     parameters, usual = lowering_of(node).op_type.parameters(), defaults(node)
     arguments = named_arguments(node)
-    if scales := [key for key in arguments if key.startswith("scales")]:  # one for each axis
+    if scales := [x for x in arguments if x.startswith("scales") and x not in parameters]:
         arguments["scale_factors"] = list(map(arguments.pop, scales))
-    if "channels_last" in parameters:
+    if "channels_last" in parameters.keys() - arguments.keys():
         arguments["channels_last"] = _is_channels_last(arguments["input"].meta["val"])
     for key, value in arguments.items():
         if (

@@ -70,7 +70,7 @@ def _corners(plan: Plan, sample: Expr, *band: Expr) -> list[Shape]:
     starts = {n: at * length for at, (n, length) in zip(band, plan.lengths.items(), strict=True)}
     for link, shape in zip(plan.chain, plan.shapes, strict=True):
         for n, start in starts.items():
-            wanted = start * link.reaches[n].stride + link.reaches[n].low
+            wanted = start * link.footprints[n].stride + link.footprints[n].low
             starts[n] = minimum(maximum(wanted, 0), link.shape[n] - shape[n])
         corners.append((sample, *(starts.get(n, Expr()) for n in range(1, len(shape)))))
     return corners

@@ -13,14 +13,11 @@ from xdsl.ir import Block
 from ....dialects.index import product
 from ....dialects.kernel import AttentionOp, ContractOp, DotOp, LoopOp, MapOp, kernel_of
 from ...target.cpu import Target
-from ...to_loops.schedules.tiles import PORTS
 from ..axes import Axes, extent_of
 from ..fusion.inlining import all_loads_of
 
 SAMPLE, ROW, COLUMN = range(3)
-# To the next level of the cache and back.
-SPILL_BYTES_PER_CYCLE = 4
-# Threads share out the bands.
+# Threads share out the bands first, which is cheaper than sharing the kernels within a band.
 FEWEST_BANDS = 8
 MOST_KERNELS, MOST_ROWS = 6, 256
 # A wide image may be cut across too, into pieces of up to so many columns.
@@ -28,7 +25,7 @@ PIECE_COLUMNS = 128, 64, 32
 
 
 @dataclass(frozen=True)
-class Reach:
+class Footprint:
     """Position `p` of a reader needs those from `stride * p + low` to `stride * p + high`."""
 
     stride: int = 1
@@ -42,22 +39,22 @@ class Reach:
 @dataclass(frozen=True)
 class Link:
     kernel: MapOp
-    reaches: dict[int, Reach]
+    footprints: dict[int, Footprint]
     """How the next kernel reads this one, in each dimension in which both can be cut."""
 
     @cached_property
     def shape(self) -> list[int]:
-        """Of one sample."""
+        """The shape of one sample of the kernel's result."""
         return [1, *(extent.evaluate({}) for extent in self.kernel.extents[ROW:])]
 
     def bytes_of(self, shape: Sequence[int]) -> int:
         return math.prod(shape) * self.kernel.result.type.dtype.numpy.itemsize
 
     @cached_property
-    def cycles(self) -> float:
-        """For one vector of results."""
+    def instructions(self) -> int:
+        """How many vector instructions one vector of results takes."""
         steps = sum(product(loop.extents).evaluate({}) for loop in _loops(self.kernel))
-        return (steps + len(self.kernel.block.ops)) / PORTS
+        return steps + len(self.kernel.block.ops)
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -70,7 +67,7 @@ class Link:
 @dataclass(frozen=True)
 class Plan:
     chain: Sequence[Link]
-    """From the last kernel to the first."""
+    """The kernels, from the last to the first."""
     lengths: dict[int, int]
     """A band of the last kernel, in the dimensions that are cut."""
 
@@ -80,11 +77,11 @@ class Plan:
 
     @cached_property
     def shapes(self) -> list[list[int]]:
-        """Each kernel's band."""
+        """The shape of each kernel's band."""
         shapes, lengths = [], self.lengths
         for link in self.chain:
             lengths = {
-                n: min(link.reaches[n].length_for(length), link.shape[n])
+                n: min(link.footprints[n].length_for(length), link.shape[n])
                 for n, length in lengths.items()
             }
             shapes.append([lengths.get(n, extent) for n, extent in enumerate(link.shape)])
@@ -95,17 +92,19 @@ class Plan:
         return sum(map(Link.bytes_of, self.chain[1:], self.shapes[1:]))
 
     def gain(self, target: Target) -> float:
-        """In cycles. An odd band counts as two, since it leaves a second thread idle."""
+        """The cycles that it saves. An odd band counts as two, since it leaves threads idle."""
         bands = -(-math.prod(self.counts) // 2) * 2
         saved = sum(link.bytes_of(link.shape) for link in self.chain[1:])
         weights = sum(link.weight_bytes for link in self.chain)
-        if weights > target.scratch_bytes // 2:  # then each band fetches them again
+        if weights > target.machine.scratch_bytes // 2:  # then each band fetches them again
             saved -= weights * bands
         repeated = sum(
-            (math.prod(shape) * bands - math.prod(link.shape)) * link.cycles
+            (math.prod(shape) * bands - math.prod(link.shape)) * link.instructions
             for link, shape in zip(self.chain, self.shapes, strict=True)
         )
-        return saved / SPILL_BYTES_PER_CYCLE - repeated / target.lanes()
+        return (
+            saved / target.machine.l3_bytes_per_cycle - repeated * target.cycles() / target.lanes()
+        )
 
 
 def best_plan(last: MapOp, target: Target) -> Plan | None:
@@ -128,7 +127,7 @@ def best_plan(last: MapOp, target: Target) -> Plan | None:
 
 
 def _as_last(kernel: MapOp) -> Link:
-    return Link(kernel, dict.fromkeys(_cuttable(kernel), Reach()))
+    return Link(kernel, dict.fromkeys(_cuttable(kernel), Footprint()))
 
 
 def _plans(chain: Sequence[Link], target: Target) -> Iterator[Plan]:
@@ -136,13 +135,16 @@ def _plans(chain: Sequence[Link], target: Target) -> Iterator[Plan]:
         return
     _, height, width, *_ = chain[0].shape
     cuts: list[dict[int, int]] = [{}]
-    if all(COLUMN in link.reaches for link in chain):
+    if all(COLUMN in link.footprints for link in chain):
         pieces = (-(-width // most) for most in PIECE_COLUMNS if most < width)
         cuts += [{COLUMN: -(-width // n)} for n in pieces]
     for cut in cuts:
         for rows in range(1, min(height, MOST_ROWS) + 1):
             plan = Plan(chain, {ROW: rows} | cut)
-            if plan.stack_bytes > target.scratch_bytes or math.prod(plan.counts) < FEWEST_BANDS:
+            if (
+                plan.stack_bytes > target.machine.scratch_bytes
+                or math.prod(plan.counts) < FEWEST_BANDS
+            ):
                 break
             yield plan
 
@@ -152,7 +154,7 @@ def _loops(kernel: MapOp) -> list[LoopOp]:
 
 
 def _cuttable(kernel: MapOp) -> list[int]:
-    """Its rows and columns, if each sample has a constant size and the same weights."""
+    """The dimensions to cut bands from, if each sample has a constant size and the same weights."""
     sizes = [*kernel.extents[ROW:], *(extent for loop in _loops(kernel) for extent in loop.extents)]
     if not all(size.constant for size in sizes):
         return []
@@ -176,17 +178,20 @@ def _link_before(reader: MapOp, target: Target) -> Link | None:
         if any(kernel_of(use.operation) is not reader for use in source.uses):
             continue
         alone = _as_last(kernel)
-        if ROW not in alone.reaches or alone.bytes_of(alone.shape) <= target.scratch_bytes:
+        if (
+            ROW not in alone.footprints
+            or alone.bytes_of(alone.shape) <= target.machine.scratch_bytes
+        ):
             continue
-        both = (n for n in _cuttable(reader) if n in alone.reaches)
-        reaches = {n: reach for n in both if (reach := _reach(kernel, reader, n))}
-        if ROW in reaches:
-            return Link(kernel, reaches)
+        both = (n for n in _cuttable(reader) if n in alone.footprints)
+        footprints = {n: x for n in both if (x := _footprint(kernel, reader, n))}
+        if ROW in footprints:
+            return Link(kernel, footprints)
     return None
 
 
-def _reach(kernel: MapOp, reader: MapOp, dimension: int) -> Reach | None:
-    """The sizes are constant, so it is found by trying each position and each tap."""
+def _footprint(kernel: MapOp, reader: MapOp, dimension: int) -> Footprint | None:
+    """What `reader` needs of `kernel`. The sizes are constant, so each position is tried."""
     axes, loads = Axes(), all_loads_of(kernel)
     indices = (load.index(axes) for load in loads)
     (sample, position), *others = {(index[SAMPLE], index[dimension]) for index in indices}
@@ -205,4 +210,4 @@ def _reach(kernel: MapOp, reader: MapOp, dimension: int) -> Reach | None:
     read = position.evaluate(dict(zip(variables, grids, strict=True))).reshape(grids[0].size, -1)
     stride = max(int(np.median(np.diff(read.min(axis=1)))), 0)
     shifts = read - stride * np.arange(len(read))[:, None]
-    return Reach(stride, int(shifts.min()), int(shifts.max()))
+    return Footprint(stride, int(shifts.min()), int(shifts.max()))

@@ -22,6 +22,7 @@ from ....dialects.kernel.allocation import Allocation
 from ....dialects.syntax import ExprsAttr
 from ....dialects.tensor import TensorType, type_of
 from ...compilation import Compilation
+from ..select_schedules import SelectSchedules
 from .buffer_assignment import Timeline, assign, holders, place_outside_the_arena, writers
 
 TYPICAL_SIZE = 128
@@ -70,6 +71,7 @@ class PlanMemory(ModulePass):
             buffer for buffer in buffers if not (buffer.offset + buffer.size).is_data_dependent
         ]
         function.arena = ExprsAttr((_end_of(known, floor),))
+        SelectSchedules().apply(ctx, op)  # for the copies, and the kernels that pack
 
 
 def padded_bytes(type: TensorType) -> Expr:

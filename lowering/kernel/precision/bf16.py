@@ -2,8 +2,8 @@
 
     contract (k) { x[i, k], w[j, k] }  ->  contract (k) { x[i, k], w.bf16[j, k] }
 
-Where the CPU has a dot product of bfloat16, the other factor is rounded too, for a `kernel.dot`.
-Sums, and everything else, stay in float32.
+Where a dot product of bfloat16 is faster than float32, the other factor is rounded too, for a
+`kernel.dot`. Sums, and everything else, stay in float32.
 """
 
 import numpy as np
@@ -13,12 +13,17 @@ from ....dialects.index import Expr
 from ....dialects.kernel import ContractOp, KernelOp, LoadOp
 from ....dialects.tensor import DType
 from ...compilation import weight_name
+from ...target.cpu import Target
 from ...to_kernel.builder import KernelBuilder, Tensor
 from ...to_kernel.scalar import Scalar
 from ..axes import ProductAxes
 from ..weight_matrices import WeightMatrices
 from .rewrites import Narrowing, NarrowProduct, NarrowTable, as_float32
 from .runs import Runs, padded_rows
+
+
+def has_fast_dot(target: Target) -> bool:
+    return target.speed_up(target.microkernels(DType.bf16)[0]) > 1
 
 
 def _stored(rewrite: Narrowing, b: KernelBuilder, load: LoadOp, array: np.ndarray) -> Tensor:
@@ -31,7 +36,7 @@ class RoundProduct(NarrowProduct):
     def narrowed(
         self, b: KernelBuilder, kernel: KernelOp, contract: ContractOp, matrices: WeightMatrices
     ) -> Scalar:
-        has_dot, roles = self.compilation.target.has_bf16_dot, ProductAxes.of(kernel)
+        has_dot, roles = has_fast_dot(self.compilation.target), ProductAxes.of(kernel)
         if has_dot and (runs := Runs.of(b, kernel, contract, longest_group=None)):
             rhs = _stored(self, b, contract.rhs, runs.padded(matrices.rows()))
             lhs = b.map(runs.grouped_shape, runs.grouped(runs.element), DType.bf16)
@@ -53,7 +58,7 @@ class RoundTable(NarrowTable):
 
     def narrowed(self, b: KernelBuilder, load: LoadOp) -> Scalar:
         rows = self.weights[weight_name(load.source)]
-        if self.compilation.target.has_bf16_dot:  # so that a tied weight is stored once
+        if has_fast_dot(self.compilation.target):  # so that a tied weight is stored once
             rows = padded_rows(rows, longest_group=None)
         table = _stored(self, b, load, rows)
         return table[load.index(b.inside(load))]

@@ -44,7 +44,7 @@ class _Stored:
         def store(part: str, array: np.ndarray) -> Tensor:
             return rewrite.stored(b, f"{name}.{part}", array)
 
-        self.is_biased = rewrite.compilation.target.has_vnni
+        self.is_biased = rewrite.compilation.target.microkernels(DType.i8)[0].rhs is DType.u8
         self.values = store("int8", biased(q.values) if self.is_biased else q.values)
         self.scales = store("scales", q.scales)
         self.spreads = None if q.spreads is None else store("spreads", q.spreads)

@@ -10,17 +10,14 @@ from xdsl.ir import SSAValue
 from ....dialects.index import Expr, Shape, ceil_div, product
 from ....dialects.kernel import KernelOp
 from ...target.cpu import Target
-from ...to_loops.schedules.tiles import PORTS
 from ..axes import ProductAxes, count_points, extent_of
 from .transforms import TAPS
 
 FLOAT_BYTES = 4
 # Beyond this, larger blocks save few loads of weights, and only push the inputs out of the cache.
 MOST_TILES = 48
-# What one core gets from memory.
-MEMORY_BYTES_PER_CYCLE = 4
 # To load, transform and store one vector of a patch, along one axis.
-CYCLES_PER_POINT = 2.5
+INSTRUCTIONS_PER_POINT = 5
 # Stands for a dynamic batch, and for the dynamic side of an image.
 TYPICAL_BATCH, TYPICAL_SIDE = 1, 32
 
@@ -51,7 +48,7 @@ class Tiling:
 
     @property
     def patch_rows(self) -> int:
-        """Along a single axis, a patch is one row of points."""
+        """The rows of points in a patch. A patch along a single axis has one."""
         return self.points // self.patch
 
     @property
@@ -67,10 +64,12 @@ class Tiling:
         return tuple(ceil_div(extent_of(axis), self.step(axis)) for axis in self.rows)
 
     def most_tiles(self, target: Target) -> int:
-        return min(target.scratch_bytes // (self.points * self.inputs * FLOAT_BYTES), MOST_TILES)
+        return min(
+            target.machine.scratch_bytes // (self.points * self.inputs * FLOAT_BYTES), MOST_TILES
+        )
 
     def block_for(self, target: Target) -> Expr:
-        """The tiles in a block. Several blocks come in pairs, which two threads share evenly."""
+        """The tiles in a block. Several blocks come in pairs, which threads share more evenly."""
         tiles, most = product(self.grid), max(self.most_tiles(target), 1)
         if tiles.constant is None or tiles.constant <= most:
             return Expr.of(tiles.constant or most)
@@ -80,8 +79,10 @@ class Tiling:
         tiles = self._typical(self.tile)
         blocks = -(-tiles // self.block_for(target).evaluate({}))
         vectors = sum(-(-channels // target.lanes()) for channels in (self.inputs, self.outputs))
-        transforms = tiles * self.points * vectors * len(self.tiled) * CYCLES_PER_POINT
-        return self._product_cycles(target, tiles, self.points, blocks) + transforms
+        transforms = tiles * self.points * vectors * len(self.tiled) * INSTRUCTIONS_PER_POINT
+        return (
+            self._product_cycles(target, tiles, self.points, blocks) + transforms * target.cycles()
+        )
 
     def direct_cycles(self, target: Target) -> float:
         return self._product_cycles(target, self._typical(1), TAPS ** len(self.tiled), blocks=1)
@@ -96,8 +97,8 @@ class Tiling:
         return count
 
     def _product_cycles(self, target: Target, rows: int, points: int, blocks: int) -> float:
-        """Weights that outgrow the cache come from memory once for each block."""
+        """The cycles to multiply, or to fetch weights: once a block, if they outgrow the cache."""
         weights = points * self.inputs * self.outputs
-        trips = blocks if weights * FLOAT_BYTES > target.cache_bytes else 1
-        loading = trips * weights * FLOAT_BYTES / MEMORY_BYTES_PER_CYCLE
-        return max(rows * weights / target.lanes() / PORTS, loading)
+        trips = blocks if weights * FLOAT_BYTES > target.machine.l2_share else 1
+        loading = trips * weights * FLOAT_BYTES / target.machine.memory_bytes_per_cycle
+        return max(rows * weights / target.lanes() * target.cycles(), loading)

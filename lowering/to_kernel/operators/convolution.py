@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ....dialects.index import Expr, Index, Shape, at_most, product
 from ....dialects.tensor import DType
 from ...compilation import is_finite
-from ...to_loops.schedules.blocking import LONGEST_SUM
+from ...to_loops.schedules.blocking import LONGEST_K_BLOCK
 from ..builder import KernelBuilder, Tensor
 from ..scalar import Scalar
 from .placements import padded, placed
@@ -91,7 +91,7 @@ def convolution(
     window = tuple(axis.taps for axis in axes)
 
     is_depthwise = inputs == outputs == 1 and groups >= FEW_CHANNELS
-    is_depthwise &= at_most(product(window), LONGEST_SUM) and all(a.phases == 1 for a in axes)
+    is_depthwise &= at_most(product(window), LONGEST_K_BLOCK) and all(a.phases == 1 for a in axes)
     is_narrow = at_most(inputs + 1, FEW_CHANNELS) and not is_depthwise
     # From few channels to one, as in a blur, vectors do better to run along the image's rows.
     is_product = b.result.dtype.is_float and inputs != 0 and not (is_narrow and outputs == 1)

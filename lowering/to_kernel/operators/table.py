@@ -29,6 +29,8 @@ class Lowering:
     """Given an op, says what about it is not supported, if anything."""
     element: Callable[..., Scalar] | None = None
     """For an element-wise operator, `element(b, index, **arguments)`."""
+    is_users: bool = False
+    """Whether a user has registered it, for an operator outside ATen."""
 
     def apply(self, b: KernelBuilder, input: Scalar, arguments: Sequence[Any]) -> Scalar:
         """An element-wise operator on one element, with numbers for its further parameters."""

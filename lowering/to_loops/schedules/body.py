@@ -1,16 +1,18 @@
-"""Emits a kernel's formula at one point of its axes, or at a vector of points."""
+"""The function that a schedule fills in, and its kernel's formula at a vector of points."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from xdsl.dialects import arith, func
 from xdsl.dialects.builtin import FloatAttr, IntegerAttr, i1, i64
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 
 from ....dialects.index import Expr, Index, Shape, at_most, ceil_div, flatten, product
 from ....dialects.kernel import (
+    BandsOp,
     IndexingOp,
     IndexOp,
     KernelOp,
@@ -19,16 +21,73 @@ from ....dialects.kernel import (
     PositionOp,
     ReduceOp,
     ScatterOp,
+    TensorOp,
 )
+from ....dialects.tensor import TensorType
 from ...kernel import axes
 from ...target.cpu import Target
-from ..builder import INDEX, Lanes, LoopBuilder
+from ..builder import INDEX, Lanes, LoopBuilder, buffer_for
+from ..callee import Callee
 from ..math.polynomials import EXPANSIONS
+from ..tasks import Tasks
 from .combiners import Accumulator
+from .errors import ImpossibleSchedule
 
 # An instruction takes about four cycles. So a reduction, or a polynomial, in which each waits for
 # the one before, works on this many vectors at once.
 VECTORS_IN_FLIGHT = 4
+# A call has 4 MB of stack.
+MOST_STACK_BYTES = 3 << 20
+
+
+@dataclass
+class Functions:
+    """The functions that are made for the kernels of one module."""
+
+    target: Target
+    sizes: Container[str]
+    made: list[func.FuncOp] = field(default_factory=list)
+
+    def begin(
+        self,
+        kernel: KernelOp,
+        name: str,
+        leading: Sequence[str],
+        output: Attribute,
+        tasks: Tasks | None = None,
+    ) -> KernelFunction:
+        """An empty function. It takes the `leading` indices, the kernel's inputs and an output."""
+        inputs = kernel.inputs()
+        parameters = [*((x, INDEX) for x in leading), *(("in", buffer_for(x)) for x in inputs)]
+        b = LoopBuilder([*parameters, ("out", output)], on_request=self.sizes)
+        b.location = kernel.location
+        *buffers, out = b.entry.args[len(leading) :]
+        named, grid = dict(zip(inputs, buffers, strict=True)), tasks.grid if tasks else ()
+        return KernelFunction(kernel, name, b, named, out, grid, self)
+
+    def outline(
+        self,
+        kernel: TensorOp,
+        name: str,
+        tasks: Tasks,
+        emit: Callable[..., None],
+        indices: Shape = (),
+        output: Attribute | None = None,
+    ) -> Callee:
+        """Makes a function for a range of tasks, which `emit(f, *indices)` fills in.
+
+        `indices` has the extent of each further index that it takes.
+        """
+        leading, place = ["begin", "end", *["at"] * len(indices)], len(self.made)
+        f = self.begin(kernel, name, leading, output or buffer_for(kernel.result), tasks)
+        emit(f, *map(f.b.bind, f.b.entry.args[2:], indices))
+        if (stack_bytes := f.b.own_stack_bytes + f.b.callee_stack_bytes) > MOST_STACK_BYTES:
+            raise ImpossibleSchedule(
+                f"its blocks need {stack_bytes:,} bytes of stack, and there are "
+                f"{MOST_STACK_BYTES:,}; make them smaller"
+            )
+        self.made.insert(place, f.b.function(name, [], private=True))
+        return Callee(name, tasks, list(f.b.requested), stack_bytes)
 
 
 @dataclass(frozen=True)
@@ -36,18 +95,36 @@ class KernelFunction:
     """A kernel, and the function that its schedule fills in."""
 
     kernel: KernelOp
+    name: str
     b: LoopBuilder
     buffers: Mapping[SSAValue, SSAValue]
     """The parameter for each tensor."""
     output: SSAValue
-    target: Target
+    grid: Shape
+    """The extents of its tasks."""
+    module: Functions
     band: Mapping[SSAValue, Expr] = field(default_factory=dict)
     """Inside kernel.bands, what its axes stand for."""
-    part_of: tuple[Expr, Shape] | None = None
-    """If the result is a box in a larger output: where it starts, and that output's shape."""
-    helpers: list[func.FuncOp] = field(default_factory=list)
-    """Further functions that the schedule has made. Their names end in `number`."""
-    number: int = 0
+    start: Index = 0
+    """Where the last map of kernel.bands starts in the output."""
+
+    @property
+    def target(self) -> Target:
+        return self.module.target
+
+    @property
+    def tensor(self) -> TensorOp:
+        """The kernel, where it is known to compute a tensor."""
+        assert isinstance(self.kernel, TensorOp)
+        return self.kernel
+
+    def each_task(self) -> AbstractContextManager[Shape]:
+        """The loop over this thread's tasks, which gives the position of each in the grid."""
+        return self.b.tasks(self.grid)
+
+    def task_groups(self, most: int) -> AbstractContextManager[Shape]:
+        """Like `each_task`, but takes up to `most` neighbours at once, and gives their number."""
+        return self.b.task_groups(self.grid, most)
 
     @property
     def group(self) -> int:
@@ -56,12 +133,7 @@ class KernelFunction:
         return VECTORS_IN_FLIGHT if has_polynomial else 1
 
     def result_offset(self, point: Mapping[SSAValue, Expr]) -> Expr:
-        if isinstance(self.kernel, ScatterOp):
-            position = self.kernel.yielded[0].owner
-            assert isinstance(position, IndexOp)
-            return position.index(point)[0]
-        start, shape = self.part_of or (0, self.kernel.extents)
-        return start + flatten([point[axis] for axis in self.kernel.axes], shape)
+        return self.start + _result_offset(self.tensor, point)
 
     def at(self, point: Mapping[SSAValue, Expr], lanes: Lanes | None = None) -> Body:
         return Body(self, {**dict.fromkeys(self.kernel.axes, Expr()), **self.band, **point}, lanes)
@@ -179,18 +251,34 @@ class Body:
         return total.finish(state, across_lanes=True)
 
 
+def stored_type(kernel: TensorOp) -> TensorType:
+    """The type of the tensor that a kernel stores into. A band's last map stores into the whole."""
+    bands = kernel.parent_op()
+    if isinstance(bands, BandsOp) and bands.yielded[1] is kernel.result:
+        return bands.result.type
+    return kernel.result.type
+
+
+def _result_offset(kernel: TensorOp, point: Mapping[SSAValue, Expr]) -> Expr:
+    if isinstance(kernel, ScatterOp):
+        position = kernel.yielded[0].owner
+        assert isinstance(position, IndexOp)
+        return position.index(point)[0]
+    return flatten([point[axis] for axis in kernel.axes], stored_type(kernel).shape)
+
+
 def split_for_vectors(
-    loop: LoopOp, candidates: list[SSAValue], f: KernelFunction | None = None
+    loop: LoopOp, candidates: list[SSAValue]
 ) -> tuple[list[SSAValue], list[SSAValue]]:
     """Split axes into outer ones, and the longest tail that all accesses walk as one loop.
 
-    With `f`, the store of its result is one of them.
+    For a kernel, the store of its result is one of them.
     """
     names = axes.Axes()
     offsets = [names.offset(op) for op in loop.walk() if isinstance(op, LoadOp)]
     offsets += [op.index(names)[0] for op in loop.walk() if isinstance(op, IndexOp)]
-    if f is not None:
-        offsets.append(f.result_offset(names))
+    if isinstance(loop, TensorOp):
+        offsets.append(_result_offset(loop, names))
 
     def continues(outer: SSAValue, inner: SSAValue, offset: Expr) -> bool:
         step = offset.stride(names[inner])

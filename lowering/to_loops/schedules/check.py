@@ -1,4 +1,4 @@
-"""The schedule for checks. It runs on one thread, so the first bad index is the one named."""
+"""The loop of a `kernel.check`. It has no schedule: on one thread, the first bad index is named."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from ...kernel.axes import count_points, unflatten
 from .body import KernelFunction
 
 
-def schedule_check(f: KernelFunction, check: CheckOp) -> SSAValue:
+def emit_check(f: KernelFunction, check: CheckOp) -> SSAValue:
     """Returns whether it fails. If it has bounds, the output then holds the index and those two."""
     b = f.b
 

@@ -11,7 +11,6 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from ....dialects.index import Expr, at_most
 from ..emitter import Emitter, element_type, lanes_of, with_lanes
-from ..math.polynomials import exp_of_nonpositive
 
 # Adding n floats one after another loses up to n roundings. PyTorch sums in a tree.
 LONGEST_PLAIN_CHAIN = 32
@@ -53,16 +52,6 @@ class Combiner:
             operands=[value], result_types=[element_type(value)], properties=kind
         )
         return b.emit(joined).dest
-
-
-def shift_for(b: Emitter, largest: SSAValue) -> SSAValue:
-    """What a softmax subtracts. While every key is masked, nothing: -inf - -inf is NaN."""
-    return b.select(b.compare("oeq", largest, -math.inf), 0, largest)
-
-
-def weight_of(b: Emitter, gap: SSAValue) -> SSAValue:
-    """In a softmax, that of a score which is `-gap` below the largest."""
-    return exp_of_nonpositive(b, gap) if element_type(gap) == f32 else b.apply(ops.ExpOp, gap)
 
 
 def log_add_exp(b: Emitter, x: SSAValue, y: SSAValue) -> SSAValue:

@@ -9,133 +9,193 @@ the keys are dealt out in parts, which gives every thread as much to read, howev
             the part's sums += values @ exp(scores - the largest so far)
     for each head: join its parts, and store through the epilogue
 
-A block is read at several places at once, for the reason in streams.py.
+A block is read at several places at once, for the reason in prefetch.py.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
 
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import VectorType, i1
 from xdsl.ir import BlockArgument, SSAValue
 
-from ....dialects import native
-from ....dialects.index import Expr, Index, axis, ceil_div, maximum, minimum, size
-from ....dialects.kernel import AttentionOp, KernelOp, MapOp
+from ....dialects.index import Expr, Index, axis, ceil_div, maximum, minimum, unequal
+from ....dialects.kernel import AttentionOp, TensorOp
 from ...kernel.axes import Axes, Point, ProductAxes, unflatten
-from ..builder import INDEX, THREADS, Lanes, LoopBuilder
+from ...target.cpu import Target
+from ..builder import Lanes
+from ..tasks import Tasks
+from .attention import Attention, attention_of
 from .body import VECTORS_IN_FLIGHT, KernelFunction
-from .combiners import Combiner, shift_for, weight_of
+from .errors import require
 from .masked_keys import are_hidden, may_hide_keys
-from .prefetch import prefetch_accesses
-from .streams import MOST_STREAMS
-from .tiles import piece_length
+from .prefetch import MOST_STREAMS, prefetch_accesses
+from .softmax import OnlineSoftmax
+from .tiles import block_length
 
 # With 64 features, each stream has a page of it.
 KEYS_PER_BLOCK = 128
 MOST_SHARING = 8
 # Fewer tasks would leave threads idle. More would leave more parts to join.
-ENOUGH_TASKS = 12
+ENOUGH_TASKS = 32
 # The sums of the parts wait on the stack.
-MOST_WAITING = 1 << 15
-_FIRST_GROUP = "%first_group"
+MOST_WAITING = 1 << 17
 
 
-def may_decode(kernel: KernelOp) -> bool:
-    """Whether this attention has a single query, always or when decoding with a cache.
+@dataclass(frozen=True, kw_only=True)
+class DecodeAttention(Attention):
+    """A call with several queries runs as `attention` does, with the parameters of that."""
 
-    Keys that come as an input of the function are a cache too, such as an encoder's.
-    """
-    if not isinstance(attention := kernel.product, AttentionOp):
+    name = "decode_attention"
+
+    group: int = 1
+    """The neighbouring heads that are taken together."""
+    parts: int = 1
+    """Into how many parts the keys are dealt, at most. It does not depend on the threads."""
+
+    @classmethod
+    def applies_to(cls, kernel: TensorOp) -> bool:
+        """Whether the features of the queries, the keys and the values are contiguous."""
+        if not isinstance(attention := kernel.product, AttentionOp):
+            return False
+        roles, axes, similarity = ProductAxes.of(kernel), Axes(), attention.similarity
+        k, feature = axes[similarity.axes[0]], axis("feature", roles.extents[2])
+        strides = [axes.offset(load).stride(k) for load in (similarity.lhs, similarity.rhs)]
+        axes.update(unflatten(feature, roles.columns))
+        return [*strides, axes.offset(attention.rhs).stride(feature)] == [1, 1, 1]
+
+    @classmethod
+    def select(cls, kernel: TensorOp, target: Target, width: int | None) -> tuple[Self, str] | None:
+        """Keys that come as an input of the function are a cache too, such as an encoder's."""
+        attention, (heads, queries, _) = attention_of(kernel), ProductAxes.of(kernel).extents
+        is_cached = attention.cached or isinstance(attention.similarity.rhs.source, BlockArgument)
+        if queries != 1 and (not is_cached or queries.constant is not None):
+            return None
+        chosen = super().select(kernel, target, width)
+        assert chosen is not None
+        group = next(filter(partial(_share_keys, kernel), range(MOST_SHARING, 1, -1)), 1)
+        groups = heads // group
+        fewest = int(groups.evaluate(dict.fromkeys(groups.variables, 1)))
+        parts = 2 * math.ceil(ENOUGH_TASKS / 2 / max(fewest, 1))
+        why = "it has one query" if queries == 1 else "it reads a cache, often with one query"
+        why += f", and {group} heads share their keys" * (group > 1)
+        return replace(chosen[0], group=group, parts=parts), why
+
+    def check(self, kernel: TensorOp, target: Target) -> None:
+        super().check(kernel, target)
+        heads = ProductAxes.of(kernel).extents[0]
+        fits = heads % self.group == 0 and self.group <= MOST_SHARING
+        require(fits, f"group must divide the {heads} heads, and be at most {MOST_SHARING}")
+
+    def tasks(self, kernel: TensorOp, target: Target) -> Tasks:
+        """Its one task hands out those of the one path or of the other."""
+        return Tasks((), 1)
+
+    def parallelism(self, kernel: TensorOp, target: Target) -> Expr:
+        split, queries = _Split.of(kernel, target, self), ProductAxes.of(kernel).extents[1]
+        is_many = minimum(unequal(queries, 1) + 1, 1)
+        one = minimum(split.groups, split.groups_at_once) * split.parts
+        return is_many * super().tasks(kernel, target).chunks(self.grain) + (1 - is_many) * one
+
+    def emit(self, f: KernelFunction) -> None:
+        b, kernel, queries = f.b, f.tensor, ProductAxes.of(f.kernel).extents[1]
+        with f.each_task():
+            if queries != 1:
+                tasks = super().tasks(kernel, f.target)
+                blockwise = f.module.outline(kernel, f"{f.name}.blocks", tasks, super().emit)
+                with b.when(b.compare("ne", b.index(queries), 1)):
+                    blockwise.call(b, [*f.buffers.values(), f.output], self.grain)
+            with b.when(b.compare("eq", b.index(queries), 1)):
+                _Loops(f, _Split.of(kernel, f.target, self)).emit()
+
+    def function_name(self, kernel: TensorOp) -> str:
+        return Attention.name
+
+
+def _share_keys(kernel: TensorOp, count: int) -> bool:
+    """Whether so many neighbouring heads read the same keys. It only decides the order."""
+    roles, axes, member = ProductAxes.of(kernel), Axes(), axis("member", count)
+    if (heads := roles.extents[0]) % count != 0:
         return False
-    roles, axes, similarity = ProductAxes.of(kernel), Axes(), attention.similarity
-    _, queries, features = roles.extents
-    is_cached = attention.cached or isinstance(similarity.rhs.source, BlockArgument)
-    if queries != 1 and (not is_cached or queries.constant is not None):
-        return False
-    k, feature = axes[similarity.axes[0]], axis("feature", features)
-    strides = [axes.offset(load).stride(k) for load in (similarity.lhs, similarity.rhs)]
-    axes.update(unflatten(feature, roles.columns))
-    return [*strides, axes.offset(attention.rhs).stride(feature)] == [1, 1, 1]
+    axes.update(roles.at(axis("group", heads // count) * count + member))
+    return not axes.offset(attention_of(kernel).similarity.rhs).depends_on(member)
 
 
-def schedule_decode_attention(f: KernelFunction, kernel: MapOp, attention: AttentionOp) -> None:
-    b, whole = f.b, _DecodeAttention(f, kernel, attention)
-    partial = b.as_parameter(b.scratch(attention.result.type, whole.scratch_elements, "parts"))
-    helper = _helper(f, kernel, attention, partial)
-    sizes = [b.index(size(name)) for name in b.sizes]
-    with b.loop(ceil_div(whole.groups, whole.groups_at_once), "round") as n:
-        first = n * whole.groups_at_once
-        groups = piece_length(whole.groups, n, whole.groups_at_once)
-        split = b.index(groups * whole.parts), b.index(1), b.index(size(THREADS))
-        arguments = [*f.buffers.values(), partial, *sizes, b.index(first)]
-        b.emit(native.ParallelOp(helper, split, arguments))
-        with b.loop(groups * whole.sharing, "head") as head:
-            whole.join_parts(partial, head, b.let(first * whole.sharing + head, whole.heads))
-
-
-def _helper(f: KernelFunction, kernel: MapOp, attention: AttentionOp, partial: SSAValue) -> str:
-    """Makes the function for the parallel tasks, and gives its name."""
-    inputs = [("in", buffer.type) for buffer in f.buffers.values()]
-    parameters = [("begin", INDEX), ("end", INDEX), *inputs, ("parts", partial.type)]
-    b = LoopBuilder(parameters, [*f.b.sizes, _FIRST_GROUP])
-    b.location = kernel.location
-    *buffers, output = b.entry.args[2 : len(parameters)]
-    inside = replace(f, b=b, buffers=dict(zip(f.buffers, buffers, strict=True)), output=output)
-    _DecodeAttention(inside, kernel, attention).emit_tasks()
-    f.helpers.append(b.function(f"attention_parts_{f.number}", [], private=True))
-    return f.helpers[-1].sym_name.data
-
-
-class _DecodeAttention:
+@dataclass(frozen=True)
+class _Split:
     """A part's record holds its largest score and its total weight, by lanes, and then its sums."""
 
-    def __init__(self, f: KernelFunction, kernel: MapOp, attention: AttentionOp) -> None:
-        self.f, self.b, self.attention, self.similarity = f, f.b, attention, attention.similarity
-        self.roles, self.keys = ProductAxes.of(kernel), attention.extents[0]
+    sharing: int
+    groups: Expr
+    groups_at_once: int
+    parts: Expr
+    most_parts: int
+    record: int
+
+    @staticmethod
+    def of(kernel: TensorOp, target: Target, schedule: DecodeAttention) -> "_Split":
+        attention, (heads, _, features) = attention_of(kernel), ProductAxes.of(kernel).extents
+        lanes, groups = target.lanes(attention.rhs.source_type.dtype), heads // schedule.group
+        record = (2 + ceil_div(features, lanes).evaluate({})) * lanes
+        fitting = MOST_WAITING // (schedule.group * schedule.parts * record)
+        at_once = max(min(fitting, groups.constant or fitting), 1)
+        parts = maximum(minimum(ceil_div(attention.extents[0], KEYS_PER_BLOCK), schedule.parts), 1)
+        return _Split(schedule.group, groups, at_once, parts, schedule.parts, record)
+
+
+class _Loops:
+    def __init__(self, f: KernelFunction, split: _Split) -> None:
+        self.f, self.b, self.split, self.attention = f, f.b, split, attention_of(f.tensor)
+        self.similarity, self.type = self.attention.similarity, self.attention.result.type
+        self.roles, self.keys = ProductAxes.of(f.kernel), self.attention.extents[0]
         self.heads, _, self.features = self.roles.extents
-        self.lanes = f.target.lanes(attention.rhs.source_type.dtype)
-        self.vector = VectorType(attention.result.type, [self.lanes])
+        self.sharing, self.parts, self.record = split.sharing, split.parts, split.record
+        self.lanes = f.target.lanes(self.attention.rhs.source_type.dtype)
+        self.vector = VectorType(self.type, [self.lanes])
         self.whole = f.b.lanes(0, self.lanes, self.lanes)
 
-        self.sharing = next(filter(self._share_keys, range(MOST_SHARING, 1, -1)), 1)
-        self.groups, self.blocks = self.heads // self.sharing, ceil_div(self.keys, KEYS_PER_BLOCK)
-        fewest_groups = int(self.groups.evaluate(dict.fromkeys(self.groups.variables, 1)))
-        most_parts = 2 * math.ceil(ENOUGH_TASKS / 2 / max(fewest_groups, 1))
-        self.parts = maximum(minimum(self.blocks, most_parts), 1)
-        self.record = (2 + ceil_div(self.features, self.lanes).evaluate({})) * self.lanes
-        each = self.sharing * most_parts * self.record
-        self.groups_at_once = min(
-            max(MOST_WAITING // each, 1), self.groups.constant or MOST_WAITING
+    def emit(self) -> None:
+        b, f, split, at_once = self.b, self.f, self.split, self.split.groups_at_once
+        elements = at_once * self.sharing * split.most_parts * self.record
+        records = b.as_parameter(b.scratch(self.type, elements, "parts"))
+        callee = f.module.outline(
+            f.tensor,
+            f"{f.name}.parts",
+            Tasks((Expr.of(at_once), self.parts), 1),
+            lambda inner, first: _Loops(inner, split).emit_parts(first),
+            indices=(split.groups,),
+            output=records.type,
         )
-        self.scratch_elements = self.groups_at_once * each
+        with b.loop(ceil_div(split.groups, at_once), "round") as n:
+            first, groups = n * at_once, block_length(split.groups, n, at_once)
+            these = replace(callee, tasks=Tasks((groups, self.parts), 1))
+            these.call(b, [*f.buffers.values(), records], grain=1, indices=[first])
+            with b.loop(groups * self.sharing, "head") as head:
+                self._join_parts(records, head, b.let(first * self.sharing + head, self.heads))
 
-    def _share_keys(self, count: int) -> bool:
-        """Whether so many neighbouring heads read the same keys. It only decides the order."""
-        if self.heads % count != 0:
-            return False
-        axes, member = Axes(), axis("member", count)
-        axes.update(self.roles.at(axis("group", self.heads // count) * count + member))
-        return not axes.offset(self.similarity.rhs).depends_on(member)
-
-    def emit_tasks(self) -> None:
-        b, lanes, type = self.b, self.lanes, self.attention.result.type
-        self.scores = b.scratch(type, self.sharing * KEYS_PER_BLOCK, "scores")
+    def emit_parts(self, first_group: Expr) -> None:
+        b, lanes, type = self.b, self.lanes, self.type
+        self.softmax = OnlineSoftmax(b, type, lanes, KEYS_PER_BLOCK // lanes, across_lanes=True)
+        self.weights = b.scratch(type, self.sharing * self.softmax.block_elements, "weights")
         self.products = b.scratch(type, self.sharing * KEYS_PER_BLOCK * lanes, "products")
-        with b.tasks(self.groups_at_once, self.parts, cycles=1) as (group, part):
-            first_head = b.let(size(_FIRST_GROUP) + group, self.groups) * self.sharing
+        with self.f.each_task() as (group, part):
+            first_head = b.let(first_group + group, self.split.groups) * self.sharing
             heads = [first_head + member for member in range(self.sharing)]
 
             def record_of(member: Index) -> Expr:
                 return ((group * self.sharing + member) * self.parts + part) * self.record
 
             with b.loop(self.sharing, "head") as member:
-                self._store(b.constant(-math.inf, self.vector), record_of(member))
+                lowest, zero = self.softmax.start()
+                self._store(lowest, record_of(member))
                 with b.loop(self.record // lanes - 1) as n:
-                    self._store(b.constant(0, self.vector), record_of(member) + (n + 1) * lanes)
-            with b.loop(ceil_div(self.blocks - part, self.parts), "block") as n:
+                    self._store(zero, record_of(member) + (n + 1) * lanes)
+            blocks = ceil_div(self.keys, KEYS_PER_BLOCK)
+            with b.loop(ceil_div(blocks - part, self.parts), "block") as n:
                 first = b.let((n * self.parts + part) * KEYS_PER_BLOCK, self.keys)
                 count = b.let(minimum(self.keys - first, KEYS_PER_BLOCK), KEYS_PER_BLOCK + 1)
                 with self._unless_hidden(first_head, first, count):
@@ -145,7 +205,7 @@ class _DecodeAttention:
                     self._add_values(heads, first, count, record_of)
 
     def _unless_hidden(self, head: Expr, first: Expr, count: Expr) -> AbstractContextManager[None]:
-        """From all heads of the group."""
+        """Skips a block of keys that the mask hides from all heads of the group."""
         if not (self.attention.cached and may_hide_keys(self.attention)):
             return nullcontext()
         b, lanes = self.b, self.lanes
@@ -179,7 +239,7 @@ class _DecodeAttention:
         return b.fold(minimum(count, length), initial, one_round, "key")
 
     def _multiply_keys(self, heads: Sequence[Expr], first: Expr, count: Expr) -> None:
-        """Each product is left as a vector, whose lanes are still to be summed."""
+        """Multiplies a block of keys by the queries. Each product's lanes are yet to be summed."""
         b, similarity, lanes = self.b, self.similarity, self.lanes
         depth, (k,) = similarity.extents[0], similarity.axes
 
@@ -210,37 +270,28 @@ class _DecodeAttention:
 
     def _weigh(self, head: Expr, member: Expr, first: Expr, count: Expr, record: Expr) -> None:
         """Turns the products into weights, and corrects the record for a new largest score."""
-        b, lanes, vectors = self.b, self.lanes, ceil_div(count, self.lanes)
-        start = member * KEYS_PER_BLOCK
+        b, lanes, records = self.b, self.lanes, self.f.output
 
-        def score(n: Expr, largest: Sequence[SSAValue]) -> list[SSAValue]:
-            keys, place = b.lanes(first + n * lanes, lanes, count - n * lanes), start + n * lanes
+        def score(n: Expr) -> SSAValue:
+            keys = b.lanes(first + n * lanes, lanes, count - n * lanes)
+            place = member * KEYS_PER_BLOCK + n * lanes
             products = [self._load(self.products, (place + key) * lanes) for key in range(lanes)]
             self._prefetch_value(head, first + n * lanes + member)
             body = self.f.at(self._at(head, keys.position), keys)
             body.given(self.similarity.result, b.totals(products))
-            scores = b.splat(body[self.attention.yielded[0]], lanes)
-            scores = scores if keys.mask is None else b.select(keys.mask, scores, -math.inf)
-            b.store(scores, self.scores, place + self.whole.lane, self.whole)
-            return [b.at_least(largest[0], scores)]  # a NaN is passed over here, and met by exp
+            scores = body[self.attention.yielded[0]]
+            return scores if keys.mask is None else b.select(keys.mask, scores, -math.inf)
 
-        previous = self._load(self.f.output, record)
-        (by_lane,) = b.fold(vectors, [previous], score, "keys")
-        highest = Combiner.of("max", self.vector.element_type).join_lanes(b, by_lane)
-        self._store(largest := b.splat(highest, lanes), record)
-        shift = shift_for(b, largest)
-        correction = weight_of(b, b.sub(previous, shift))
-        with b.loop(self.record // lanes - 1) as n:
-            place = record + (n + 1) * lanes
-            self._store(b.mul(self._load(self.f.output, place), correction), place)
-
-        def weigh(n: Expr, total: Sequence[SSAValue]) -> list[SSAValue]:
-            weights = weight_of(b, b.sub(self._load(self.scores, start + n * lanes), shift))
-            b.store(weights, self.scores, start + n * lanes + self.whole.lane, self.whole)
-            return [b.add(total[0], weights)]
-
-        so_far = self._load(self.f.output, record + lanes)
-        self._store(b.fold(vectors, [so_far], weigh, "keys")[0], record + lanes)
+        before = [self._load(records, record + n * lanes) for n in range(2)]
+        start = member * self.softmax.block_elements
+        state, correction = self.softmax.add_block(
+            before, ceil_div(count, lanes), score, self.weights, start
+        )
+        for n, value in enumerate(state):
+            self._store(value, record + n * lanes)
+        with b.loop(self.record // lanes - 2) as n:
+            place = record + (n + 2) * lanes
+            self._store(b.mul(self._load(records, place), correction), place)
 
     def _add_values(
         self, heads: Sequence[Expr], first: Expr, count: Expr, record_of: Callable[[int], Expr]
@@ -252,7 +303,8 @@ class _DecodeAttention:
             def add(n: Expr, totals: Sequence[SSAValue]) -> list[SSAValue]:
                 key = b.let(first + n, self.keys)
                 bodies = (self.f.at(self._at(head, key, v.position), v) for head in heads)
-                weights = (b.load(self.scores, n + m * KEYS_PER_BLOCK) for m in range(len(heads)))
+                starts = (m * self.softmax.block_elements for m in range(len(heads)))
+                weights = (b.load(self.weights, start + n) for start in starts)
                 return [
                     b.fma(weight, body[self.attention.rhs.result], total)
                     for weight, body, total in zip(weights, bodies, totals, strict=True)
@@ -263,39 +315,35 @@ class _DecodeAttention:
                 place = record_of(member) + 2 * self.lanes + v.position
                 b.store(b.add(b.load(self.f.output, place, v), added), self.f.output, place, v)
 
-    def join_parts(self, partial: SSAValue, number: Expr, head: Expr) -> None:
+    def _join_parts(self, records: SSAValue, number: Expr, head: Expr) -> None:
+        """Joins one head's parts, by a softmax over their largest scores, and stores the result."""
         b, lanes = self.b, self.lanes
+        softmax = OnlineSoftmax(b, self.type, lanes, self.split.most_parts, across_lanes=True)
+        weights = b.scratch(self.type, softmax.block_elements, "weights")
 
         def record_of(part: Expr) -> Expr:
             return (number * self.parts + part) * self.record
 
-        def highest(part: Expr, largest: Sequence[SSAValue]) -> list[SSAValue]:
-            return [b.at_least(largest[0], self._load(partial, record_of(part)))]
-
-        def weigh(part: Expr, total: Sequence[SSAValue]) -> list[SSAValue]:
-            """The part's weight takes the place of its largest score."""
-            weight = weight_of(b, b.sub(self._load(partial, record_of(part)), shift))
-            b.store(weight, partial, record_of(part) + self.whole.lane, self.whole)
-            return [b.fma(weight, self._load(partial, record_of(part) + lanes), total[0])]
-
-        shift = shift_for(b, b.fold(self.parts, [b.constant(-math.inf, self.vector)], highest)[0])
-        (by_lane,) = b.fold(self.parts, [b.constant(0, self.vector)], weigh, "part")
-        total = Combiner.of("sum", self.vector.element_type).join_lanes(b, by_lane)
-        scale = b.div(1, total)
-        if self.attention.safe:
-            scale = b.select(b.compare("oeq", total, 0), 0, scale)
-        for v in b.vectors(self.features, lanes):
-
+        def weighted_sum(place: Expr, v: Lanes) -> SSAValue:
             def add(part: Expr, so_far: Sequence[SSAValue]) -> list[SSAValue]:
-                sums = b.load(partial, record_of(part) + 2 * lanes + v.position, v)
-                return [b.fma(b.load(partial, record_of(part)), sums, so_far[0])]
+                sums = b.load(records, record_of(part) + place, v)
+                return [b.fma(b.load(weights, part * lanes), sums, so_far[0])]
 
-            (sums,) = b.fold(self.parts, [b.constant(0, self.vector)], add, "part")
+            return b.fold(self.parts, [b.constant(0, self.vector)], add, "part")[0]
+
+        def largest(part: Expr) -> SSAValue:
+            return self._load(records, record_of(part))
+
+        softmax.add_block(softmax.start(), self.parts, largest, weights)
+        total = weighted_sum(self.whole.lane + lanes, self.whole)
+        scale = softmax.scale(total, self.attention.safe is not None)
+        for v in b.vectors(self.features, lanes):
+            average = b.mul(weighted_sum(v.position + 2 * lanes, v), scale)
             body = self.f.at(self.roles.at(head, 0, v.position), v)
-            body.given(self.attention.result, b.mul(sums, scale)).store_result()
+            body.given(self.attention.result, average).store_result()
 
     def _prefetch_value(self, head: Expr, key: Expr) -> None:
-        """That keeps the memory busy during the softmax."""
+        """Prefetches one key's value, which keeps the memory busy during the softmax."""
         point = self._at(head, self.b.let(minimum(key, self.keys - 1), self.keys))
         prefetch_accesses(self.f.at(point), [self.attention.rhs], self.features.evaluate({}))
 

@@ -1,6 +1,6 @@
 """The schedule for a convolution in which each channel has its own window.
 
-    for each task: one strip of a row of pixels
+    for each task: one strip of a row of pixels, with all channels unless threads would be idle
         for each vector of channels
             for each row of the window that meets the image: multiply it into the strip
             for each pixel of the strip: epilogue and store
@@ -8,56 +8,120 @@
 The pixels of a strip share the weights, and most of their inputs, in registers.
 """
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import product as pairs
+from typing import Self
 
 from xdsl.dialects.builtin import VectorType
 from xdsl.ir import SSAValue
 
 from ....dialects.index import Expr, Shape, ceil_div, minimum
-from ....dialects.kernel import ContractOp
-from ...kernel.axes import Axes, ProductAxes, count_points, extent_of, unflatten
+from ....dialects.kernel import ContractOp, TensorOp
+from ...kernel.axes import Axes, ProductAxes, count_points, extent_of, is_depthwise, unflatten
+from ...target.cpu import Target
 from ..builder import Lanes
+from ..tasks import TASKS_PER_THREAD, Tasks, task_size
 from .body import KernelFunction
-from .tiles import FMA_LATENCY, PORTS
+from .errors import require
+from .schedule import Packing, Schedule
 
-# Enough independent sums to keep the multipliers busy.
-LONGEST_STRIP = FMA_LATENCY * PORTS
+# A shorter strip would load its inputs for too few pixels.
+SHORTEST_STRIP = 8
 # A row of the window up to this length is unrolled.
 LONGEST_UNROLLED = 11
 
 
-def schedule_depthwise(f: KernelFunction, contract: ContractOp) -> None:
-    _Depthwise(f, contract).emit()
+@dataclass(frozen=True, kw_only=True)
+class Depthwise(Schedule):
+    name = "depthwise"
+
+    strip: int
+    """The pixels whose sums are in registers together."""
+    tasks_per_thread: int = TASKS_PER_THREAD
+
+    @classmethod
+    def applies_to(cls, kernel: TensorOp) -> bool:
+        return is_depthwise(kernel)
+
+    @classmethod
+    def select(cls, kernel: TensorOp, target: Target, width: int | None) -> tuple[Self, str]:
+        """All strips have one length, so a dynamic row has strips of one pixel."""
+        length = count_points(ProductAxes.of(kernel).rows[-1:])
+        if not length.constant:
+            return cls(strip=1), "each channel has its own window, and a row may be a single pixel"
+        enough = max(math.ceil(target.machine.latency / target.cycles()), SHORTEST_STRIP)
+        strip = ceil_div(length, ceil_div(length, enough)).evaluate({})
+        why = f"each channel has its own window, and {enough} sums keep the multipliers busy"
+        return cls(strip=strip), why
+
+    def check(self, kernel: TensorOp, target: Target) -> None:
+        length = count_points(ProductAxes.of(kernel).rows[-1:])
+        most = min(length.constant or 1, target.vector_registers - 2)
+        require(self.strip <= most, f"a strip must fit in a row and in registers: at most {most}")
+
+    def packing(self, kernel: TensorOp, target: Target) -> Packing:
+        roles = ProductAxes.of(kernel)  # its vectors run over the channels
+        return Packing(ProductAxes([], roles.rows, roles.batch), _lanes_of(kernel, target))
+
+    def tasks(self, kernel: TensorOp, target: Target) -> Tasks:
+        assert kernel.convolution is not None
+        grid, vectors, each = self._split(kernel, target)
+        cycles = self.strip * each * count_points(kernel.convolution.axes)
+        return Tasks((*grid, ceil_div(vectors, each)), cycles)
+
+    def emit(self, f: KernelFunction) -> None:
+        assert f.kernel.convolution is not None
+        _Loops(f, f.kernel.convolution, self.strip).emit(self._split(f.tensor, f.target)[2])
+
+    def _split(self, kernel: TensorOp, target: Target) -> tuple[Shape, Expr, Expr]:
+        """The rows and the strips in each, the vectors of channels, and those of one task."""
+        roles = ProductAxes.of(kernel)
+        rows, length = count_points(roles.rows[:-1]), count_points(roles.rows[-1:])
+        strips = ceil_div(length, self.strip)
+        vectors = ceil_div(count_points(roles.batch), _lanes_of(kernel, target))
+        each = task_size(rows * strips * vectors, vectors, self.tasks_per_thread)
+        return (rows, strips), vectors, each
 
 
-class _Depthwise:
-    def __init__(self, f: KernelFunction, contract: ContractOp) -> None:
-        self.f, self.b, self.contract = f, f.b, contract
+def _lanes_of(kernel: TensorOp, target: Target) -> int:
+    assert kernel.convolution is not None
+    return target.lanes(kernel.convolution.rhs.source_type.dtype)
+
+
+class _Loops:
+    def __init__(self, f: KernelFunction, contract: ContractOp, strip: int) -> None:
+        self.f, self.b, self.contract, self.strip = f, f.b, contract, strip
         roles = ProductAxes.of(f.kernel)
         self.channels, self.outer, self.along = roles.batch, roles.rows[:-1], roles.rows[-1:]
-        self.lanes = f.target.lanes(contract.rhs.source_type.dtype)
-
-        # All strips have one length. A dynamic row may be a single pixel, so its strips are too.
-        self.length = count_points(self.along)
-        self.strips = ceil_div(self.length, LONGEST_STRIP if self.length.constant else 1)
-        self.strip = ceil_div(self.length, self.strips).constant or 1
-        self.sums = f.b.scratch(contract.result.type, self.strip * self.lanes, "sums")
+        self.lanes = _lanes_of(f.tensor, f.target)
+        self.sums = f.b.scratch(contract.result.type, strip * self.lanes, "sums")
 
         taps = list(contract.axes[:-1])
         is_short = 0 < (extent_of(taps[-1]).constant or 0) <= LONGEST_UNROLLED
         self.unrolled = taps[-1:] if is_short else []
         self.rolled = [axis for axis in contract.axes if axis not in self.unrolled]
 
-    def emit(self) -> None:
-        b, channels = self.b, count_points(self.channels)
-        cycles = self.strip * ceil_div(channels, self.lanes) * count_points(self.contract.axes)
-        with b.tasks(count_points(self.outer), self.strips, cycles=cycles) as (row, strip):
-            spare = self.length - self.strip  # the last strip overlaps the one before
+    def emit(self, task_vectors: Expr) -> None:
+        b, n, channels = self.b, self.lanes, count_points(self.channels)
+        whole, rest = divmod(channels, n)
+        with self.f.each_task() as (row, strip, task):
+            spare = count_points(self.along) - self.strip  # the last strip overlaps the one before
             first = b.let(minimum(strip * self.strip, spare), spare + 1)
-            for lanes in b.vectors(channels, self.lanes):
+            start = b.let(task * task_vectors, whole + 1)
+
+            def emit_strip(lanes: Lanes) -> None:
                 point = unflatten(row, self.outer) | unflatten(lanes.position, self.channels)
                 self._strip(point, first, lanes)
+
+            if whole != 0:
+                with b.loop(minimum(whole - start, task_vectors), "vector") as v:
+                    emit_strip(b.lanes(b.let(start + v, whole) * n, n, n))
+            if rest != 0:
+                is_last = minimum(rest, start + task_vectors - whole)
+                with b.when(b.compare("sgt", b.index(is_last), 0)):
+                    emit_strip(b.lanes(whole * n, n, rest))
 
     def _strip(self, point: dict[SSAValue, Expr], first: Expr, lanes: Lanes) -> None:
         b = self.b

@@ -19,7 +19,7 @@ from ...kernel.axes import ProductAxes
 from ..builder import Cell, Lanes
 from .body import VECTORS_IN_FLIGHT, KernelFunction
 from .combiners import Combiner
-from .tiles import piece_length
+from .tiles import block_length
 
 # A bound on the sum of squares of all those numbers, and so on each product of a query and a key.
 MODERATE = 1e30
@@ -90,7 +90,7 @@ def may_hide_keys(attention: AttentionOp) -> bool:
 def are_hidden(
     f: KernelFunction, attention: AttentionOp, point: Mapping[SSAValue, Expr], lanes: Lanes
 ) -> SSAValue:
-    """In all lanes. A monotone score that is -inf at both ends is so between them."""
+    """Whether all lanes are masked. A monotone score that is -inf at both ends is so between."""
     b, hidden = f.b, f.b.constant(1, i1)
     for end in (-MODERATE, MODERATE):
         body = f.at(point, lanes)
@@ -115,7 +115,7 @@ def _add_squares(
 
     def add_row(row: Expr, state: Sequence[SSAValue]) -> Sequence[SSAValue]:
         def add_part(part: Expr, state: Sequence[SSAValue]) -> list[SSAValue]:
-            x = element(row, b.lanes(part * width, width, piece_length(length, part, width)))
+            x = element(row, b.lanes(part * width, width, block_length(length, part, width)))
             return [b.fma(x, x, state[0])]
 
         return b.fold(ceil_div(length, width), state, add_part, "part")

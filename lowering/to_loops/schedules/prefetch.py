@@ -12,32 +12,42 @@ from ....dialects.index import Expr, at_most, ceil_div, minimum
 from ....dialects.kernel import LoadOp
 from ....dialects.tensor import TensorType, type_of
 from ...kernel.axes import Axes
+from ...target.cpu import Target
 from ..builder import LoopBuilder
-from .body import Body, KernelFunction
+from .body import Body, KernelFunction, stored_type
 
 # With dynamic rows, the prefetches keep up if there are this many tiles.
 FEW_TILES = 3
+# A core gets a quarter more bytes a second from several places at once than from one, since its
+# prefetcher runs only so far ahead in each page. Prefetch instructions do not make up for that.
+MOST_STREAMS = 8
+
+
+def is_from_memory(weight: TensorType, target: Target) -> bool:
+    """Whether a weight is so large that its model will hardly fit in a core's cache."""
+    large = min(target.machine.l2_share, 256 << 10)
+    return at_most(large, weight.elements * weight.dtype.numpy.itemsize)
 
 
 @dataclass(frozen=True)
 class Prefetch:
-    """While a piece of a packed factor is in use, its tiles together walk through the next one."""
+    """While a K block of a packed factor is in use, its tiles together prefetch the next."""
 
     b: LoopBuilder
     packed: SSAValue
     layout: TensorType
     pace: Expr
-    """Elements for each step of a tile."""
+    """How many elements are prefetched for each step of a tile."""
 
     @staticmethod
     def of(b: LoopBuilder, packed: SSAValue, layout: TensorType, tiles: Expr) -> Prefetch:
         width = layout.shape[-1]
         return Prefetch(b, packed, layout, b.let(ceil_div(width, tiles), width + 1))
 
-    def start(self, piece: Expr, tile: Expr, steps: Expr) -> Expr:
-        """It stays inside the factor: on a page that is not mapped, each try walks the tables."""
+    def start(self, block: Expr, tile: Expr, steps: Expr) -> Expr:
+        """Where a tile starts. It stays inside the factor, as unmapped pages are slow to try."""
         end, share = self.layout.elements, self.pace * steps
-        return self.b.let(minimum(piece + tile * share, end - share), end)
+        return self.b.let(minimum(block + tile * share, end - share), end)
 
     def emit(self, start: Expr, k: Expr, steps: int) -> None:
         pace = self.pace.constant or ceil_div(self.layout.shape[-1], FEW_TILES).evaluate({})
@@ -50,11 +60,10 @@ def large_accesses(f: KernelFunction, along: Sequence[SSAValue]) -> list[LoadOp 
 
     A tile touches a few lines in each of its rows, which the CPU's own prefetcher does not follow.
     """
-    axes, kernel = Axes(), f.kernel
+    axes, kernel = Axes(), f.tensor
 
-    def is_large(tensor: SSAValue) -> bool:
-        type = type_of(tensor)
-        return at_most(f.target.scratch_bytes, type.elements * type.dtype.numpy.itemsize)
+    def is_large(type: TensorType) -> bool:
+        return at_most(f.target.machine.scratch_bytes, type.elements * type.dtype.numpy.itemsize)
 
     def runs_along(offset: Expr) -> bool:
         return any(offset.stride(axes[axis]) == 1 for axis in along)
@@ -62,9 +71,9 @@ def large_accesses(f: KernelFunction, along: Sequence[SSAValue]) -> list[LoadOp 
     loads = (op for op in kernel.block.ops if isinstance(op, LoadOp))
     plain = (op for op in loads if set(op.axes) <= {*kernel.axes, *f.band})
     found: list[LoadOp | None] = [
-        op for op in plain if is_large(op.source) and runs_along(axes.offset(op))
+        op for op in plain if is_large(op.source_type) and runs_along(axes.offset(op))
     ]
-    if (f.part_of or is_large(kernel.results[0])) and runs_along(f.result_offset(axes)):
+    if is_large(stored_type(kernel)) and runs_along(f.result_offset(axes)):
         found.append(None)
     return found
 

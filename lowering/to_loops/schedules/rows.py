@@ -1,73 +1,137 @@
-"""The schedule for element-wise kernels, reductions and scatters to distinct positions."""
+"""The schedules for element-wise kernels, reductions and scatters to distinct positions."""
 
+from dataclasses import dataclass
 from functools import reduce
+from typing import Self
 
 from xdsl.ir import SSAValue
 
 from ....dialects.index import Call, Expr, at_most, ceil_div, maximum, minimum, product
-from ....dialects.kernel import KernelOp, LoadOp, LoopOp
+from ....dialects.kernel import KernelOp, LoadOp, LoopOp, MapOp, ScatterOp, TensorOp
 from ...kernel.axes import Axes, count_points, proper_axes, row_axes, unflatten
+from ...target.cpu import Target
+from ..tasks import Tasks
 from .body import VECTORS_IN_FLIGHT, Body, KernelFunction, split_for_vectors
-from .tiles import piece_length
+from .errors import require
+from .schedule import Schedule
+from .tiles import block_length
 
 # Enough elements to make a task's own arithmetic negligible, and few enough to share a long row.
-CHUNK = 2048
+BLOCK = 2048
 # Up to this length, gathering from many rows beats a masked load and a sum across its lanes.
 SHORT = 4
 # The most vectors of a row that each get code of their own.
 MOST_SPELLED_OUT = 16
 
 
-def schedule_rows(f: KernelFunction, kernel: KernelOp) -> None:
+@dataclass(frozen=True, kw_only=True)
+class _Rows(Schedule):
+    """A row is a point of the axes that the reductions vary along. If none, it is an element."""
+
+    @classmethod
+    def applies_to(cls, kernel: TensorOp) -> bool:
+        is_distinct = isinstance(kernel, ScatterOp) and kernel.mode.data == "distinct"
+        return (is_distinct or isinstance(kernel, MapOp)) and kernel.product is None
+
+    def function_name(self, kernel: TensorOp) -> str:
+        return "reduce" if kernel.reductions else "map"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlongRows(_Rows):
+    """As for a softmax over the last axis: a task reduces one row, and then writes it."""
+
+    name = "along_rows"
+
+    @classmethod
+    def select(cls, kernel: TensorOp, target: Target, width: int | None) -> tuple[Self, str] | None:
+        rows, _ = _axes_of(kernel)
+        if _are_short(kernel, rows) or _neighbouring_rows_are_adjacent(kernel, rows):
+            return None
+        return cls(), "its reductions read contiguous rows that can fill vectors"
+
+    def tasks(self, kernel: TensorOp, target: Target) -> Tasks:
+        rows, rest = _axes_of(kernel)
+        return Tasks((count_points(rows),), ceil_div(_ops_per_row(kernel, rest), target.lanes()))
+
+    def emit(self, f: KernelFunction) -> None:
+        b, kernel, (rows, rest) = f.b, f.kernel, _axes_of(f.kernel)
+        outer, inner = split_for_vectors(kernel, rest)
+        with f.each_task() as (row,):
+            body = _reduce(f.at(unflatten(row, rows)), kernel)
+            if not rest:
+                body.store_result()
+                return
+            with b.loop(count_points(outer)) as i:
+                for lanes in b.vectors(count_points(inner), f.target.lanes(), f.group):
+                    point = unflatten(i, outer) | unflatten(lanes.position, inner)
+                    body.at(point, lanes).store_result()
+
+
+@dataclass(frozen=True, kw_only=True)
+class AcrossRows(_Rows):
+    """For element-wise kernels and sums of columns: each lane is a row, and a task is a block."""
+
+    name = "across_rows"
+
+    block: int
+    """The rows of a task."""
+
+    @classmethod
+    def select(cls, kernel: TensorOp, target: Target, width: int | None) -> tuple[Self, str]:
+        if not kernel.reductions:
+            return cls(block=BLOCK), "it is element-wise"
+        is_short = _are_short(kernel, _axes_of(kernel)[0])
+        why = "too short for a vector" if is_short else "contiguous from row to row"
+        return cls(block=VECTORS_IN_FLIGHT * target.lanes()), f"its reductions are {why}"
+
+    def check(self, kernel: TensorOp, target: Target) -> None:
+        lanes = target.lanes()
+        require(self.block % lanes == 0, f"block must be a multiple of {lanes}, a vector's lanes")
+
+    def tasks(self, kernel: TensorOp, target: Target) -> Tasks:
+        outer, inner, rest = self._split(kernel)
+        length = count_points(inner)
+        cycles = ceil_div(minimum(length, self.block) * _ops_per_row(kernel, rest), target.lanes())
+        return Tasks((count_points(outer), ceil_div(length, self.block)), cycles)
+
+    def emit(self, f: KernelFunction) -> None:
+        b, kernel, width, (outer, inner, rest) = (
+            f.b,
+            f.kernel,
+            f.target.lanes(),
+            self._split(f.tensor),
+        )
+        length, group = count_points(inner), VECTORS_IN_FLIGHT if kernel.reductions else f.group
+        with f.each_task() as (i, block):
+            vectors = b.vectors(block_length(length, block, self.block, width), width, group)
+            if _joins_short_parts(kernel, inner, min(self.block, MOST_SPELLED_OUT * width)):
+                starts = range(0, length.evaluate({}), width)
+                vectors = (b.lanes(n, width, length - n) for n in starts)
+            for lanes in vectors:
+                point = unflatten(i, outer) | unflatten(block * self.block + lanes.position, inner)
+                body = _reduce(f.at(point, lanes), kernel)
+                with b.loop(count_points(rest), "j") as j:
+                    body.at(unflatten(j, rest)).store_result()
+
+    @staticmethod
+    def _split(kernel: TensorOp) -> tuple[list[SSAValue], list[SSAValue], list[SSAValue]]:
+        """The rows' outer axes, those that the vectors run along, and the axes within a row."""
+        rows, rest = _axes_of(kernel)
+        return *split_for_vectors(kernel, rows), rest
+
+
+def _axes_of(kernel: KernelOp) -> tuple[list[SSAValue], list[SSAValue]]:
+    """The axes that number the rows, and the others."""
     rows = row_axes(kernel) if kernel.reductions else proper_axes(kernel)
-    rest = [axis for axis in proper_axes(kernel) if axis not in rows]
-    if not _are_short(kernel, rows) and not _neighbouring_rows_are_adjacent(kernel, rows):
-        _vectors_along_a_row(f, kernel, rows, rest)
-    else:
-        _vectors_across_rows(f, kernel, rows, rest)
-
-
-def _vectors_along_a_row(
-    f: KernelFunction, kernel: KernelOp, rows: list[SSAValue], rest: list[SSAValue]
-) -> None:
-    """Softmax over the last axis: reduce one row, then write it."""
-    b, width = f.b, f.target.lanes()
-    outer, inner = split_for_vectors(kernel, rest, f)
-    with b.tasks(count_points(rows), cycles=ceil_div(_ops_per_row(kernel, rest), width)) as (row,):
-        body = _reduce(f.at(unflatten(row, rows)), kernel)
-        if not rest:
-            body.store_result()
-            return
-        with b.loop(count_points(outer)) as i:
-            for lanes in b.vectors(count_points(inner), width, f.group):
-                body.at(
-                    unflatten(i, outer) | unflatten(lanes.position, inner), lanes
-                ).store_result()
-
-
-def _vectors_across_rows(
-    f: KernelFunction, kernel: KernelOp, rows: list[SSAValue], rest: list[SSAValue]
-) -> None:
-    """Sums of columns, and element-wise kernels, where a row is one element: a row in each lane."""
-    b, width = f.b, f.target.lanes()
-    outer, inner = split_for_vectors(kernel, rows, f)
-    length = count_points(inner)
-    group = VECTORS_IN_FLIGHT if kernel.reductions else f.group
-    chunk = group * width if kernel.reductions else CHUNK
-    cycles = ceil_div(minimum(length, chunk) * _ops_per_row(kernel, rest), width)
-    with b.tasks(count_points(outer), ceil_div(length, chunk), cycles=cycles) as (i, piece):
-        vectors = b.vectors(piece_length(length, piece, chunk, width), width, group)
-        if _joins_short_parts(kernel, inner, min(chunk, MOST_SPELLED_OUT * width)):
-            vectors = (b.lanes(n, width, length - n) for n in range(0, length.evaluate({}), width))
-        for lanes in vectors:
-            point = unflatten(i, outer) | unflatten(piece * chunk + lanes.position, inner)
-            body = _reduce(f.at(point, lanes), kernel)
-            with b.loop(count_points(rest), "j") as j:
-                body.at(unflatten(j, rest)).store_result()
+    return rows, [axis for axis in proper_axes(kernel) if axis not in rows]
 
 
 def _joins_short_parts(kernel: KernelOp, inner: list[SSAValue], longest: int) -> bool:
-    """As rotary embeddings do. A vector at a known place reads one part, and needs no gather."""
+    """Whether a short row is a concatenation, as in a rotary embedding.
+
+    Then a vector at a known place reads one part, and needs no gather.
+    """
     if len(inner) != 1 or not 0 < (count_points(inner).constant or 0) <= longest:
         return False
     axes = Axes()

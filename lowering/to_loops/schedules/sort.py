@@ -7,16 +7,21 @@ So the pivots, the thresholds and the heap's moves are chosen as they are there.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
 
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import i64
 from xdsl.ir import SSAValue
 
 from ....dialects.index import Expr, Index, at_most, maximum, minimum
-from ....dialects.kernel import SortOp
+from ....dialects.kernel import SortOp, TensorOp
 from ...kernel.axes import count_points, unflatten
+from ...target.cpu import Target
 from ..builder import INDEX, Cell
+from ..tasks import Tasks
 from .body import KernelFunction
+from .schedule import Schedule
 
 LONGEST_INSERTION_SORT, LONGEST_INSERTION_SELECT = 16, 3
 # If at most one element in this many is wanted, a heap of them is quicker than partitioning.
@@ -28,18 +33,35 @@ DEEPEST = 128
 CYCLES_PER_ELEMENT = 50
 
 
-def schedule_sort(f: KernelFunction, sort: SortOp) -> None:
-    b, length = f.b, sort.extents[-1]
-    with b.tasks(count_points(sort.axes[:-1]), cycles=length * CYCLES_PER_ELEMENT) as (row,):
-        items = _Row(f, sort, row)
-        with b.loop(length) as i:
-            items[i] = i
-        if sort.first is None:
-            items.sort(length)
-            return
-        (wanted,) = sort.first.data
-        with b.when(b.compare("sgt", b.index(wanted), 0)):
-            items.put_first(wanted)
+@dataclass(frozen=True, kw_only=True)
+class Sort(Schedule):
+    name = "sort"
+
+    @classmethod
+    def applies_to(cls, kernel: TensorOp) -> bool:
+        return isinstance(kernel, SortOp)
+
+    @classmethod
+    def select(cls, kernel: TensorOp, target: Target, width: int | None) -> tuple[Self, str]:
+        return cls(), "an introsort of each row breaks ties as PyTorch does"
+
+    def tasks(self, kernel: TensorOp, target: Target) -> Tasks:
+        return Tasks((count_points(kernel.axes[:-1]),), kernel.extents[-1] * CYCLES_PER_ELEMENT)
+
+    def emit(self, f: KernelFunction) -> None:
+        sort = f.kernel
+        assert isinstance(sort, SortOp)
+        b, length = f.b, sort.extents[-1]
+        with f.each_task() as (row,):
+            items = _Row(f, sort, row)
+            with b.loop(length) as i:
+                items[i] = i
+            if sort.first is None:
+                items.sort(length)
+                return
+            (wanted,) = sort.first.data
+            with b.when(b.compare("sgt", b.index(wanted), 0)):
+                items.put_first(wanted)
 
 
 class _Row:

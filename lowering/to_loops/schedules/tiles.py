@@ -1,134 +1,152 @@
-"""The register tile that products and attention share, and the model that sizes it.
+"""The tile driver: the register tile that products, convolutions and attention all multiply in.
 
-A tile holds `height` rows by `vectors` vectors of sums. Each step along the depth loads the
-vectors once, broadcasts one scalar for each row, and does `height * vectors` multiply-adds.
+A tile holds `height` rows by some vectors of sums. Each step along K loads the vectors once,
+broadcasts one scalar for each row, and runs the microkernel on each pair.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from xdsl.dialects.builtin import StringAttr, VectorType
 from xdsl.ir import SSAValue
 
-from ....dialects.index import Expr, Index, at_most, minimum
-from ....dialects.tensor import DType
-from ...target.cpu import Target
+from ....dialects import native
+from ....dialects.index import Expr, Index, at_most, ceil_div, lies_within, minimum
+from ...target.microkernels import MICROKERNELS, Microkernel
 from ..builder import LoopBuilder
-from ..emitter import lanes_of
 
-# Each row needs a general register for its address, and x86 has about this many to spare.
-MOST_ROWS = 8
-# Two multiply-adds and two loads start each cycle, and a multiply-add takes four.
-PORTS, FMA_LATENCY = 2, 4
-# The vectors stream in from the second-level cache, which keeps up about this many bytes a cycle
-# and takes one more cycle for each.
-CACHE_BYTES_PER_CYCLE = 40
-# A load takes a slot from the front end even when a port is free.
-CYCLES_PER_LOAD = 0.15
 # Steps that share one count, one branch and one prefetch.
-STEPS_PER_ROUND = 4
-# Stands for a dynamic extent. Every height and width divides it, so no tile wins by luck.
-MANY = 840 * 16
+UNROLLED_STEPS = 4
+
+OuterProduct: TypeAlias = tuple[Sequence[SSAValue], Sequence[SSAValue]]
+"""The scalars of the left factor and the vectors of the right one, at one step."""
 
 
-def tile_height(target: Target, vectors: int) -> int:
-    """Registers hold the sums, the loaded vectors and one broadcast scalar."""
-    return min((target.vector_registers - vectors - 1) // vectors, MOST_ROWS)
+@dataclass(frozen=True)
+class Tile:
+    """One iteration of the loop over tiles."""
+
+    b: LoopBuilder
+    number: Expr
+    first: Expr
+    present: Expr
+    """How many of its rows exist."""
+    heights: Sequence[int]
+    """Those that it may have, from the lowest. Each gets code of its own."""
+    total: Expr
+
+    def row(self, r: Index) -> Expr:
+        row = self.first + r
+        return row if lies_within(row, self.total) else self.b.let(row, self.total)
+
+    def variants(self) -> Iterator[list[Expr]]:
+        """Emits the body of the `for` statement for each height, and gives it the rows.
+
+        At run time, the lowest that holds the present rows runs. One that reaches past the last
+        row repeats it, and the extra sums are to be dropped.
+        """
+        b, below = self.b, 0
+        for height in self.heights:
+            if len(self.heights) == 1:
+                yield self._rows(height)
+                return
+            with b.when(b.compare("ult", b.index(self.present - below - 1), height - below)):
+                yield self._rows(height)
+            below = height
+
+    def _rows(self, height: int) -> list[Expr]:
+        if self.total.constant is not None or height <= 2:
+            return list(map(self.row, range(height)))
+        last = self.total - 1
+        return [self.b.let(minimum(self.first + r, last), self.total) for r in range(height)]
 
 
-def _step_cycles(target: Target, height: int, vectors: int) -> float:
-    loads, streaming = height + vectors, vectors * (1 + target.vector_bytes / CACHE_BYTES_PER_CYCLE)
-    bound = max(height * vectors / PORTS, loads / PORTS, FMA_LATENCY, streaming)
-    return bound + loads * CYCLES_PER_LOAD
+@dataclass(frozen=True)
+class TileDriver:
+    b: LoopBuilder
+    microkernel: Microkernel
+    height: int
+    lanes: int
+
+    @staticmethod
+    def of(b: LoopBuilder, microkernel: str, height: int, lanes: int) -> TileDriver:
+        return TileDriver(b, MICROKERNELS[microkernel], height, lanes)
+
+    @property
+    def zero(self) -> SSAValue:
+        return self.b.constant(0, VectorType(self.microkernel.sums.scalar, [self.lanes]))
+
+    def tiles(
+        self, start: Index, count: Index, total: Index, overlaps: bool = False
+    ) -> Iterator[Tile]:
+        """A loop over the tiles of `count` rows from `start`, among `total` rows.
+
+        `start` is a multiple of the height, and so is `count` unless it reaches the end. If it
+        `overlaps`, the last tile moves back to be whole, which saves the code for a lower one.
+        """
+        b, height, total = self.b, self.height, Expr.of(total)
+        with b.loop(ceil_div(count, height), "tile") as number:
+            first = b.let(start + number * height, total)
+            if overlaps:
+                first = b.let(minimum(first, total - height), total - height + 1)
+            if overlaps or total % height == 0:
+                yield Tile(b, number, first, Expr.of(height), [height], total)
+            else:
+                if total.constant is None:
+                    heights = {height, 1, *range(2, height, 2)}
+                else:
+                    heights = {min(height, total.constant), total.constant % height}
+                yield Tile(b, number, first, minimum(total - first, height), sorted(heights), total)
+
+    def multiply(
+        self,
+        depth: Index,
+        sums: Sequence[SSAValue],
+        factors: Callable[[Expr], Sequence[OuterProduct]],
+        prefetch: Callable[[Expr, int], None] | None = None,
+        unroll: int = UNROLLED_STEPS,
+    ) -> Sequence[SSAValue]:
+        """Adds the outer products `factors(k)` to `sums`, for each k below `depth`.
+
+        `sums` has one vector for each outer product, then each scalar, then each vector.
+        `prefetch(k, steps)` is called once for each group of unrolled steps.
+        """
+        b, depth = self.b, Expr.of(depth)
+        steps = unroll if depth % unroll == 0 else 1
+        if at_most(1, depth) and at_most(depth, unroll):
+            steps = depth.constant or steps
+
+        def step(k: Expr, sums: Sequence[SSAValue]) -> list[SSAValue]:
+            running = iter(sums)
+            return [
+                self._multiply_add(splat, vector, next(running))
+                for scalars, vectors in factors(k)
+                for splat in (b.splat(scalar, self.lanes) for scalar in scalars)
+                for vector in vectors
+            ]
+
+        def unrolled(n: Expr, sums: Sequence[SSAValue]) -> Sequence[SSAValue]:
+            if prefetch is not None:
+                prefetch(n * steps, steps)
+            return b.fold(steps, sums, lambda k, x: step(n * steps + k, x), "step", unroll=True)
+
+        return b.fold(depth // steps, sums, unrolled)
+
+    def _multiply_add(self, lhs: SSAValue, rhs: SSAValue, sums: SSAValue) -> SSAValue:
+        if self.microkernel.instruction == "fma":
+            return self.b.fma(lhs, rhs, sums)
+        name = StringAttr(self.microkernel.name)
+        return self.b.apply(native.DotOp, lhs, rhs, sums, microkernel=name)
 
 
-def _panel_cycles(target: Target, rows: Expr, height: int, vectors: int) -> float:
-    """One step of all the tiles that cover some rows."""
-    tiles, last = divmod(rows.constant or MANY, height)
-    whole, rest = (_step_cycles(target, tall, vectors) for tall in (height, last))
-    return tiles * whole + (last and rest)
-
-
-def choose_height(target: Target, vectors: int, rows: Expr) -> int:
-    """The tallest tile, unless a lower one leaves no short rest, as 7 does of 49."""
-    heights = range(tile_height(target, vectors), 0, -1)
-    return min(heights, key=lambda height: _panel_cycles(target, rows, height, vectors))
-
-
-def choose_panel_width(target: Target, dtype: DType, rows: Expr, columns: Expr) -> int:
-    """The width that takes the fewest cycles, padding included."""
-    lanes = target.lanes(dtype)
-
-    def cycles(vectors: int) -> float:
-        panels = -(-(columns.constant or MANY) // (vectors * lanes))
-        if rows.constant is None and panels > 1:
-            panels += panels % 2  # a single row has only the panels to share between two threads
-        height = choose_height(target, vectors, rows)
-        return panels * _panel_cycles(target, rows, height, vectors)
-
-    return lanes * min(range(1, target.vector_registers // 2), key=cycles)
-
-
-def piece_length(length: Expr, piece: Expr, most: int, width: int = 1) -> Expr:
-    """The length of one piece, when `length` is cut into pieces of at most `most`."""
+def block_length(length: Expr, block: Expr, most: int, width: int = 1) -> Expr:
+    """The length of one block, when `length` is cut into blocks of at most `most`."""
     if length % most == 0:
         return Expr.of(most)
     vectors, rest = divmod(length, width)
     if rest == 0:  # counted in vectors, it is plain to the builder that no masked rest is needed
-        return minimum(vectors - piece * (most // width), most // width) * width
-    return minimum(length - piece * most, most)
-
-
-def tile_variants(b: LoopBuilder, remaining: Expr, total: Expr, height: int) -> Iterator[int]:
-    """Emits the body of the `for` statement for each height of tile that `total` rows can need.
-
-    At run time, the lowest one that holds the `remaining` rows runs, or else the tallest.
-    """
-    if total.constant is None:
-        heights = {height, 1, *range(2, height, 2)}
-    else:
-        heights = {min(height, total.constant), total.constant % height} - {0}
-    if len(heights) == 1:
-        yield heights.pop()
-        return
-    below, present = 0, minimum(remaining, height)
-    for tall in sorted(heights):
-        with b.when(b.compare("ult", b.index(present - below - 1), tall - below)):
-            yield tall
-        below = tall
-
-
-def tile_rows(b: LoopBuilder, first: Expr, height: int, total: Expr) -> list[Expr]:
-    """A tile that reaches past the last row repeats it, and the extra sums are dropped."""
-    exact = total.constant is not None or height <= 2
-    rows = (first + r if exact else minimum(first + r, total - 1) for r in range(height))
-    return [row if at_most(row + 1, total) else b.let(row, total) for row in rows]
-
-
-def multiply(
-    b: LoopBuilder,
-    depth: Index,
-    zeros: Sequence[SSAValue],
-    scalars: Callable[[Expr], Sequence[SSAValue]],
-    vectors: Callable[[Expr], Sequence[SSAValue]],
-    prefetch: Callable[[Expr, int], None] | None = None,
-    multiply_add: Callable[[SSAValue, SSAValue, SSAValue], SSAValue] | None = None,
-) -> Sequence[SSAValue]:
-    """The sum over k of scalars(k)[r] * vectors(k)[v], for each r and then each v.
-
-    `prefetch(k, steps)` is called once for each round of that many steps.
-    """
-    steps = STEPS_PER_ROUND if Expr.of(depth) % STEPS_PER_ROUND == 0 else 1
-    if 0 < (short := Expr.of(depth).constant or 0) < STEPS_PER_ROUND:
-        steps = short
-    add = multiply_add or b.fma
-
-    def step(k: Expr, sums: Sequence[SSAValue]) -> list[SSAValue]:
-        loaded, running = vectors(k), iter(sums)
-        splats = (b.splat(scalar, lanes_of(loaded[0])) for scalar in scalars(k))
-        return [add(splat, vector, next(running)) for splat in splats for vector in loaded]
-
-    def one_round(n: Expr, sums: Sequence[SSAValue]) -> Sequence[SSAValue]:
-        if prefetch is not None:
-            prefetch(n * steps, steps)
-        return b.fold(steps, sums, lambda k, sums: step(n * steps + k, sums), "step", unroll=True)
-
-    return b.fold(Expr.of(depth) // steps, zeros, one_round)
+        return minimum(vectors - block * (most // width), most // width) * width
+    return minimum(length - block * most, most)

@@ -1,9 +1,9 @@
-"""The schedule for a Winograd convolution. winograd/tiling.py chooses the sizes.
+"""The schedule for a Winograd convolution.
 
-    for each run of tasks: one block of tiles, times some panels of columns
+    for each group of tasks: one block of tiles, times some panels of columns
         for each tile: transform its patch of inputs, to one row of channels for each point
             if winograd/guard.py refuses the tile: keep its patch as it is instead
-        for each panel of the run
+        for each panel of the group
             for each point: multiply those rows by the point's weights, in register tiles
             for each tile: transform its products back, or sum a refused one's windows directly
                 then epilogue and store
@@ -13,31 +13,82 @@ transformed weights, which are in the cache by then, so the filter is not stored
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial, reduce
+from typing import Self
 
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import VectorType, f32, i32
 from xdsl.ir import SSAValue
 
 from ....abi import CACHE_LINE
-from ....dialects.index import Expr, Index, ceil_div, flatten, product
+from ....dialects.index import Expr, Index, ceil_div, flatten, minimum, product
 from ....dialects.index import unflatten as unflatten_index
-from ....dialects.kernel import ContractOp
+from ....dialects.kernel import ContractOp, TensorOp
 from ...kernel.axes import ProductAxes, extent_of, unflatten
 from ...kernel.winograd.guard import Guard
 from ...kernel.winograd.tiling import FLOAT_BYTES, Tiling
 from ...kernel.winograd.transforms import TAPS, from_points, tap_sources, to_points
+from ...target.cpu import Target
 from ..builder import INDEX, Lanes
 from ..emitter import Emitter
+from ..tasks import TASKS_PER_THREAD, Tasks, scaled, task_size
 from .body import KernelFunction
 from .combiners import Combiner
 from .prefetch import Prefetch
-from .tiles import PORTS, choose_height, multiply, piece_length, tile_variants
+from .schedule import Packing, Schedule
+from .tile_sizes import TileModel, check_tile
+from .tiles import OuterProduct, TileDriver, block_length
 
 
-def schedule_winograd(f: KernelFunction, contract: ContractOp) -> None:
-    _Winograd(f, contract).emit()
+@dataclass(frozen=True, kw_only=True)
+class Winograd(Schedule):
+    """A task is one panel for a block of the image's tiles, or fewer if threads would be idle."""
+
+    name = "winograd"
+
+    microkernel: str
+    tile: tuple[int, int]
+    """The register tile. Each of its rows is a tile of the image."""
+    block: int
+    """The tiles of the image that are transformed together."""
+    tasks_per_thread: int = TASKS_PER_THREAD
+
+    @classmethod
+    def applies_to(cls, kernel: TensorOp) -> bool:
+        return isinstance(kernel.product, ContractOp) and bool(kernel.product.tiled)
+
+    @classmethod
+    def select(cls, kernel: TensorOp, target: Target, width: int | None) -> tuple[Self, str]:
+        model, tiling = TileModel.of(kernel, target), Tiling.of(kernel)
+        block = tiling.block_for(target).evaluate({})
+        tile, why = model.best(Expr.of(block), Expr.of(tiling.outputs), width)
+        why = f"{block} transformed patches stay in the cache; {why}"
+        return cls(microkernel=model.microkernel.name, tile=tile, block=int(block)), why
+
+    def check(self, kernel: TensorOp, target: Target) -> None:
+        check_tile(self.microkernel, self.tile, kernel, target)
+
+    def packing(self, kernel: TensorOp, target: Target) -> Packing:
+        return Packing(ProductAxes.of(kernel), self.tile[1])
+
+    def tasks(self, kernel: TensorOp, target: Target) -> Tasks:
+        tiling, width = Tiling.of(kernel), self.tile[1]
+        tiles = self.task_tiles(tiling)
+        steps = tiles * tiling.points * tiling.inputs * (width // target.lanes())
+        grid = ceil_div(product(tiling.grid), tiles), ceil_div(tiling.outputs, width)
+        return Tasks(grid, scaled(steps, target.cycles()))
+
+    def emit(self, f: KernelFunction) -> None:
+        assert f.kernel.convolution is not None
+        _Loops(f, f.kernel.convolution, self).emit()
+
+    def task_tiles(self, tiling: Tiling) -> Expr:
+        """The tiles of the image in one task."""
+        height, width = self.tile
+        units = ceil_div(product(tiling.grid), height) * ceil_div(tiling.outputs, width)
+        each = task_size(units, ceil_div(self.block, height), self.tasks_per_thread)
+        return minimum(each * height, self.block)
 
 
 class _Grid:
@@ -62,16 +113,17 @@ class _Grid:
         self.b.store(value, self.buffer, self.offset(outer, inner, start + lanes.position), lanes)
 
 
-class _Winograd:
-    def __init__(self, f: KernelFunction, contract: ContractOp) -> None:
+class _Loops:
+    def __init__(self, f: KernelFunction, contract: ContractOp, schedule: Winograd) -> None:
         self.f, self.b, self.contract = f, f.b, contract
         self.tiling = tiling = Tiling.of(f.kernel)
         self.columns = ProductAxes.of(f.kernel).columns
         self.packed, self.layout = f.buffers[contract.rhs.source], contract.rhs.source_type
         self.panels, self.width = (self.layout.shape[n].evaluate({}) for n in (1, 3))
         self.lanes = f.target.lanes()
-        self.tiles, self.block = product(tiling.grid), tiling.block_for(f.target).evaluate({})
-        self.height = choose_height(f.target, self.width // self.lanes, Expr.of(self.block))
+        self.tiles, self.block = product(tiling.grid), schedule.block
+        self.task_tiles = schedule.task_tiles(tiling)
+        self.driver = TileDriver.of(f.b, schedule.microkernel, schedule.tile[0], self.lanes)
         self.channels = -(-tiling.inputs // self.lanes) * self.lanes
 
         n, self.patch_rows = tiling.patch, tiling.patch_rows
@@ -84,14 +136,13 @@ class _Winograd:
 
     def emit(self) -> None:
         b, tiling, block = self.b, self.tiling, self.block
-        cycles = tiling.points * block * tiling.inputs * self.width // self.lanes // PORTS
-        prefetch = Prefetch.of(b, self.packed, self.layout, ceil_div(block, self.height))
-        grid = ceil_div(self.tiles, block), self.panels
-        with b.runs_of_tasks(*grid, most=self.panels, cycles=cycles) as (number, first_panel, run):
-            first, count = number * block, b.let(piece_length(self.tiles, number, block), block + 1)
+        prefetch = Prefetch.of(b, self.packed, self.layout, ceil_div(block, self.driver.height))
+        with self.f.task_groups(self.panels) as (task, first_panel, panels):
+            first = b.let(task * self.task_tiles, self.tiles)
+            count = b.let(minimum(self.tiles - first, self.task_tiles), block + 1)
             with b.loop(count, "tile") as t:
                 self._transform_patch(self._corner(first + t), t)
-            with b.loop(run, "panel") as n:
+            with b.loop(panels, "panel") as n:
                 panel = b.let(first_panel + n, self.panels)
                 with b.loop(tiling.points, "point") as point:
                     self._multiply(panel, point, count, prefetch)
@@ -99,7 +150,7 @@ class _Winograd:
                     self._finish_tile(self._corner(first + t), t, panel)
 
     def _corner(self, tile: Expr) -> dict[SSAValue, Expr]:
-        """The first result of a tile."""
+        """The position of a tile's first result."""
         tiling = self.tiling
         at = unflatten_index(self.b.let(tile, self.tiles), tiling.grid)
         places = zip(tiling.rows, at, tiling.grid, strict=True)
@@ -109,7 +160,7 @@ class _Winograd:
         """How many rows and columns of a tile are inside the image."""
         tile = self.tiling.tile
         *down, along = (
-            piece_length(extent_of(axis), corner[axis] // tile, tile) for axis in self.tiling.tiled
+            block_length(extent_of(axis), corner[axis] // tile, tile) for axis in self.tiling.tiled
         )
         return product(down), along
 
@@ -135,7 +186,7 @@ class _Winograd:
             self._keep_patch(corner, slot)
 
     def _keep_patch(self, corner: dict[SSAValue, Expr], slot: Expr) -> None:
-        """Copies it over its transform. Zeros alone are their own, and need no direct method."""
+        """Copies a patch over its transform. One of only zeros needs no direct method."""
         b, (*taps, channel) = self.b, self.contract.axes
         with b.loop(self.tiling.points, "pixel") as pixel:
             for lanes in b.vectors(self.tiling.inputs, self.lanes):
@@ -163,28 +214,25 @@ class _Winograd:
                     target.store(value, y, x, to, lanes)
 
     def _multiply(self, panel: Expr, point: Expr, count: Expr, prefetch: Prefetch) -> None:
-        b, depth, width, height = self.b, Expr.of(self.tiling.inputs), self.width, self.height
+        b, depth, width, driver = self.b, Expr.of(self.tiling.inputs), self.width, self.driver
         across = [b.lanes(v, self.lanes, self.lanes) for v in range(0, width, self.lanes)]
-        zero = b.constant(0, VectorType(f32, [self.lanes]))
         weights = flatten([0, panel, point * depth, 0], self.layout.shape)
         following = (weights + depth * width) % self.layout.elements
         # In a short last block, a register tile may take rows whose products nobody reads.
-        with b.loop(ceil_div(count, height), "row_tile") as t:
-            ahead, first = prefetch.start(following, t, depth), b.let(t * height, self.block)
-            for tall in tile_variants(b, self.block - first, Expr.of(self.block), height):
-                rows = [first + r for r in range(tall)]
+        for tile in driver.tiles(0, count, self.block):
+            ahead = prefetch.start(following, tile.number, depth)
+            for rows in tile.variants():
                 starts = [self.inputs.offset(0, point, row * self.channels) for row in rows]
-                totals = multiply(
-                    b,
-                    depth,
-                    [zero] * (tall * len(across)),
-                    lambda k: [b.load(self.inputs.buffer, start + k) for start in starts],
-                    lambda k: [
+
+                def factors(k: Expr) -> list[OuterProduct]:
+                    right = [
                         b.load(self.packed, weights + k * width + v.position, v) for v in across
-                    ],
-                    lambda k, steps: prefetch.emit(ahead, k, steps),
-                )
-                slots = ((row * width, v) for row in rows for v in across)
+                    ]
+                    return [([b.load(self.inputs.buffer, start + k) for start in starts], right)]
+
+                slots = [(row * width, v) for row in rows for v in across]
+                zeros = [driver.zero] * len(slots)
+                totals = driver.multiply(depth, zeros, factors, partial(prefetch.emit, ahead))
                 for total, slot in zip(totals, slots, strict=True):
                     self.products.store(total, 0, point, *slot)
 
@@ -272,7 +320,7 @@ class _Winograd:
         return read
 
     def _finish_pixel(self, point: dict[SSAValue, Expr], place: Expr, panel: Expr) -> None:
-        present = piece_length(Expr.of(self.tiling.outputs), panel, self.width, self.lanes)
+        present = block_length(Expr.of(self.tiling.outputs), panel, self.width, self.lanes)
         for v in self.b.vectors(present, self.lanes, min(self.f.group, self.width // self.lanes)):
             body = self.f.at(point | unflatten(panel * self.width + v.position, self.columns), v)
             body.given(self.contract.result, self.results.load(0, place, 0, v)).store_result()

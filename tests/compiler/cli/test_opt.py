@@ -34,7 +34,8 @@ def test_each_pass_turns_a_stage_into_the_next(dump):
 def test_standard_input_and_the_ir_between_passes(dump):
     first, second, third = (next(dump.glob(f"0{n}-*")).read_text() for n in (0, 2, 3))
     run = opt("-p", "form-linear, fold-batch-norm", "--print-between-passes", stdin=first)
-    assert run.output.split() == f"IR after form-linear: {second} {third}".split()
+    between = second.replace("// stage: form-linear", "")
+    assert run.output.split() == f"IR after form-linear: {between} {third}".split()
     assert "stand-ins" in run.errors
     assert opt("-p", "form-linear", "--dump", dump, stdin=first) == (0, second, "")
 

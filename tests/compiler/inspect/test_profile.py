@@ -32,7 +32,7 @@ def test_each_kernel_has_its_line_and_its_work(compiled):
     assert compiled.profile(torch.randn(20, 24)).kernels[0].flops == 2 * first.flops
     heading, *rows, _ = str(profile).splitlines()
     assert "GFLOP/s" in heading and "GB/s" in heading
-    assert sorted(row.split()[7] for row in rows) == sorted([FC, FC, HEAD, SOFTMAX])
+    assert sorted(row.split()[8] for row in rows) == sorted([FC, FC, HEAD, SOFTMAX])
 
 
 def test_the_trace_has_the_calls_one_after_another(compiled, tmp_path):

@@ -15,7 +15,9 @@ from support import Model, assert_equal_to_rounding, assert_matches, check, stag
 
 import stepwell
 from stepwell.compiler.stages.dump import MANIFEST, SOURCES, WEIGHTS, WeightFile
+from stepwell.compiler.stages.migrations import upgraded
 from stepwell.lowering.compilation import Weights
+from stepwell.lowering.target.cpu import NAMED_TARGETS
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +44,7 @@ def stage(folder, name, old="", new=""):
         "import",
         "fold-batch-norm",
         "fuse-elementwise",
+        "select-schedules",
         "pack-operands",
         "plan-memory",
         "lower-to-loops",
@@ -81,9 +84,11 @@ def test_an_aten_op_may_be_put_among_kernels(original, folder):
 def test_a_copy_may_return_an_intermediate(original, folder):
     model, x = original[0], torch.randn(3, 24)
     file = stage(folder, "fuse-rows", "graph.return %softmax", "graph.return %relu, %softmax")
-    edited = stepwell.compile(file.rename(folder / "mine.mlir"))
+    edited = stepwell.compile(mine := file.rename(folder / "mine.mlir"))
     assert_equal_to_rounding(edited(x), (model.blocks[0](x).detach(), model(x).detach()))
-    assert "optional passes are skipped" in edited.remarks[0].message
+    assert "fuse-attention" in edited.stages and "fuse-rows" not in edited.stages
+    mine.write_text(mine.read_text().replace("// stage: fuse-rows", ""))
+    assert "optional passes are skipped" in stepwell.compile(mine).remarks[0].message
 
 
 @pytest.mark.parametrize(
@@ -136,7 +141,9 @@ def test_a_damaged_dump_is_refused(name, folder):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the dump is for x86-64")
-@pytest.mark.parametrize("name", ["import", "use-winograd", "plan-memory", "expand-math"])
+@pytest.mark.parametrize(
+    "name", ["import", "use-winograd", "pack-operands", "plan-memory", "expand-math"]
+)
 def test_a_dump_of_version_1_still_compiles(name, tmp_path):
     """The archive holds a folder that the first release wrote. It is never written again."""
     shutil.unpack_archive(Path(__file__).with_name("dump-version-1.tar.xz"), tmp_path)
@@ -150,8 +157,16 @@ def test_a_dump_of_version_1_still_compiles(name, tmp_path):
         assert_equal_to_rounding(compiled(x), (y, total * 2))
 
 
+def test_the_words_of_version_1_are_renamed_outside_strings():
+    old = '''found_sizes = ["kernel.attend"] %kernel.attend = kernel.attend safe
+        native.dot "i8" %a, native.dot "bf16" "native.dot \\"u8\\""'''
+    new = '''data_sizes = ["kernel.attend"] %kernel.attend = kernel.attention safe
+        native.dot "avx2.i8" %a, native.dot "portable.bf16" "native.dot \\"u8\\""'''
+    assert [upgraded(x, NAMED_TARGETS["x86-64-v3"]) for x in (old, new)] == [new, new]
+
+
 def test_a_newer_dump_is_refused(folder):
-    (folder / MANIFEST).write_text(json.dumps({"version": 2}))
+    (folder / MANIFEST).write_text(json.dumps({"version": 3}))
     with pytest.raises(stepwell.CompileError, match="newer"):
         stepwell.compile(stage(folder, "import"))
 

@@ -29,7 +29,9 @@ def test_stages_and_the_dump_agree(model, tmp_path):
     assert list(compiled.stages) == NAMES
     files = sorted((tmp_path / "new" / "folder").glob("[0-9]*"))
     assert [file.stem for file in files] == [f"{n:02}-{name}" for n, name in enumerate(NAMES)]
-    assert [file.read_text() for file in files] == list(compiled.stages.values())
+    for file, (name, text) in zip(files, compiled.stages.items(), strict=True):
+        label = f"  // stage: {name}\n" if file.suffix == ".mlir" else "\n"
+        assert file.read_text() == text.replace("\n", label, 1)
     assert (
         "%hidden = aten.linear %inputs.0, %hidden.weight, %hidden.bias : f32[3, 9]"
         in compiled.stages["form-linear"]
@@ -53,6 +55,7 @@ def test_remarks_name_the_stage_and_the_line(model):
         "form-linear",
         "fold-batch-norm",
         "decompose-softmax",
+        "select-schedules",
     }
     assert all(remark.applied for remark in remarks)
     assert {remark.source for remark in remarks} == {

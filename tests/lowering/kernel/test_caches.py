@@ -138,7 +138,7 @@ def test_written_arrays_that_overlap_are_refused():
 
 
 @pytest.mark.parametrize("seed", [*range(4), *map(in_sweep, range(4, 100))])
-def test_attention_for_one_query(seed):
+def test_decode_attention(seed):
     draw = random.Random(seed)
     groups, sharing = draw.choice([2, 3, 5]), draw.choice([1, 1, 3, 8, 11])
     depth, features = (draw.choice([3, 16, 40, 64, 130]) for _ in range(2))
@@ -151,7 +151,7 @@ def test_attention_for_one_query(seed):
     shapes = [{0: "batch"}, *[{0: "batch", 2: "keys"}] * 2, {0: "batch", 3: "keys"}]
     target = RUNNABLE[seed % len(RUNNABLE)]
     functions = compile_and_check(attend, inputs(2, 7), dynamic_shapes=shapes, target=target)
-    assert "attention_parts" in functions[0].stages["lower-to-loops"]
+    assert ".parts" in functions[0].stages["lower-to-loops"]
     for sizes in [(1, 1), (3, 17), (40, 129), (1, 1700)]:
         expected = attend(*(x := inputs(*sizes)))
         for function in functions:

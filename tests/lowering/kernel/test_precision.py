@@ -24,8 +24,8 @@ from torch import nn
 
 import stepwell
 from stepwell.compiler.assembly import needs_of
-from stepwell.lowering.kernel.precision import rotation
-from stepwell.lowering.target.cpu import NAMED_TARGETS, Target, host
+from stepwell.lowering.kernel.precision import bf16, rotation
+from stepwell.lowering.target.cpu import NAMED_TARGETS, host
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 PASSES = {"bf16": "round-to-bf16", "int8": "quantise-to-int8"}
@@ -74,7 +74,7 @@ def test_a_random_layer_loses_nothing_on_exact_numbers(seed, monkeypatch):
     draw, precision = random.Random(seed), ("int8", "int8", "bf16")[seed % 3]
     (layer, inputs), target = random_layer(draw), RUNNABLE[seed // 3 % len(RUNNABLE)]
     if seed % 2 and target is None:  # without the instruction, LLVM gets a formula for it
-        monkeypatch.setattr(Target, "has_bf16_dot", True)
+        monkeypatch.setattr(bf16, "has_fast_dot", lambda target: True)
     batches = draw.choice([[1], [13], [3, 1, 17]])
     options = {"dynamic_shapes": [{0: "batch"}] if batches[1:] else None, "target": target}
     functions = compile_and_check(layer, inputs(batches[0]), precision=precision, **options)

@@ -15,9 +15,9 @@ from torch import nn
 
 import stepwell
 from stepwell.dialects.index import Expr, size
-from stepwell.dialects.tensor import DType
 from stepwell.lowering.target import cpu as targets
-from stepwell.lowering.to_loops.schedules.blocking import Blocking
+from stepwell.lowering.target.machine import Machine
+from stepwell.lowering.to_loops.schedules.blocking import Blocking, choose_blocks
 
 r = torch.randn
 
@@ -51,7 +51,7 @@ def test_every_extent_of_a_product_dynamic(target):
         assert_matches(compiled, torch.bmm, r(b, m, k), r(b, k, n))
 
 
-def test_blocks_pieces_and_runs(target):
+def test_blocks_along_m_n_and_k(target):
     """Several of each, the last one short, on any number of threads."""
     model, x = randomised(nn.Linear(2052, 419)), r(3, 2052)
     one, seven = (
@@ -76,14 +76,21 @@ def test_a_product_whose_extents_may_be_zero():
 @pytest.mark.parametrize("cache_bytes", [256 << 10, 512 << 10, 2 << 20])
 @pytest.mark.parametrize("name", targets.NAMED_TARGETS)
 def test_a_block_fits_its_stack_and_its_cache(name, cache_bytes):
-    target = replace(targets.NAMED_TARGETS[name], cache_bytes=cache_bytes)
-    dynamic = Blocking.of(target, DType.f32, size("rows"), (Expr.of(3072),), 6, 16)
-    (variable,) = size("rows").variables
-    assert (
-        dynamic.block_rows.evaluate({variable: np.arange(1, 5000)}).max() <= dynamic.most_block_rows
+    target = replace(targets.NAMED_TARGETS[name], machine=Machine(l2_bytes=cache_bytes))
+
+    def blocks(rows):
+        steps, tile = (Expr.of(3072),), (6, 16)
+        block = choose_blocks(target, target.lanes(), 4, rows, steps, tile)
+        return Blocking.of(rows, steps, tile, block)
+
+    dynamic, static, (variable,) = (
+        blocks(size("rows")),
+        blocks(Expr.of(197)),
+        size("rows").variables,
     )
-    static = Blocking.of(target, DType.f32, Expr.of(197), (Expr.of(3072),), 6, 16)
-    assert (static.most_block_rows + 2 * 16) * static.piece_depth * 4 <= cache_bytes
+    tallest = dynamic.block_rows.evaluate({variable: np.arange(1, 5000)}).max()
+    assert tallest <= dynamic.most_block_rows
+    assert (static.most_block_rows + 2 * 16) * static.block_depth * 4 <= cache_bytes
 
 
 def test_a_tied_embedding_is_stored_once():

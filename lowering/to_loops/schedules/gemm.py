@@ -1,0 +1,314 @@
+"""The loops of a product or a convolution. blocking.py has a picture of the blocks.
+
+    for each group of tasks: some rows of an M block, times the panels of an N block
+        for each K block
+            for each panel
+                for each tile of the rows
+                    prefetch what the epilogue needs of large tensors
+                    for each tap of a convolution's window: find each row's pixel, or zeros
+                        for k: multiply in registers, and prefetch the next panel's K block
+                    after the last K block, for each row of the tile: epilogue and store
+
+A panel's K block comes from memory once, and from the cache for every further tile. A tile of one
+row only waits for memory, so it reads the K block in several streams instead.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import TypeAlias
+
+from xdsl.dialects import arith
+from xdsl.dialects.builtin import VectorType, f32, i32
+from xdsl.ir import SSAValue
+
+from ....dialects import native
+from ....dialects.index import Expr, Shape, at_most, ceil_div, flatten, maximum, minimum, product
+from ....dialects.kernel import ContractOp, DotOp, LoadOp
+from ....dialects.tensor import DType, TensorType
+from ...kernel.axes import Axes, Point, ProductAxes, extent_of, unflatten
+from ..builder import buffer_type
+from .blocking import Blocking
+from .body import KernelFunction
+from .prefetch import MOST_STREAMS, Prefetch, is_from_memory, large_accesses, prefetch_accesses
+from .tiles import UNROLLED_STEPS, OuterProduct, Tile, TileDriver, block_length
+
+# Among this many tiles, the last may overlap the one before.
+MANY_TILES = 32
+# Up to this depth the epilogue weighs enough to be unrolled, which keeps the sums in registers.
+SHALLOW = 192
+# Up to this one a window's taps are unrolled too, which turns their addresses into constants.
+SMALL_WINDOW = 32
+
+Multiply: TypeAlias = Callable[[Sequence[SSAValue]], Sequence[SSAValue]]
+Vectors: TypeAlias = Callable[[Expr], Sequence[SSAValue]]
+
+
+@dataclass(frozen=True)
+class _KBlock:
+    """A K block of one panel: `depth` steps along the last axis, for each of some taps."""
+
+    batch: Expr
+    panel: Expr
+    number: Expr
+    first_tap: Expr
+    taps: Expr
+    first: Expr
+    depth: Expr
+    offset: Expr
+    """Where it starts in the packed factor."""
+
+
+class Gemm:
+    def __init__(
+        self,
+        f: KernelFunction,
+        contract: ContractOp | DotOp,
+        steps: Shape,
+        driver: TileDriver,
+        width: int,
+        blocks: Blocking,
+    ) -> None:
+        """`steps` counts the microkernel's steps along each of the product's own axes."""
+        self.f, self.b, self.contract, self.driver, self.blocks = f, f.b, contract, driver, blocks
+        self.roles, self.taps, self.depth = ProductAxes.of(f.kernel), product(steps[:-1]), steps[-1]
+        _, self.rows, self.columns = self.roles.extents
+        (self.left, _), (self.packed, self.layout) = map(self.operand, (contract.lhs, contract.rhs))
+        self.panels, self.width, self.lanes = self.layout.shape[1], width, driver.lanes
+        self.vectors = width // self.lanes
+        self.zero = f.b.constant(0, VectorType(contract.result.type, [self.lanes]))
+
+        self.k_blocks_of_a_tap = maximum(ceil_div(self.depth, blocks.block_depth), 1)
+        self.k_blocks = maximum(ceil_div(self.taps, blocks.block_taps), 1) * self.k_blocks_of_a_tap
+        # The sums pass through memory, so that the epilogue is a loop and not a copy for each.
+        kept = driver.height if self.k_blocks == 1 else blocks.block_panels * blocks.most_block_rows
+        self.sums = f.b.scratch(contract.result.type, kept * width, "sums")
+        self.zeros = self._zeros()
+        tiles = ceil_div(minimum(self.rows, blocks.block_rows), driver.height)
+        self.prefetch = Prefetch.of(f.b, self.packed, self.layout, tiles)
+        self.has_many_tiles = at_most(MANY_TILES * driver.height, self.rows.constant or 0)
+        self.is_shallow = f.group == 1 and at_most(self.taps * self.depth, SHALLOW)
+        self.streamed = large_accesses(f, self.roles.columns[-1:])
+
+    def operand(self, factor: LoadOp) -> tuple[SSAValue, TensorType]:
+        """A factor's buffer and its type, with one element for each step."""
+        return self.f.buffers[factor.source], factor.source_type
+
+    def _zeros(self) -> SSAValue | None:
+        """The zeros that a row reads in the padding, if that takes the whole last axis."""
+        axes, lhs = Axes(), self.contract.lhs
+        index, k = lhs.index(axes), axes[self.contract.axes[-1]]
+        unproved = [index[n] for n in lhs.unproved(index)]
+        if (
+            not unproved
+            or axes.offset(lhs).stride(k) != 1
+            or any(x.depends_on(k) for x in unproved)
+        ):
+            return None
+        return self.b.zeros(self.left, self.blocks.block_depth, self.lanes)
+
+    def emit(self, task_rows: Expr) -> None:
+        b, rows, blocks = self.b, self.rows, self.blocks
+        with self.f.task_groups(blocks.block_panels) as (batch, task, first_panel, panels):
+            first_row = b.let(task * task_rows, rows)
+            count = minimum(rows - first_row, task_rows)
+            with b.loop(self.k_blocks, "k_block") as number, b.loop(panels, "panel") as n:
+                block = self._k_block(batch, b.let(first_panel + n, self.panels), number)
+                following = self._following(batch, first_panel, panels, n, number)
+                for tile in self.driver.tiles(first_row, count, rows, self.has_many_tiles):
+                    place = n * blocks.most_block_rows + tile.number * self.driver.height
+                    sums = Expr() if self.k_blocks == 1 else place * self.width
+                    steps = block.taps * block.depth
+                    ahead = self.prefetch.start(following.offset, tile.number, steps)
+                    self._tile(block, tile, sums, ahead)
+
+    def _k_block(self, batch: Expr, panel: Expr, number: Expr) -> _KBlock:
+        blocks, (group, part) = self.blocks, divmod(number, self.k_blocks_of_a_tap)
+        first_tap, first = group * blocks.block_taps, part * blocks.block_depth
+        point = self.roles.at(batch) | dict.fromkeys(self.contract.axes, Expr())
+        index = [self.contract.rhs.index(point)[0], panel, first_tap * self.depth + first, 0]
+        taps = block_length(self.taps, group, blocks.block_taps)
+        depth = block_length(self.depth, part, blocks.block_depth, UNROLLED_STEPS)
+        if not at_most(1, self.depth):
+            depth = minimum(depth, self.depth)
+        offset = flatten(index, self.layout.shape)
+        return _KBlock(batch, panel, number, first_tap, taps, first, depth, offset)
+
+    def _following(self, batch: Expr, first: Expr, panels: Expr, n: Expr, number: Expr) -> _KBlock:
+        """The next K block. The loops over panels, K blocks and N blocks count on like digits."""
+        carry, n = divmod(n + 1, panels)
+        carry, number = divmod(number + carry, self.k_blocks)
+        return self._k_block(batch, (first + carry * panels + n) % self.panels, number)
+
+    def _tile(self, block: _KBlock, tile: Tile, sums: Expr, ahead: Expr) -> None:
+        b, finished = self.b, tile.present * ((block.number + 1) // self.k_blocks)
+        if self.streamed:
+            with b.loop(finished, "row") as r:
+                start = self.roles.at(block.batch, tile.row(r), block.panel * self.width)
+                prefetch_accesses(self.f.at(start), self.streamed, self.width)
+        for rows in tile.variants():
+            self._multiply(block, rows, sums, ahead)
+        with b.loop(finished, "row", unroll=self.is_shallow) as r:
+            self._finish_row(block, tile.row(r), sums + r * self.width)
+
+    def _multiply(self, block: _KBlock, rows: list[Expr], sums: Expr, ahead: Expr) -> None:
+        b, points = self.b, [self.roles.at(block.batch, row) for row in rows]
+        if self.taps != 1:
+            points = list(map(self._computed_once, points))
+        across = [b.lanes(v * self.lanes, self.lanes, self.lanes) for v in range(self.vectors)]
+        slots = [(sums + r * self.width + v.position, v) for r in range(len(rows)) for v in across]
+        if self.k_blocks != 1:
+            with b.when(b.compare("eq", b.index(block.number), 0)):
+                for slot in slots:
+                    b.store(self.zero, self.sums, *slot)
+
+        def right(step: Expr) -> list[SSAValue]:
+            start = block.offset + step * self.width
+            return [b.load(self.packed, start + v.position, v) for v in across]
+
+        if len(rows) == 1 and (streams := self._count_streams(block)) > 1:
+            totals = self._one_row(block, points[0], right, streams)
+        else:
+            totals = self._rows(block, points, right, ahead)
+        for slot, total in zip(slots, totals, strict=True):
+            so_far = total if self.k_blocks == 1 else b.add(b.load(self.sums, *slot), total)
+            b.store(so_far, self.sums, *slot)
+
+    def _rows(
+        self, block: _KBlock, rows: list[Point], right: Vectors, ahead: Expr
+    ) -> Sequence[SSAValue]:
+        weight_bytes = self.layout.elements * self.layout.dtype.numpy.itemsize
+        is_cached = self.has_many_tiles and at_most(weight_bytes, self.f.target.machine.l1_bytes)
+
+        def one_tap(tap: Expr, totals: Sequence[SSAValue]) -> Sequence[SSAValue]:
+            window, done = self._window(block, tap), tap * block.depth
+            starts = [point | window for point in rows]
+            readers = [self.reader(point, block.first) for point in starts]
+
+            def factors(k: Expr) -> list[OuterProduct]:
+                vectors = right(done + k)
+                return [([read(k) for read in readers], vectors)]
+
+            def prefetch(k: Expr, steps: int) -> None:
+                if not is_cached:
+                    self.prefetch.emit(ahead, done + k, steps)
+
+            run = partial(self.driver.multiply, block.depth, factors=factors, prefetch=prefetch)
+            return self.add_tap(starts, totals, run)
+
+        is_short = at_most(self.taps * self.depth, SMALL_WINDOW)
+        zeros = [self.zero] * len(rows) * self.vectors
+        return self.b.fold(block.taps, zeros, one_tap, "tap", unroll=is_short)
+
+    def _count_streams(self, block: _KBlock) -> int:
+        """How many places of a weight one row reads at once.
+
+        It is the most that divide the K block evenly, and whose sums fit in registers.
+        """
+        if not is_from_memory(self.layout, self.f.target):
+            return 1
+        free = self.f.target.vector_registers - 1 - self.driver.microkernel.temporaries
+        shared = block.depth if block.taps == 1 else block.taps
+        counts = range(min(free // self.vectors, MOST_STREAMS), 1, -1)
+        return next((n for n in counts if shared % n == 0), 1)
+
+    def _one_row(
+        self, block: _KBlock, row: Point, right: Vectors, streams: int
+    ) -> Sequence[SSAValue]:
+        """Each stream has sums of its own, over its share of the taps, or else of the only one."""
+        b, is_by_taps = self.b, block.taps != 1
+        taps = block.taps // streams if is_by_taps else block.taps
+        depth = block.depth if is_by_taps else block.depth // streams
+
+        def one_tap(tap: Expr, totals: Sequence[SSAValue]) -> Sequence[SSAValue]:
+            places = [
+                (tap + n * taps, Expr()) if is_by_taps else (tap, n * depth) for n in range(streams)
+            ]
+            starts = [row | self._window(block, tap) for tap, _ in places]
+            readers = [
+                (self.reader(start, block.first + first), tap * block.depth + first)
+                for start, (tap, first) in zip(starts, places, strict=True)
+            ]
+
+            def factors(k: Expr) -> list[OuterProduct]:
+                return [([read(k)], right(done + k)) for read, done in readers]
+
+            run = partial(self.driver.multiply, depth, factors=factors, unroll=1)
+            return self.add_tap(starts, totals, run)
+
+        parts = b.fold(taps, [self.zero] * streams * self.vectors, one_tap, "tap")
+        return [reduce(b.add, parts[v :: self.vectors]) for v in range(self.vectors)]
+
+    def _window(self, block: _KBlock, tap: Expr) -> Point:
+        position = self.b.let(block.first_tap + tap, self.taps)
+        return self._computed_once(unflatten(position, self.contract.axes[:-1]))
+
+    def add_tap(
+        self, rows: Sequence[Point], totals: Sequence[SSAValue], run: Multiply
+    ) -> Sequence[SSAValue]:
+        """Adds one tap's products to `totals`. `run` adds them to the sums that it is given."""
+        return run(totals)
+
+    def _computed_once(self, point: Point) -> Point:
+        return {axis: self.b.let(at, extent_of(axis)) for axis, at in point.items()}
+
+    def reader(self, point: Point, first: Expr) -> Callable[[Expr], SSAValue]:
+        """A function that loads one row's left factor at each step from `first`."""
+        lhs, axis = self.contract.lhs, self.contract.axes[-1]
+        index = lhs.index(self.f.at(point | {axis: first}).point)
+        if self.zeros is None or not lhs.unproved(index):
+            return lambda k: self.f.at(point | {axis: first + k})[lhs.result]
+        return self.reader_at(index, lhs.source_type.shape)
+
+    def reader_at(self, index: Shape, shape: Shape) -> Callable[[Expr], SSAValue]:
+        """Like `reader`, for a left factor whose steps are contiguous from `index`."""
+        b, unproved = self.b, self.contract.lhs.unproved(index)
+        if self.zeros is None or not unproved:
+            return lambda k: b.load(self.left, flatten(index, shape) + k)
+        inside = b.is_inside(index, shape, unproved)
+        buffer = b.select(inside, self.left, self.zeros)
+        start = b.bind(b.select(inside, b.index(flatten(index, shape)), 0), product(shape))
+        return lambda k: b.load(buffer, start + k)
+
+    def _finish_row(self, block: _KBlock, row: Expr, sums: Expr) -> None:
+        present = block_length(self.columns, block.panel, self.width, self.lanes)
+        group = min(self.f.group, self.vectors)
+        for v in self.b.vectors(present, self.lanes, group, self.is_shallow):
+            total = self.b.load(self.sums, sums + v.position, v)
+            column = block.panel * self.width + v.position
+            body = self.f.at(self.roles.at(block.batch, row, column), v)
+            body.given(self.contract.result, total).store_result()
+
+
+class NarrowGemm(Gemm):
+    """For a `kernel.dot`, whose steps are 32-bit words.
+
+    Bytes are summed as integers over one tap, which is a group that shares a scale, and then scaled
+    into the float32 sums.
+    """
+
+    def operand(self, factor: LoadOp) -> tuple[SSAValue, TensorType]:
+        buffer, type = super().operand(factor)
+        words = native.WordsOp(operands=[buffer], result_types=[buffer_type(i32)])
+        return self.b.emit(words).result, TensorType.of(DType.i32, type.shape[:-1])
+
+    def reader(self, point: Point, first: Expr) -> Callable[[Expr], SSAValue]:
+        lhs = self.contract.lhs
+        *index, _ = lhs.index(self.f.at(point | {self.contract.axes[-1]: Expr()}).point)
+        return self.reader_at((*index, first), (*lhs.source_type.shape[:-1], self.depth))
+
+    def add_tap(
+        self, rows: Sequence[Point], totals: Sequence[SSAValue], run: Multiply
+    ) -> Sequence[SSAValue]:
+        assert isinstance(self.contract, DotOp)
+        b, scale, offset = self.b, self.contract.scale, self.contract.offset
+        if scale is None:
+            return run(totals)
+        zero, bodies = self.driver.zero, list(map(self.f.at, rows))
+        starts = [zero if offset is None else b.splat(x[offset], self.lanes) for x in bodies]
+        exact = run([x for x in starts for _ in range(self.vectors)])
+        floats = (b.apply(arith.SIToFPOp, x, result=f32) for x in exact)
+        return [
+            b.fma(part, bodies[n // self.vectors][scale], total)
+            for n, (part, total) in enumerate(zip(floats, totals, strict=True))
+        ]

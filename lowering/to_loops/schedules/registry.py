@@ -1,0 +1,45 @@
+"""The built-in schedules, and the way to add one."""
+
+from inspect import isabstract, isclass
+from typing import TypeVar
+
+from ....errors import CompileError
+from .attention import Attention
+from .bands import Bands
+from .contraction import Contraction
+from .decode_attention import DecodeAttention
+from .depthwise import Depthwise
+from .rows import AcrossRows, AlongRows
+from .schedule import SCHEDULES, Schedule
+from .sequential import Scan, Scatter
+from .sort import Sort
+from .winograd import Winograd
+
+ScheduleType = TypeVar("ScheduleType", bound=type[Schedule])
+
+# select-schedules asks them from the last to the first, so the general ones come first.
+BUILT_IN: tuple[type[Schedule], ...] = (
+    *(AcrossRows, AlongRows, Scan, Scatter, Sort, Bands),
+    *(Contraction, Depthwise, Winograd, Attention, DecodeAttention),
+)
+SCHEDULES.update({schedule.name: schedule for schedule in BUILT_IN})
+
+
+def register_schedule(schedule: ScheduleType) -> ScheduleType:
+    """Adds a schedule for all later compilations. It is asked before those that came earlier."""
+    if not (isclass(schedule) and issubclass(schedule, Schedule)):
+        raise CompileError(f"Only a subclass of Schedule can be registered, but got {schedule!r}.")
+    who, name = schedule.__name__, getattr(schedule, "name", None)
+    if isabstract(schedule):
+        raise CompileError(f"{who} must define {', '.join(sorted(schedule.__abstractmethods__))}.")
+    if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+        raise CompileError(f"{who} needs a `name` of letters, digits and underscores, for the IR.")
+    if SCHEDULES.get(name) in BUILT_IN:
+        raise CompileError(f"{who} is named {name!r}, as is a built-in schedule. Choose another.")
+    SCHEDULES.pop(name, None)
+    SCHEDULES[name] = schedule
+    return schedule
+
+
+def has_users_schedules() -> bool:
+    return len(SCHEDULES) > len(BUILT_IN)
