@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST_ARGS := tests --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo classify test test-versions lint sweep fuzz soak conformance zoo bench bench-rewrites bench-dynamic bench-generation bench-jobs bench-precision bench-memory bench-scaling bench-compile bench-size bench-report bench-startup bench-ways-in
+.PHONY: demo classify test test-versions lint sweep fuzz soak conformance zoo bench bench-rewrites bench-dynamic bench-generation bench-jobs bench-precision bench-memory bench-scaling bench-tiles bench-compile bench-size bench-report bench-startup bench-ways-in
 
 demo: .venv/demo
 	$(BIN)/python examples/semantic_search.py
@@ -76,6 +76,10 @@ bench-ways-in: .venv/demo
 
 bench-scaling: .venv/demo
 	$(BIN)/python tools/benchmarks/scaling.py $(ARGS)
+
+# It takes about half an hour. For one workload, kernel by kernel: ARGS="resnet18 --kernels"
+bench-tiles: .venv/demo
+	$(BIN)/python tools/benchmarks/tiles.py $(ARGS)
 
 bench-compile: .venv/bench
 	$(BIN)/python tools/benchmarks/compile_time.py $(ARGS)

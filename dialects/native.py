@@ -146,6 +146,18 @@ class ScatterOp(IRDLOperation):
 
 
 @irdl_op_definition
+class OpaqueOp(IRDLOperation):
+    """Gives its operand, about which LLVM then knows nothing."""
+
+    name = "native.opaque"
+
+    value = operand_def(IndexType)
+    result = result_def(IndexType)
+    traits = traits_def(Pure())
+    assembly_format = "$value attr-dict"
+
+
+@irdl_op_definition
 class PrefetchOp(IRDLOperation):
     """Asks for a line in the second-level cache. The offset may lie outside the buffer."""
 
@@ -341,6 +353,7 @@ Native = Dialect(
         LanesOp,
         GatherOp,
         ScatterOp,
+        OpaqueOp,
         PrefetchOp,
         WordsOp,
         DotOp,

@@ -146,7 +146,7 @@ class Opt(xDSLOptMain):
 
 
 def _stage_after(reached: str | None, passes: Sequence[str]) -> str | None:
-    """The stage that the output is, if the input said so and the passes ran in their usual order."""
+    """The stage that the output is, if the input had one and the passes ran in order."""
     if reached is None or reached not in STAGE_NAMES:
         return None
     names = [reached, *passes]

@@ -239,6 +239,11 @@ def _lanewise(b: Builder, op: native.LanewiseOp, type: Any, *operands: Any) -> A
     return RULES[op.scalar_op.data](b, op, type, *operands)
 
 
+@rule_for("native.opaque")
+def _opaque_index(b: Builder, op: Operation, type: Any, x: Any) -> Any:
+    return b.hidden(x)
+
+
 @rule_for("native.lanes")
 def _lanes(b: Builder, op: Operation, type: Any) -> Any:
     return ir.Constant(type, list(range(type.count)))

@@ -42,14 +42,21 @@ class Contraction(Schedule):
 
     @classmethod
     def select(cls, kernel: TensorOp, target: Target, width: int | None) -> tuple[Self, str]:
-        model, (_, rows, columns) = TileModel.of(kernel, target), ProductAxes.of(kernel).extents
-        tile, why = model.best(rows, columns, width)
-        contract, steps = _product_of(kernel), _steps_of(kernel)
-        itemsize = contract.rhs.source_type.dtype.numpy.itemsize * model.microkernel.depth
-        block = choose_blocks(target, model.lanes, itemsize, rows, steps, tile)
-        if not at_most(product(steps), block[2]):
-            why += f"; K blocks of {block[2]} keep the sums short and the rows in the cache"
-        return cls(microkernel=model.microkernel.name, tile=tile, block=block), why
+        _, rows, columns = ProductAxes.of(kernel).extents
+        tile, why = TileModel.of(kernel, target).best(rows, columns, width)
+        schedule = cls.around(tile, kernel, target)
+        if not at_most(product(_steps_of(kernel)), k := schedule.block[2]):
+            why += f"; K blocks of {k} keep the sums short and the rows in the cache"
+        return schedule, why
+
+    @classmethod
+    def around(cls, tile: tuple[int, int], kernel: TensorOp, target: Target) -> Self:
+        """The schedule with this tile, and the blocks that suit it."""
+        model, rows = TileModel.of(kernel, target), ProductAxes.of(kernel).extents[1]
+        dtype = _product_of(kernel).rhs.source_type.dtype
+        itemsize = dtype.numpy.itemsize * model.microkernel.depth
+        block = choose_blocks(target, model.lanes, itemsize, rows, _steps_of(kernel), tile)
+        return cls(microkernel=model.microkernel.name, tile=tile, block=block)
 
     def check(self, kernel: TensorOp, target: Target) -> None:
         check_tile(self.microkernel, self.tile, kernel, target)

@@ -69,7 +69,7 @@ class Depthwise(Schedule):
         assert kernel.convolution is not None
         grid, vectors, each = self._split(kernel, target)
         cycles = self.strip * each * count_points(kernel.convolution.axes)
-        return Tasks((*grid, ceil_div(vectors, each)), cycles)
+        return Tasks((ceil_div(vectors, each), *grid), cycles)
 
     def emit(self, f: KernelFunction) -> None:
         assert f.kernel.convolution is not None
@@ -106,7 +106,7 @@ class _Loops:
     def emit(self, task_vectors: Expr) -> None:
         b, n, channels = self.b, self.lanes, count_points(self.channels)
         whole, rest = divmod(channels, n)
-        with self.f.each_task() as (row, strip, task):
+        with self.f.each_task() as (task, row, strip):
             spare = count_points(self.along) - self.strip  # the last strip overlaps the one before
             first = b.let(minimum(strip * self.strip, spare), spare + 1)
             start = b.let(task * task_vectors, whole + 1)

@@ -14,7 +14,7 @@ row only waits for memory, so it reads the K block in several streams instead.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import TypeAlias
 
@@ -88,6 +88,7 @@ class Gemm:
         self.prefetch = Prefetch.of(f.b, self.packed, self.layout, tiles)
         self.has_many_tiles = at_most(MANY_TILES * driver.height, self.rows.constant or 0)
         self.is_shallow = f.group == 1 and at_most(self.taps * self.depth, SHALLOW)
+        self.is_short = at_most(self.taps * self.depth, SMALL_WINDOW)
         self.streamed = large_accesses(f, self.roles.columns[-1:])
 
     def operand(self, factor: LoadOp) -> tuple[SSAValue, TensorType]:
@@ -146,6 +147,11 @@ class Gemm:
             with b.loop(finished, "row") as r:
                 start = self.roles.at(block.batch, tile.row(r), block.panel * self.width)
                 prefetch_accesses(self.f.at(start), self.streamed, self.width)
+        if self.is_short:
+            # LLVM would hoist all the weights out of the loop over tiles, and then spill the sums.
+            moving = b.apply(native.OpaqueOp, b.index(block.offset + tile.number))
+            offset = b.bind(b.sub(moving, b.index(tile.number)), self.layout.elements)
+            block = replace(block, offset=offset)
         for rows in tile.variants():
             self._multiply(block, rows, sums, ahead)
         with b.loop(finished, "row", unroll=self.is_shallow) as r:
@@ -196,9 +202,8 @@ class Gemm:
             run = partial(self.driver.multiply, block.depth, factors=factors, prefetch=prefetch)
             return self.add_tap(starts, totals, run)
 
-        is_short = at_most(self.taps * self.depth, SMALL_WINDOW)
         zeros = [self.zero] * len(rows) * self.vectors
-        return self.b.fold(block.taps, zeros, one_tap, "tap", unroll=is_short)
+        return self.b.fold(block.taps, zeros, one_tap, "tap", unroll=self.is_short)
 
     def _count_streams(self, block: _KBlock) -> int:
         """How many places of a weight one row reads at once.
