@@ -26,7 +26,7 @@ from stepwell.lowering.kernel.select_schedules import scheduled_kernels
 from stepwell.lowering.target.cpu import host
 from stepwell.lowering.target.microkernels import MICROKERNELS
 from stepwell.lowering.to_loops.schedules.blocking import LONGEST_K_BLOCK
-from stepwell.lowering.to_loops.schedules.contraction import Contraction
+from stepwell.lowering.to_loops.schedules.contraction import Contraction, block_chooser
 from stepwell.lowering.to_loops.schedules.tile_sizes import TileModel
 from stepwell.lowering.to_loops.schedules.winograd import Winograd
 from stepwell.passes import Schedule, kernel, schedule_of
@@ -54,7 +54,7 @@ class Apply(ModulePass):
 def with_tile(tile: tuple[int, int], schedule: Product, op: kernel.TensorOp) -> Schedule:
     if isinstance(schedule, Winograd):
         return replace(schedule, tile=tile)
-    return Contraction.around(tile, op, host())
+    return replace(schedule, tile=tile, block=block_chooser(op, host())(tile))
 
 
 def with_block(axis: int, factor: float, schedule: Product, op: kernel.TensorOp) -> Schedule:

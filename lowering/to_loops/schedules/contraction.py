@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from ....dialects.index import Expr, Shape, at_most, ceil_div, maximum, minimum, product
@@ -19,6 +21,9 @@ from .prefetch import is_from_memory
 from .schedule import Packing, Schedule
 from .tile_sizes import TileModel, check_tile
 from .tiles import UNROLLED_STEPS, TileDriver
+
+# With several K blocks, the sums pass through memory and the rows are read for each N block.
+K_SPLIT_COST = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,21 +47,16 @@ class Contraction(Schedule):
 
     @classmethod
     def select(cls, kernel: TensorOp, target: Target, width: int | None) -> tuple[Self, str]:
-        _, rows, columns = ProductAxes.of(kernel).extents
-        tile, why = TileModel.of(kernel, target).best(rows, columns, width)
-        schedule = cls.around(tile, kernel, target)
-        if not at_most(product(_steps_of(kernel)), k := schedule.block[2]):
-            why += f"; K blocks of {k} keep the sums short and the rows in the cache"
-        return schedule, why
+        model, (_, rows, columns) = TileModel.of(kernel, target), ProductAxes.of(kernel).extents
+        blocks = block_chooser(kernel, target)
 
-    @classmethod
-    def around(cls, tile: tuple[int, int], kernel: TensorOp, target: Target) -> Self:
-        """The schedule with this tile, and the blocks that suit it."""
-        model, rows = TileModel.of(kernel, target), ProductAxes.of(kernel).extents[1]
-        dtype = _product_of(kernel).rhs.source_type.dtype
-        itemsize = dtype.numpy.itemsize * model.microkernel.depth
-        block = choose_blocks(target, model.lanes, itemsize, rows, _steps_of(kernel), tile)
-        return cls(microkernel=model.microkernel.name, tile=tile, block=block)
+        def splits_k(tile: tuple[int, int]) -> bool:
+            return not at_most(product(_steps_of(kernel)), blocks(tile)[2])
+
+        tile, why = model.best(rows, columns, width, lambda x: 1 + K_SPLIT_COST * splits_k(x))
+        if splits_k(tile):
+            why += f"; K blocks of {blocks(tile)[2]} keep the sums short and the rows in the cache"
+        return cls(microkernel=model.microkernel.name, tile=tile, block=blocks(tile)), why
 
     def check(self, kernel: TensorOp, target: Target) -> None:
         check_tile(self.microkernel, self.tile, kernel, target)
@@ -100,6 +100,15 @@ class Contraction(Schedule):
         tiles = batches * ceil_div(rows, height) * ceil_div(columns, width)
         most = self._blocks(kernel).block_rows // height
         return task_size(tiles, most, self.tasks_per_thread) * height
+
+
+def block_chooser(
+    kernel: TensorOp, target: Target
+) -> Callable[[tuple[int, int]], tuple[int, int, int]]:
+    """A function that gives the blocks that suit each tile."""
+    model, rows = TileModel.of(kernel, target), ProductAxes.of(kernel).extents[1]
+    itemsize = _product_of(kernel).rhs.source_type.dtype.numpy.itemsize * model.microkernel.depth
+    return partial(choose_blocks, target, model.lanes, itemsize, rows, _steps_of(kernel))
 
 
 def _product_of(kernel: TensorOp) -> ContractOp | DotOp:

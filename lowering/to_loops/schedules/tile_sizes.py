@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ....dialects.index import Expr
@@ -88,15 +89,22 @@ class TileModel:
             panels += panels % 2  # a single row has only the panels to share among the threads
         return panels * self.panel_cycles(rows, tile[0], tile[1] // self.lanes)
 
-    def best(self, rows: Expr, columns: Expr, width: int | None) -> tuple[tuple[int, int], str]:
+    def best(
+        self,
+        rows: Expr,
+        columns: Expr,
+        width: int | None,
+        overhead: Callable[[tuple[int, int]], float] = lambda tile: 1,
+    ) -> tuple[tuple[int, int], str]:
         """The tile that takes the fewest cycles, and a sentence that says so.
 
         It is the tallest of its width, unless a lower one leaves no short rest, as 7 does of 49.
+        `overhead` gives a factor for what a tile costs outside its steps.
         """
         widths = [width // self.lanes] if width else range(1, self.target.vector_registers // 2)
         tiles = [(h, n * self.lanes) for n in widths for h in range(self.tallest(n), 0, -1)]
         require(tiles, f"panels of {width} columns are too wide for {self.target.name}")
-        tile = min(tiles, key=lambda tile: self.cycles(rows, columns, tile))
+        tile = min(tiles, key=lambda tile: self.cycles(rows, columns, tile) * overhead(tile))
         vectors = (rows.constant or MANY) * (columns.constant or MANY) / self.lanes
         share = vectors * self.target.cycles(self.microkernel) / self.cycles(rows, columns, tile)
         return tile, (
