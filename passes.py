@@ -3,7 +3,8 @@
 from types import SimpleNamespace
 
 from .dialects import kernel
-from .dialects.index import Expr, ceil_div
+from .dialects.index import Expr, ceil_div, maximum, minimum
+from .lowering.kernel.axes import Axes
 from .lowering.rewriting import KernelPass, Rewrite, RewritePass
 from .lowering.target.cpu import Target
 from .lowering.to_kernel.builder import KernelBuilder, Tensor
@@ -17,6 +18,7 @@ from .lowering.to_loops.schedules.schedule import Schedule, schedule_of
 from .lowering.to_loops.tasks import Tasks
 
 __all__ = [
+    "Axes",
     "Expr",
     "KernelBuilder",
     "KernelFunction",
@@ -32,6 +34,8 @@ __all__ = [
     "ceil_div",
     "formula",
     "kernel",
+    "maximum",
+    "minimum",
     "pointwise_formula",
     "register_schedule",
     "require",

@@ -1,9 +1,14 @@
 import gc
 import os
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+
+from stepwell.dialects.aten import OPERATORS
+from stepwell.lowering.to_kernel.operators import LOWERINGS
+from stepwell.lowering.to_loops.schedules.registry import SCHEDULES
 
 # A test compiles for itself, unless it is about the cache.
 os.environ["STEPWELL_CACHE_SIZE"] = "0"
@@ -28,3 +33,10 @@ def exact_rotation(monkeypatch):
     monkeypatch.setattr(
         "stepwell.lowering.kernel.precision.rotation.MATRIX", np.roll(np.diag(signs), 3, axis=1)
     )
+
+
+@pytest.fixture
+def own_registries():
+    """Undoes the formulas and the schedules that a test registers."""
+    with patch.dict(LOWERINGS), patch.dict(OPERATORS), patch.dict(SCHEDULES):
+        yield

@@ -31,5 +31,5 @@ def test_every_listing_is_tested_and_every_level_is_shown():
 
 
 def test_the_counts_in_the_text(compiled):
-    assert [remark.applied for remark in compiled.remarks] == [True] * 3
+    assert [remark.applied for remark in compiled.remarks] == [True] * 5
     assert compiled.stages["lower-to-kernels"].count("kernel.map") == 10

@@ -1,4 +1,4 @@
-// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels,pack-operands
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels,select-schedules,pack-operands
 
 // A weight is packed once, however many products read it, and its first layout is dropped.
 // CHECK-NOT: graph.weight "w" :

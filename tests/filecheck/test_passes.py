@@ -10,8 +10,10 @@ import pytest
 from support import opt
 
 from stepwell.compiler.pipeline import PIPELINE
+from stepwell.lowering.to_loops.schedules.registry import SCHEDULES
 
-FILES = sorted(Path(__file__).parent.glob("*.mlir"))
+HERE = Path(__file__).parent
+FILES = sorted(HERE.rglob("*.mlir"))
 CASES = {
     f"{file.stem}-{number}": (file, number, case)
     for file in FILES
@@ -38,4 +40,9 @@ def test_file_check(name, tmp_path):
 
 
 def test_every_pass_has_a_file():
-    assert {file.stem for file in FILES} == {step.name for step in PIPELINE}
+    assert {file.stem for file in HERE.glob("*.mlir")} == {step.name for step in PIPELINE}
+
+
+def test_every_schedule_has_a_file_and_is_selected():
+    selected = re.findall(r"CHECK: schedule (\w+)", (HERE / "select-schedules.mlir").read_text())
+    assert {file.stem for file in HERE.glob("schedules/*.mlir")} == set(selected) == set(SCHEDULES)

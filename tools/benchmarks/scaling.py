@@ -1,15 +1,25 @@
 """Measures how latency falls with threads and grows with pixels, and compile time with layers."""
 
 import argparse
+import math
 import time
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ClassVar
 
 import workloads
 from engines import Job, Run, with_stepwell
 from measure import in_a_fresh_process, ratio_quartiles
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
 
 import stepwell
+from stepwell.lowering.kernel.select_schedules import scheduled_kernels
+from stepwell.passes import schedule_of
 from stepwell.runtime.threads.quotas import usable_cores
+
+MANY = 32
 
 
 def speed_up(workload: str, threads: int, rounds: int) -> str:
@@ -17,6 +27,44 @@ def speed_up(workload: str, threads: int, rounds: int) -> str:
     arrays = [tensor.numpy() for tensor in inputs]
     one, many = (stepwell.compile(model, inputs, threads=n, cache=False) for n in (1, threads))
     return ratio_quartiles(lambda: one(*arrays), lambda: many(*arrays), rounds)
+
+
+def bound(workload: str, threads: int) -> str:
+    """The speed-up if each kernel's tasks were equal and went to the threads in rounds."""
+    model, inputs = workloads.build(workload)
+    one, many = (
+        stepwell.compile(model, inputs, threads=n, cache=False).profile(*inputs)
+        for n in (1, threads)
+    )
+    shares = (math.ceil(k.tasks / threads) / k.tasks for k in many.kernels)
+    shared = sum(k.seconds * share for k, share in zip(one.kernels, shares, strict=True))
+    return f"{one.seconds / shared:.1f}"
+
+
+@dataclass(frozen=True)
+class SplitFiner(ModulePass):
+    name = "split-finer"
+    after: ClassVar[str] = "select-schedules"
+
+    factor: int
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel in scheduled_kernels(op):
+            schedule = schedule_of(kernel)
+            if kernel.parent_op().name != "kernel.bands" and hasattr(schedule, "tasks_per_thread"):
+                finer = schedule.tasks_per_thread * self.factor
+                kernel.schedule = replace(schedule, tasks_per_thread=finer).attribute
+
+
+def cost_of_splitting(workload: str, threads: int, rounds: int) -> str:
+    """The latency on two threads with the tasks of `threads`, over that with their own."""
+    model, inputs = workloads.build(workload)
+    arrays = [tensor.numpy() for tensor in inputs]
+    fine, usual = (
+        stepwell.compile(model, inputs, threads=2, cache=False, passes=passes)
+        for passes in ([SplitFiner(threads - 1)], [])
+    )
+    return ratio_quartiles(lambda: fine(*arrays), lambda: usual(*arrays), rounds)
 
 
 def slow_down(larger: str, threads: int, rounds: int) -> str:
@@ -51,6 +99,11 @@ def main() -> None:
     for workload in options.workloads:
         ratio = in_a_fresh_process(speed_up, workload, options.threads, options.rounds)
         print(f"  {workload:<20}{ratio}", flush=True)
+    print(f"The bound on the speed-up with {MANY} threads, and the cost of their smaller tasks.")
+    for workload in options.workloads:
+        most = in_a_fresh_process(bound, workload, MANY)
+        cost = in_a_fresh_process(cost_of_splitting, workload, MANY, options.rounds)
+        print(f"  {workload:<20}{most:>4}  {cost}", flush=True)
     print("Latency with ten times the pixels over the usual.")
     for workload in workloads.PIXELS:
         ratio = in_a_fresh_process(slow_down, workload, options.threads, options.rounds)

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from xdsl.ir import Operation
+
 from ....dialects import aten
 from ....dialects.aten.call import AtenOp
 from ....dialects.source import Source
@@ -50,7 +52,7 @@ def _registering(
                     f"The parameter {name} of the formula for {operator} needs a type: "
                     f"{'Tensor' if skip else 'Scalar'} for a tensor, or one such as float."
                 )
-            if hasattr(AtenOp, name):
+            if name == "name" or name in Operation.__dataclass_fields__ or hasattr(AtenOp, name):
                 raise CompileError(
                     f"Every op of the IR has a `{name}`, so rename that parameter of {operator}."
                 )

@@ -84,7 +84,7 @@ def pointwise(
                     arguments[name] = b.operand(value, at, dtype.computed if exact else dtype)
             return formula(**arguments)
 
-        def build(b: KernelBuilder, **arguments: Any) -> Tensor:
+        def build(b: KernelBuilder, /, **arguments: Any) -> Tensor:
             if divisor and not b.result.dtype.is_float and b.result.elements != 0:
                 _ensure_nonzero(b, arguments[divisor])
             return b.define(lambda *i: element(b, i, **arguments))

@@ -102,7 +102,10 @@ class TileModel:
         `overhead` gives a factor for what a tile costs outside its steps.
         """
         widths = [width // self.lanes] if width else range(1, self.target.vector_registers // 2)
-        tiles = [(h, n * self.lanes) for n in widths for h in range(self.tallest(n), 0, -1)]
+        most = rows.constant or MOST_ROWS
+        tiles = [
+            (h, n * self.lanes) for n in widths for h in range(min(self.tallest(n), most), 0, -1)
+        ]
         require(tiles, f"panels of {width} columns are too wide for {self.target.name}")
         tile = min(tiles, key=lambda tile: self.cycles(rows, columns, tile) * overhead(tile))
         vectors = (rows.constant or MANY) * (columns.constant or MANY) / self.lanes

@@ -134,7 +134,8 @@ def test_a_failure_leaves_the_output_as_it_was(tmp_path):
 
 
 def test_names_from_the_model_stay_text(tmp_path):
-    text = check(*hostile_net(), dump=tmp_path).stages["form-linear"]
+    check(*hostile_net(), dump=tmp_path)
+    text = stage_file(tmp_path, "form-linear").read_text()
     run = opt(tmp_path / "00-import.mlir", "--split-input-file", "--remarks", "-p", "form-linear")
     assert opt(stdin=run.output).output == text
     located = GOOD.replace(": f32[2]\n", ': f32[2] loc("\\C3\\A9"("a.py":3:0))\n')

@@ -1,0 +1,10 @@
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels,fold-views,choose-layouts,use-winograd,fuse-bands,select-schedules,pack-operands,plan-memory,lower-to-loops
+
+// Each row is sorted as a task.
+// CHECK: native.parallel @sort_{{[0-9]+}}({{.*}}) tasks %c4 
+// CHECK: func.func private @sort_
+// CHECK: scf.while
+graph.func @main(%x: f32[4, 900]) {
+  %values, %y = aten.sort %x, dim = 1 : f32[4, 900], i64[4, 900]
+  graph.return %y
+}
