@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 import torch
 from support import check
 
@@ -10,15 +11,15 @@ from stepwell.compiler import driver
 from stepwell.compiler.pipeline import Step
 from stepwell.compiler.rewrites import remove_aliases
 from stepwell.dialects import aten
-from stepwell.lowering.to_kernel.operators import LOWERINGS, elementwise, views
+from stepwell.lowering.to_kernel.operators import elementwise, views
+from stepwell.lowering.to_loops.schedules import rows
+from stepwell.passes import register_schedule
 
 
+@pytest.mark.usefixtures("own_registries")
 def test_the_examples(monkeypatch):
     page = (Path(__file__).parents[1] / "CONTRIBUTING.md").read_text()
-    names = vars(aten) | vars(remove_aliases) | vars(elementwise) | vars(views)
-    for table in (LOWERINGS, aten.OPERATORS):
-        for name in ("aten.atanh", "aten.flip"):
-            monkeypatch.setitem(table, name, None)  # so that the examples' entries are undone
+    names = vars(rows) | vars(aten) | vars(remove_aliases) | vars(elementwise) | vars(views)
     for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(code, names)
     monkeypatch.setattr(driver, "PIPELINE", (Step(names["CancelLogs"](), ""), *driver.PIPELINE))
@@ -28,3 +29,9 @@ def test_the_examples(monkeypatch):
         torch.rand(3, 11) - 0.5,
     )
     assert [r.applied for r in compiled.remarks if r.stage == "cancel-logs"] == [True, False]
+
+    register_schedule(names["Fill"])
+    assert (
+        "schedule fill("
+        in check(lambda x: torch.arange(1001) * 2, torch.ones(1)).stages["plan-memory"]
+    )
