@@ -11,8 +11,8 @@ from .lowering.to_kernel.builder import KernelBuilder, Tensor
 from .lowering.to_kernel.operators import LOWERINGS as _LOWERINGS
 from .lowering.to_kernel.operators.custom import formula, pointwise_formula
 from .lowering.to_kernel.scalar import Scalar
-from .lowering.to_loops.schedules.body import KernelFunction
 from .lowering.to_loops.schedules.errors import require
+from .lowering.to_loops.schedules.function import KernelFunction
 from .lowering.to_loops.schedules.registry import register_schedule
 from .lowering.to_loops.schedules.schedule import Schedule, schedule_of
 from .lowering.to_loops.tasks import Tasks

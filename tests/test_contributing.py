@@ -7,8 +7,6 @@ import pytest
 import torch
 from support import check
 
-from stepwell.compiler import driver
-from stepwell.compiler.pipeline import Step
 from stepwell.compiler.rewrites import remove_aliases
 from stepwell.dialects import aten
 from stepwell.lowering.to_kernel.operators import elementwise, views
@@ -17,16 +15,15 @@ from stepwell.passes import register_schedule
 
 
 @pytest.mark.usefixtures("own_registries")
-def test_the_examples(monkeypatch):
+def test_the_examples():
     page = (Path(__file__).parents[1] / "CONTRIBUTING.md").read_text()
     names = vars(rows) | vars(aten) | vars(remove_aliases) | vars(elementwise) | vars(views)
     for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(code, names)
-    monkeypatch.setattr(driver, "PIPELINE", (Step(names["CancelLogs"](), ""), *driver.PIPELINE))
-
     compiled = check(
         lambda x: (x.flip(0, -1).atanh(), x.exp().log().exp(), x.log().exp()),
         torch.rand(3, 11) - 0.5,
+        passes=[names["CancelLogs"]()],
     )
     assert [r.applied for r in compiled.remarks if r.stage == "cancel-logs"] == [True, False]
 

@@ -144,14 +144,12 @@ class DumpWriter:
         listing = stage.listing
         if stage.name in STAGE_NAMES:
             self._reached = max(self._reached, stage.name, key=STAGE_NAMES.index)
-        text = (
-            listing.text
-            if stage.name in _SUFFIXES
-            else labelled(listing.text, stage.name, self._reached)
-        )
         with uninterrupted(), _writing(self._folder):
             self._files.append(name)
             (self._folder / MANIFEST).write_text(json.dumps(self._manifest, default=repr))
+            text = listing.text
+            if stage.name not in _SUFFIXES:
+                text = labelled(text, stage.name, self._reached)
             (self._folder / name).write_text(text, encoding="utf-8")
             if listing.locations and listing is not self._last:
                 append_sources(self._folder / SOURCES, listing)

@@ -12,9 +12,9 @@ from ..kernel.equivalence import fingerprint
 from ..target.cpu import Target
 from .builder import buffer_type
 from .callee import Callee
-from .schedules.body import Functions
 from .schedules.check import emit_check
 from .schedules.errors import blaming, require
+from .schedules.function import Functions
 from .schedules.schedule import schedule_of
 
 

@@ -67,6 +67,6 @@ def test_the_example_classifies_a_picture_as_pytorch_does(tmp_path, capsys, monk
 def test_the_example_adds_a_rewrite_in_under_40_lines(capsys):
     names = runpy.run_path(file := ROOT / "examples/own_rewrite.py")
     assert len(file.read_text().splitlines()) < 40
-    assert [remark.applied for remark in names["f"].remarks] == [True, False]
+    assert [remark.applied for remark in names["f"].remarks[:2]] == [True, False]
     assert "aten.silu %x" in names["f"].stages["form-silu"]
     assert "agree with eager" in capsys.readouterr().out

@@ -3,20 +3,17 @@
 import argparse
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import ClassVar
 
 import workloads
+from editing import EditSchedules
 from engines import Job, Run, with_stepwell
 from measure import in_a_fresh_process, ratio_quartiles
-from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.passes import ModulePass
 
 import stepwell
-from stepwell.lowering.kernel.select_schedules import scheduled_kernels
-from stepwell.passes import schedule_of
+from stepwell.passes import Schedule, kernel
 from stepwell.runtime.threads.quotas import usable_cores
 
 MANY = 32
@@ -41,19 +38,10 @@ def bound(workload: str, threads: int) -> str:
     return f"{one.seconds / shared:.1f}"
 
 
-@dataclass(frozen=True)
-class SplitFiner(ModulePass):
-    name = "split-finer"
-    after: ClassVar[str] = "select-schedules"
-
-    factor: int
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for kernel in scheduled_kernels(op):
-            schedule = schedule_of(kernel)
-            if kernel.parent_op().name != "kernel.bands" and hasattr(schedule, "tasks_per_thread"):
-                finer = schedule.tasks_per_thread * self.factor
-                kernel.schedule = replace(schedule, tasks_per_thread=finer).attribute
+def split_finer(factor: int, schedule: Schedule, op: kernel.TensorOp) -> Schedule:
+    if isinstance(op.parent_op(), kernel.BandsOp) or not hasattr(schedule, "tasks_per_thread"):
+        return schedule
+    return replace(schedule, tasks_per_thread=schedule.tasks_per_thread * factor)
 
 
 def cost_of_splitting(workload: str, threads: int, rounds: int) -> str:
@@ -62,7 +50,7 @@ def cost_of_splitting(workload: str, threads: int, rounds: int) -> str:
     arrays = [tensor.numpy() for tensor in inputs]
     fine, usual = (
         stepwell.compile(model, inputs, threads=2, cache=False, passes=passes)
-        for passes in ([SplitFiner(threads - 1)], [])
+        for passes in ([EditSchedules(partial(split_finer, threads - 1))], [])
     )
     return ratio_quartiles(lambda: fine(*arrays), lambda: usual(*arrays), rounds)
 

@@ -7,60 +7,45 @@ a kernel is chosen in the even rounds and timed in the odd ones, so that noise c
 
 import argparse
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import ClassVar
 from unittest.mock import patch
 
 import numpy as np
 import workloads
+from editing import Edit, EditSchedules
 from measure import in_a_fresh_process
-from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.passes import ModulePass
 
 import stepwell
 from stepwell.compiler.inspect import profiler
-from stepwell.lowering.kernel.select_schedules import scheduled_kernels
 from stepwell.lowering.target.cpu import host
 from stepwell.lowering.target.microkernels import MICROKERNELS
-from stepwell.lowering.to_loops.schedules.blocking import LONGEST_K_BLOCK
-from stepwell.lowering.to_loops.schedules.contraction import Contraction, block_chooser
+from stepwell.lowering.to_loops.schedules.products.blocking import LONGEST_K_BLOCK
+from stepwell.lowering.to_loops.schedules.products.contraction import Contraction, block_chooser
+from stepwell.lowering.to_loops.schedules.products.winograd import Winograd
 from stepwell.lowering.to_loops.schedules.tile_sizes import TileModel
-from stepwell.lowering.to_loops.schedules.winograd import Winograd
 from stepwell.passes import Schedule, kernel, schedule_of
 from stepwell.runtime.threads.quotas import usable_cores
 
-Product = Contraction | Winograd
-Edit = Callable[[Product, kernel.TensorOp], Schedule]
 # Fewer sums than these cannot hide the latency of a multiply-add.
 FEWEST_SUMS = 8
 
 
-@dataclass(frozen=True)
-class Apply(ModulePass):
-    name = "edit"
-    after: ClassVar[str] = "select-schedules"
-
-    edit: Edit
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for each in scheduled_kernels(op):
-            if isinstance(schedule := schedule_of(each), Product):
-                each.schedule = self.edit(schedule, each).attribute
-
-
-def with_tile(tile: tuple[int, int], schedule: Product, op: kernel.TensorOp) -> Schedule:
+def with_tile(tile: tuple[int, int], schedule: Schedule, op: kernel.TensorOp) -> Schedule:
     if isinstance(schedule, Winograd):
         return replace(schedule, tile=tile)
+    if not isinstance(schedule, Contraction):
+        return schedule
     return replace(schedule, tile=tile, block=block_chooser(op, host())(tile))
 
 
-def with_block(axis: int, factor: float, schedule: Product, op: kernel.TensorOp) -> Schedule:
+def with_block(axis: int, factor: float, schedule: Schedule, op: kernel.TensorOp) -> Schedule:
     if isinstance(schedule, Winograd):
         fewer = max(int(schedule.block * factor), 1)
         return replace(schedule, block=fewer) if axis == 0 and factor < 1 else schedule
+    if not isinstance(schedule, Contraction):
+        return schedule
     block = list(schedule.block)
     block[axis] = max(int(block[axis] * factor) // 4 * 4, 4)
     block[2] = min(block[2], LONGEST_K_BLOCK)  # a longer one would cost accuracy
@@ -81,7 +66,7 @@ def alternatives() -> Iterator[tuple[str, Edit]]:
 
 def search(workload: str, threads: int, rounds: int, is_detailed: bool) -> str:
     model, inputs = workloads.build(workload)
-    edits = {"the pick": []} | {name: [Apply(edit)] for name, edit in alternatives()}
+    edits = {"the pick": []} | {name: [EditSchedules(edit)] for name, edit in alternatives()}
     build = partial(stepwell.compile, model, inputs, threads=threads, cache=False)
     functions = [build(passes=passes) for passes in edits.values()]
     with patch.multiple(profiler, FEWEST_RUNS=1, ENOUGH_SECONDS=0.02):
@@ -90,7 +75,7 @@ def search(workload: str, threads: int, rounds: int, is_detailed: bool) -> str:
     numbers = defaultdict(list)
     for n, each in enumerate(functions[0]._record.kernels):
         ops = (x for x in each.op.walk() if isinstance(x, kernel.TensorOp))
-        if any(isinstance(schedule_of(x), Product) for x in ops):
+        if any(isinstance(schedule_of(x), Contraction | Winograd) for x in ops):
             numbers[each.function].append(n)
     seconds = np.array([[[k.seconds for k in kernels] for kernels in run] for run in runs])
     lines, picked, best = [], 0.0, 0.0

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ....dialects.index import Expr, Index, Shape, at_most, product
 from ....dialects.tensor import DType
 from ...compilation import is_finite
-from ...to_loops.schedules.blocking import LONGEST_K_BLOCK
+from ...to_loops.schedules.products.blocking import LONGEST_K_BLOCK
 from ..builder import KernelBuilder, Tensor
 from ..scalar import Scalar
 from .placements import padded, placed

@@ -12,7 +12,7 @@ from ....dialects.index import Expr, ceil_div, maximum, minimum, product
 from ....dialects.kernel import BandsOp, IndexOp, MapOp, TensorOp
 from ...target.cpu import Target
 from ..tasks import TASKS_PER_THREAD, THREADS, Tasks, tasks_wanted, with_threads
-from .body import KernelFunction
+from .function import KernelFunction
 from .schedule import Schedule, schedule_of
 
 

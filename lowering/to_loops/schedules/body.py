@@ -1,14 +1,13 @@
-"""The function that a schedule fills in, and its kernel's formula at a vector of points."""
+"""Emits a kernel's formula at one point of its axes, or at a vector of points."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from xdsl.dialects import arith, func
+from xdsl.dialects import arith
 from xdsl.dialects.builtin import FloatAttr, IntegerAttr, i1, i64
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from ....dialects.index import Expr, Index, Shape, at_most, ceil_div, flatten, product
 from ....dialects.kernel import (
@@ -26,105 +25,35 @@ from ....dialects.kernel import (
 from ....dialects.tensor import TensorType
 from ...kernel import axes
 from ...target.cpu import Target
-from ..builder import INDEX, Lanes, LoopBuilder, buffer_for
-from ..callee import Callee
+from ..builder import INDEX, Lanes, LoopBuilder
 from ..math.polynomials import EXPANSIONS
-from ..tasks import Tasks
 from .combiners import Accumulator
-from .errors import ImpossibleSchedule
 
 # An instruction takes about four cycles. So a reduction, or a polynomial, in which each waits for
 # the one before, works on this many vectors at once.
 VECTORS_IN_FLIGHT = 4
-# A call has 4 MB of stack.
-MOST_STACK_BYTES = 3 << 20
-
-
-@dataclass
-class Functions:
-    """The functions that are made for the kernels of one module."""
-
-    target: Target
-    sizes: Container[str]
-    made: list[func.FuncOp] = field(default_factory=list)
-
-    def begin(
-        self,
-        kernel: KernelOp,
-        name: str,
-        leading: Sequence[str],
-        output: Attribute,
-        tasks: Tasks | None = None,
-    ) -> KernelFunction:
-        """An empty function. It takes the `leading` indices, the kernel's inputs and an output."""
-        inputs = kernel.inputs()
-        parameters = [*((x, INDEX) for x in leading), *(("in", buffer_for(x)) for x in inputs)]
-        b = LoopBuilder([*parameters, ("out", output)], on_request=self.sizes)
-        b.location = kernel.location
-        *buffers, out = b.entry.args[len(leading) :]
-        named, grid = dict(zip(inputs, buffers, strict=True)), tasks.grid if tasks else ()
-        return KernelFunction(kernel, name, b, named, out, grid, self)
-
-    def outline(
-        self,
-        kernel: TensorOp,
-        name: str,
-        tasks: Tasks,
-        emit: Callable[..., None],
-        indices: Shape = (),
-        output: Attribute | None = None,
-    ) -> Callee:
-        """Makes a function for a range of tasks, which `emit(f, *indices)` fills in.
-
-        `indices` has the extent of each further index that it takes.
-        """
-        leading, place = ["begin", "end", *["at"] * len(indices)], len(self.made)
-        f = self.begin(kernel, name, leading, output or buffer_for(kernel.result), tasks)
-        emit(f, *map(f.b.bind, f.b.entry.args[2:], indices))
-        if (stack_bytes := f.b.own_stack_bytes + f.b.callee_stack_bytes) > MOST_STACK_BYTES:
-            raise ImpossibleSchedule(
-                f"its blocks need {stack_bytes:,} bytes of stack, and there are "
-                f"{MOST_STACK_BYTES:,}; make them smaller"
-            )
-        self.made.insert(place, f.b.function(name, [], private=True))
-        return Callee(name, tasks, list(f.b.requested), stack_bytes)
 
 
 @dataclass(frozen=True)
-class KernelFunction:
-    """A kernel, and the function that its schedule fills in."""
+class KernelScope:
+    """A kernel, with the values that its tensors and its outer axes have in some function."""
 
     kernel: KernelOp
-    name: str
     b: LoopBuilder
     buffers: Mapping[SSAValue, SSAValue]
     """The parameter for each tensor."""
     output: SSAValue
-    grid: Shape
-    """The extents of its tasks."""
-    module: Functions
+    target: Target
     band: Mapping[SSAValue, Expr] = field(default_factory=dict)
     """Inside kernel.bands, what its axes stand for."""
     start: Index = 0
     """Where the last map of kernel.bands starts in the output."""
 
     @property
-    def target(self) -> Target:
-        return self.module.target
-
-    @property
     def tensor(self) -> TensorOp:
         """The kernel, where it is known to compute a tensor."""
         assert isinstance(self.kernel, TensorOp)
         return self.kernel
-
-    def each_task(self) -> AbstractContextManager[Shape]:
-        """The loop over this thread's tasks, which gives the position of each in the grid."""
-        return self.b.tasks(self.grid)
-
-    def task_groups(self, most: int) -> AbstractContextManager[Shape]:
-        """Like `each_task`, but takes up to `most` neighbours at once, and gives their number."""
-        return self.b.task_groups(self.grid, most)
 
     @property
     def group(self) -> int:
@@ -143,14 +72,14 @@ class KernelFunction:
 class Body:
     """Emits each value when it is first asked for. It is a vector only if it varies by lane."""
 
-    function: KernelFunction
+    scope: KernelScope
     point: dict[SSAValue, Expr]
     lanes: Lanes | None
     values: dict[SSAValue, SSAValue] = field(default_factory=dict)
 
     def at(self, point: Mapping[SSAValue, Expr], lanes: Lanes | None = None) -> Body:
         """The body in an inner loop. It reuses what has been emitted so far."""
-        return Body(self.function, self.point | dict(point), lanes or self.lanes, dict(self.values))
+        return Body(self.scope, self.point | dict(point), lanes or self.lanes, dict(self.values))
 
     def given(self, value: SSAValue, emitted: SSAValue) -> Body:
         self.values[value] = emitted
@@ -167,29 +96,29 @@ class Body:
             if missing := [operand for operand in operands if operand not in self.values]:
                 pending += [current, *reversed(missing)]
             else:
-                with self.function.b.on_behalf_of(current.owner):
+                with self.scope.b.on_behalf_of(current.owner):
                     self.values[current] = self._emit(current.owner)
         return self.values[value]
 
     def store_result(self) -> None:
-        value = self[self.function.kernel.yielded[-1]]
-        self.function.b.store(value, *self.place_of(None), self.lanes)
+        value = self[self.scope.kernel.yielded[-1]]
+        self.scope.b.store(value, *self.place_of(None), self.lanes)
 
     def place_of(self, load: LoadOp | None) -> tuple[SSAValue, Expr]:
         """The buffer and the offset of a load, or else of the result."""
-        f = self.function
+        f = self.scope
         if load is not None:
             return f.buffers[load.source], flatten(self._index(load), load.source_type.shape)
         return f.output, f.result_offset(self.point)
 
     def load(self, op: LoadOp, index: Shape) -> SSAValue:
-        b, buffer, shape = self.function.b, self.function.buffers[op.source], op.source_type.shape
+        b, buffer, shape = self.scope.b, self.scope.buffers[op.source], op.source_type.shape
         if unproved := op.unproved(index):
             return b.load_padded(buffer, index, shape, unproved, self.lanes)
         return b.load(buffer, flatten(index, shape), self.lanes)
 
     def _emit(self, op: Operation) -> SSAValue:
-        b = self.function.b
+        b = self.scope.b
         match op:
             case arith.ConstantOp(value=FloatAttr(value=number) | IntegerAttr(value=number)):
                 return b.constant(number.data, op.result.type)
@@ -210,14 +139,14 @@ class Body:
 
     def _index(self, op: LoadOp | IndexOp) -> Sequence[Expr]:
         gathered = {
-            axis: self.function.b.bind(self[axis], axis.owner.extent)
+            axis: self.scope.b.bind(self[axis], axis.owner.extent)
             for axis in op.axis_operands
             if isinstance(axis.owner, PositionOp)
         }
         return op.index(self.point | gathered)
 
     def _reduce(self, op: ReduceOp) -> SSAValue:
-        b, element = self.function.b, op.yielded[0]
+        b, element = self.scope.b, op.yielded[0]
         if self.lanes is not None:  # the lanes are taken, so each runs a reduction of its own
             steps = product(op.extents)
             total = Accumulator(b, op.combiner.data, op.result.type, steps)
@@ -229,7 +158,7 @@ class Body:
             return total.finish(state, across_lanes=False)
 
         outer, inner = split_for_vectors(op, list(op.axes))
-        count, width = axes.count_points(inner), self.function.target.lanes()
+        count, width = axes.count_points(inner), self.scope.target.lanes()
         if at_most(2 * VECTORS_IN_FLIGHT * width, count):
             width *= VECTORS_IN_FLIGHT
         whole, rest = divmod(count, width)

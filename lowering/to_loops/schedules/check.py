@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 from ....dialects.index import Expr
 from ....dialects.kernel import CheckOp
 from ...kernel.axes import count_points, unflatten
-from .body import KernelFunction
+from .function import KernelFunction
 
 
 def emit_check(f: KernelFunction, check: CheckOp) -> SSAValue:

@@ -14,7 +14,8 @@ from ....dialects.tensor import TensorType, type_of
 from ...kernel.axes import Axes
 from ...target.cpu import Target
 from ..builder import LoopBuilder
-from .body import Body, KernelFunction, stored_type
+from .body import Body, stored_type
+from .function import KernelFunction
 
 # With dynamic rows, the prefetches keep up if there are this many tiles.
 FEW_TILES = 3
@@ -79,7 +80,7 @@ def large_accesses(f: KernelFunction, along: Sequence[SSAValue]) -> list[LoadOp 
 
 
 def prefetch_accesses(body: Body, accesses: Sequence[LoadOp | None], columns: int) -> None:
-    f = body.function
+    f = body.scope
     for access in accesses:
         dtype = type_of(f.kernel.results[0] if access is None else access.source).dtype
         buffer, start = body.place_of(access)

@@ -4,16 +4,16 @@ from inspect import isabstract, isclass
 from typing import TypeVar
 
 from ....errors import CompileError
-from .attention import Attention
+from .attention.blockwise import Attention
+from .attention.decode import DecodeAttention
 from .bands import Bands
-from .contraction import Contraction
-from .decode_attention import DecodeAttention
-from .depthwise import Depthwise
+from .products.contraction import Contraction
+from .products.depthwise import Depthwise
+from .products.winograd import Winograd
 from .rows import AcrossRows, AlongRows
 from .schedule import SCHEDULES, Schedule
 from .sequential import Scan, Scatter
 from .sort import Sort
-from .winograd import Winograd
 
 ScheduleType = TypeVar("ScheduleType", bound=type[Schedule])
 

@@ -11,8 +11,9 @@ from ....dialects.kernel import KernelOp, LoadOp, LoopOp, MapOp, ScatterOp, Tens
 from ...kernel.axes import Axes, count_points, proper_axes, row_axes, unflatten
 from ...target.cpu import Target
 from ..tasks import Tasks
-from .body import VECTORS_IN_FLIGHT, Body, KernelFunction, split_for_vectors
+from .body import VECTORS_IN_FLIGHT, Body, split_for_vectors
 from .errors import require
+from .function import KernelFunction
 from .schedule import Schedule
 from .tiles import block_length
 

@@ -18,8 +18,8 @@ from ....dialects.kernel.schedule import ScheduleCall, Value
 from ...kernel.axes import ProductAxes
 from ...target.cpu import Target
 from ..tasks import GRAIN_CYCLES, Tasks
-from .body import KernelFunction
 from .errors import ImpossibleSchedule, require
+from .function import KernelFunction
 
 LARGEST_PARAMETER = 1 << 24
 

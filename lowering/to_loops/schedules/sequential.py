@@ -16,8 +16,8 @@ from ...kernel.axes import count_points, unflatten
 from ...target.cpu import Target
 from ..builder import INDEX
 from ..tasks import Tasks
-from .body import KernelFunction
 from .combiners import Combiner, log_add_exp
+from .function import KernelFunction
 from .schedule import Schedule
 
 

@@ -20,7 +20,7 @@ from ...kernel.axes import count_points, unflatten
 from ...target.cpu import Target
 from ..builder import INDEX, Cell
 from ..tasks import Tasks
-from .body import KernelFunction
+from .function import KernelFunction
 from .schedule import Schedule
 
 LONGEST_INSERTION_SORT, LONGEST_INSERTION_SELECT = 16, 3

@@ -17,7 +17,7 @@ import stepwell
 from stepwell.dialects.index import Expr, size
 from stepwell.lowering.target import cpu as targets
 from stepwell.lowering.target.machine import Machine
-from stepwell.lowering.to_loops.schedules.blocking import Blocking, choose_blocks
+from stepwell.lowering.to_loops.schedules.products.blocking import Blocking, choose_blocks
 
 r = torch.randn
 

@@ -7,20 +7,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
-from ....dialects.index import Expr, Shape, at_most, ceil_div, maximum, minimum, product
-from ....dialects.kernel import ContractOp, DotOp, TensorOp
-from ...kernel.axes import ProductAxes, is_depthwise
-from ...target.cpu import Target
-from ...target.microkernels import MICROKERNELS
-from ..tasks import TASKS_PER_THREAD, Tasks, scaled, task_size
+from .....dialects.index import Expr, Shape, at_most, ceil_div, maximum, minimum, product
+from .....dialects.kernel import ContractOp, DotOp, TensorOp
+from ....kernel.axes import ProductAxes, is_depthwise
+from ....target.cpu import Target
+from ....target.microkernels import MICROKERNELS
+from ...tasks import TASKS_PER_THREAD, Tasks, scaled, task_size
+from ..errors import require
+from ..function import KernelFunction
+from ..prefetch import is_from_memory
+from ..schedule import Packing, Schedule
+from ..tile_sizes import TileModel, check_tile
+from ..tiles import UNROLLED_STEPS, TileDriver
 from .blocking import Blocking, choose_blocks
-from .body import KernelFunction
-from .errors import require
 from .gemm import Gemm, NarrowGemm
-from .prefetch import is_from_memory
-from .schedule import Packing, Schedule
-from .tile_sizes import TileModel, check_tile
-from .tiles import UNROLLED_STEPS, TileDriver
 
 # With several K blocks, the sums pass through memory and the rows are read for each N block.
 K_SPLIT_COST = 0.02

@@ -1,4 +1,4 @@
-"""The schedule for a Winograd convolution.
+"""The loops of a Winograd convolution.
 
     for each group of tasks: one block of tiles, times some panels of columns
         for each tile: transform its patch of inputs, to one row of channels for each point
@@ -13,82 +13,27 @@ transformed weights, which are in the cache by then, so the filter is not stored
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial, reduce
-from typing import Self
 
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import VectorType, f32, i32
 from xdsl.ir import SSAValue
 
-from ....abi import CACHE_LINE
-from ....dialects.index import Expr, Index, ceil_div, flatten, minimum, product
-from ....dialects.index import unflatten as unflatten_index
-from ....dialects.kernel import ContractOp, TensorOp
-from ...kernel.axes import ProductAxes, extent_of, unflatten
-from ...kernel.winograd.guard import Guard
-from ...kernel.winograd.tiling import FLOAT_BYTES, Tiling
-from ...kernel.winograd.transforms import TAPS, from_points, tap_sources, to_points
-from ...target.cpu import Target
-from ..builder import INDEX, Lanes
-from ..emitter import Emitter
-from ..tasks import TASKS_PER_THREAD, Tasks, scaled, task_size
-from .body import KernelFunction
-from .combiners import Combiner
-from .prefetch import Prefetch
-from .schedule import Packing, Schedule
-from .tile_sizes import TileModel, check_tile
-from .tiles import OuterProduct, TileDriver, block_length
-
-
-@dataclass(frozen=True, kw_only=True)
-class Winograd(Schedule):
-    """A task is one panel for a block of the image's tiles, or fewer if threads would be idle."""
-
-    name = "winograd"
-
-    microkernel: str
-    tile: tuple[int, int]
-    """The register tile. Each of its rows is a tile of the image."""
-    block: int
-    """The tiles of the image that are transformed together."""
-    tasks_per_thread: int = TASKS_PER_THREAD
-
-    @classmethod
-    def applies_to(cls, kernel: TensorOp) -> bool:
-        return isinstance(kernel.product, ContractOp) and bool(kernel.product.tiled)
-
-    @classmethod
-    def select(cls, kernel: TensorOp, target: Target, width: int | None) -> tuple[Self, str]:
-        model, tiling = TileModel.of(kernel, target), Tiling.of(kernel)
-        block = tiling.block_for(target).evaluate({})
-        tile, why = model.best(Expr.of(block), Expr.of(tiling.outputs), width)
-        why = f"{block} transformed patches stay in the cache; {why}"
-        return cls(microkernel=model.microkernel.name, tile=tile, block=int(block)), why
-
-    def check(self, kernel: TensorOp, target: Target) -> None:
-        check_tile(self.microkernel, self.tile, kernel, target)
-
-    def packing(self, kernel: TensorOp, target: Target) -> Packing:
-        return Packing(ProductAxes.of(kernel), self.tile[1])
-
-    def tasks(self, kernel: TensorOp, target: Target) -> Tasks:
-        tiling, width = Tiling.of(kernel), self.tile[1]
-        tiles = self.task_tiles(tiling)
-        steps = tiles * tiling.points * tiling.inputs * (width // target.lanes())
-        grid = ceil_div(product(tiling.grid), tiles), ceil_div(tiling.outputs, width)
-        return Tasks(grid, scaled(steps, target.cycles()))
-
-    def emit(self, f: KernelFunction) -> None:
-        assert f.kernel.convolution is not None
-        _Loops(f, f.kernel.convolution, self).emit()
-
-    def task_tiles(self, tiling: Tiling) -> Expr:
-        """The tiles of the image in one task."""
-        height, width = self.tile
-        units = ceil_div(product(tiling.grid), height) * ceil_div(tiling.outputs, width)
-        each = task_size(units, ceil_div(self.block, height), self.tasks_per_thread)
-        return minimum(each * height, self.block)
+from .....abi import CACHE_LINE
+from .....dialects.index import Expr, Index, ceil_div, flatten, minimum, product
+from .....dialects.index import unflatten as unflatten_index
+from .....dialects.kernel import ContractOp
+from ....kernel.axes import ProductAxes, extent_of, unflatten
+from ....kernel.winograd.guard import Guard
+from ....kernel.winograd.tiling import FLOAT_BYTES, Tiling
+from ....kernel.winograd.transforms import TAPS, from_points, tap_sources, to_points
+from ...builder import INDEX, Lanes
+from ...emitter import Emitter
+from ..combiners import Combiner
+from ..function import KernelFunction
+from ..prefetch import Prefetch
+from ..tiles import OuterProduct, TileDriver, block_length
 
 
 class _Grid:
@@ -113,17 +58,17 @@ class _Grid:
         self.b.store(value, self.buffer, self.offset(outer, inner, start + lanes.position), lanes)
 
 
-class _Loops:
-    def __init__(self, f: KernelFunction, contract: ContractOp, schedule: Winograd) -> None:
-        self.f, self.b, self.contract = f, f.b, contract
+class WinogradLoops:
+    def __init__(
+        self, f: KernelFunction, contract: ContractOp, driver: TileDriver, block: int
+    ) -> None:
+        self.f, self.b, self.contract, self.driver = f, f.b, contract, driver
         self.tiling = tiling = Tiling.of(f.kernel)
         self.columns = ProductAxes.of(f.kernel).columns
         self.packed, self.layout = f.buffers[contract.rhs.source], contract.rhs.source_type
         self.panels, self.width = (self.layout.shape[n].evaluate({}) for n in (1, 3))
         self.lanes = f.target.lanes()
-        self.tiles, self.block = product(tiling.grid), schedule.block
-        self.task_tiles = schedule.task_tiles(tiling)
-        self.driver = TileDriver.of(f.b, schedule.microkernel, schedule.tile[0], self.lanes)
+        self.tiles, self.block = product(tiling.grid), block
         self.channels = -(-tiling.inputs // self.lanes) * self.lanes
 
         n, self.patch_rows = tiling.patch, tiling.patch_rows
@@ -134,12 +79,12 @@ class _Loops:
         self.guard = Guard(f.b, tiling, self.lanes)
         self.is_direct = f.b.scratch(i32, self.block, "is_direct")
 
-    def emit(self) -> None:
+    def emit(self, task_tiles: Expr) -> None:
         b, tiling, block = self.b, self.tiling, self.block
         prefetch = Prefetch.of(b, self.packed, self.layout, ceil_div(block, self.driver.height))
         with self.f.task_groups(self.panels) as (task, first_panel, panels):
-            first = b.let(task * self.task_tiles, self.tiles)
-            count = b.let(minimum(self.tiles - first, self.task_tiles), block + 1)
+            first = b.let(task * task_tiles, self.tiles)
+            count = b.let(minimum(self.tiles - first, task_tiles), block + 1)
             with b.loop(count, "tile") as t:
                 self._transform_patch(self._corner(first + t), t)
             with b.loop(panels, "panel") as n:

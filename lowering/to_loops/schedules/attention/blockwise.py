@@ -17,18 +17,18 @@ from typing import Self
 
 from xdsl.ir import SSAValue
 
-from ....dialects.index import Expr, Index, at_most, ceil_div, minimum
-from ....dialects.kernel import AttentionOp, TensorOp
-from ...kernel.axes import ProductAxes
-from ...target.cpu import Target
-from ..tasks import Tasks, scaled
-from .body import KernelFunction
-from .errors import require
+from .....dialects.index import Expr, Index, at_most, ceil_div, minimum
+from .....dialects.kernel import AttentionOp, TensorOp
+from ....kernel.axes import ProductAxes
+from ....target.cpu import Target
+from ...tasks import Tasks, scaled
+from ..errors import require
+from ..function import KernelFunction
+from ..schedule import Schedule
+from ..tile_sizes import TileModel, check_tile
+from ..tiles import OuterProduct, TileDriver, block_length
 from .masked_keys import visible_keys
-from .schedule import Schedule
 from .softmax import OnlineSoftmax
-from .tile_sizes import TileModel, check_tile
-from .tiles import OuterProduct, TileDriver, block_length
 
 # A block's scores stay in the first-level cache, and more keys than these save next to nothing.
 CACHE_SHARE, MOST_KEYS = 0.75, 144

@@ -22,16 +22,16 @@ from xdsl.dialects import arith
 from xdsl.dialects.builtin import VectorType, f32, i32
 from xdsl.ir import SSAValue
 
-from ....dialects import native
-from ....dialects.index import Expr, Shape, at_most, ceil_div, flatten, maximum, minimum, product
-from ....dialects.kernel import ContractOp, DotOp, LoadOp
-from ....dialects.tensor import DType, TensorType
-from ...kernel.axes import Axes, Point, ProductAxes, extent_of, unflatten
-from ..builder import buffer_type
+from .....dialects import native
+from .....dialects.index import Expr, Shape, at_most, ceil_div, flatten, maximum, minimum, product
+from .....dialects.kernel import ContractOp, DotOp, LoadOp
+from .....dialects.tensor import DType, TensorType
+from ....kernel.axes import Axes, Point, ProductAxes, extent_of, unflatten
+from ...builder import buffer_type
+from ..function import KernelFunction
+from ..prefetch import MOST_STREAMS, Prefetch, is_from_memory, large_accesses, prefetch_accesses
+from ..tiles import UNROLLED_STEPS, OuterProduct, Tile, TileDriver, block_length
 from .blocking import Blocking
-from .body import KernelFunction
-from .prefetch import MOST_STREAMS, Prefetch, is_from_memory, large_accesses, prefetch_accesses
-from .tiles import UNROLLED_STEPS, OuterProduct, Tile, TileDriver, block_length
 
 # Among this many tiles, the last may overlap the one before.
 MANY_TILES = 32

@@ -13,13 +13,14 @@ from xdsl.dialects import math as ops
 from xdsl.dialects.builtin import VectorType, i1
 from xdsl.ir import SSAValue
 
-from ....dialects.index import Expr, Index, at_most, ceil_div, maximum
-from ....dialects.kernel import AttentionOp
-from ...kernel.axes import ProductAxes
-from ..builder import Cell, Lanes
-from .body import VECTORS_IN_FLIGHT, KernelFunction
-from .combiners import Combiner
-from .tiles import block_length
+from .....dialects.index import Expr, Index, at_most, ceil_div, maximum
+from .....dialects.kernel import AttentionOp
+from ....kernel.axes import ProductAxes
+from ...builder import Cell, Lanes
+from ..body import VECTORS_IN_FLIGHT
+from ..combiners import Combiner
+from ..function import KernelFunction
+from ..tiles import block_length
 
 # A bound on the sum of squares of all those numbers, and so on each product of a query and a key.
 MODERATE = 1e30

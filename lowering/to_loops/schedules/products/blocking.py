@@ -14,9 +14,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ....dialects.index import Expr, Shape, ceil_div, maximum, product
-from ...target.cpu import Target
-from .tiles import UNROLLED_STEPS
+from .....dialects.index import Expr, Shape, ceil_div, maximum, product
+from ....target.cpu import Target
+from ..tiles import UNROLLED_STEPS
 
 # A weight comes from memory once for each M block. With this many rows for each lane, a core needs
 # one byte a cycle, which the prefetches can bring.

@@ -17,15 +17,15 @@ from typing import Self
 from xdsl.dialects.builtin import VectorType
 from xdsl.ir import SSAValue
 
-from ....dialects.index import Expr, Shape, ceil_div, minimum
-from ....dialects.kernel import ContractOp, TensorOp
-from ...kernel.axes import Axes, ProductAxes, count_points, extent_of, is_depthwise, unflatten
-from ...target.cpu import Target
-from ..builder import Lanes
-from ..tasks import TASKS_PER_THREAD, Tasks, task_size
-from .body import KernelFunction
-from .errors import require
-from .schedule import Packing, Schedule
+from .....dialects.index import Expr, Shape, ceil_div, minimum
+from .....dialects.kernel import ContractOp, TensorOp
+from ....kernel.axes import Axes, ProductAxes, count_points, extent_of, is_depthwise, unflatten
+from ....target.cpu import Target
+from ...builder import Lanes
+from ...tasks import TASKS_PER_THREAD, Tasks, task_size
+from ..errors import require
+from ..function import KernelFunction
+from ..schedule import Packing, Schedule
 
 # A shorter strip would load its inputs for too few pixels.
 SHORTEST_STRIP = 8

@@ -11,10 +11,10 @@ from xdsl.dialects import math as ops
 from xdsl.dialects.builtin import VectorType, f32
 from xdsl.ir import Attribute, SSAValue
 
-from ....dialects.index import Expr, Index, ceil_div
-from ..builder import LoopBuilder
-from ..math.polynomials import exp_of_nonpositive
-from .combiners import Combiner
+from .....dialects.index import Expr, Index, ceil_div
+from ...builder import LoopBuilder
+from ...math.polynomials import exp_of_nonpositive
+from ..combiners import Combiner
 
 
 class OnlineSoftmax:

@@ -16,118 +16,37 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Self
 
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import VectorType, i1
-from xdsl.ir import BlockArgument, SSAValue
+from xdsl.ir import SSAValue
 
-from ....dialects.index import Expr, Index, axis, ceil_div, maximum, minimum, unequal
-from ....dialects.kernel import AttentionOp, TensorOp
-from ...kernel.axes import Axes, Point, ProductAxes, unflatten
-from ...target.cpu import Target
-from ..builder import Lanes
-from ..tasks import Tasks
-from .attention import Attention, attention_of
-from .body import VECTORS_IN_FLIGHT, KernelFunction
-from .errors import require
+from .....dialects.index import Expr, Index, ceil_div, maximum, minimum
+from .....dialects.kernel import TensorOp
+from ....kernel.axes import Point, ProductAxes
+from ....target.cpu import Target
+from ...builder import Lanes
+from ...tasks import Tasks
+from ..body import VECTORS_IN_FLIGHT
+from ..function import KernelFunction
+from ..prefetch import MOST_STREAMS, prefetch_accesses
+from ..tiles import block_length
+from .blockwise import attention_of
 from .masked_keys import are_hidden, may_hide_keys
-from .prefetch import MOST_STREAMS, prefetch_accesses
 from .softmax import OnlineSoftmax
-from .tiles import block_length
 
 # With 64 features, each stream has a page of it.
 KEYS_PER_BLOCK = 128
-MOST_SHARING = 8
-# Fewer tasks would leave threads idle. More would leave more parts to join.
-ENOUGH_TASKS = 32
 # The sums of the parts wait on the stack.
 MOST_WAITING = 1 << 17
 
 
-@dataclass(frozen=True, kw_only=True)
-class DecodeAttention(Attention):
-    """A call with several queries runs as `attention` does, with the parameters of that."""
-
-    name = "decode_attention"
-
-    group: int = 1
-    """The neighbouring heads that are taken together."""
-    parts: int = 1
-    """Into how many parts the keys are dealt, at most. It does not depend on the threads."""
-
-    @classmethod
-    def applies_to(cls, kernel: TensorOp) -> bool:
-        """Whether the features of the queries, the keys and the values are contiguous."""
-        if not isinstance(attention := kernel.product, AttentionOp):
-            return False
-        roles, axes, similarity = ProductAxes.of(kernel), Axes(), attention.similarity
-        k, feature = axes[similarity.axes[0]], axis("feature", roles.extents[2])
-        strides = [axes.offset(load).stride(k) for load in (similarity.lhs, similarity.rhs)]
-        axes.update(unflatten(feature, roles.columns))
-        return [*strides, axes.offset(attention.rhs).stride(feature)] == [1, 1, 1]
-
-    @classmethod
-    def select(cls, kernel: TensorOp, target: Target, width: int | None) -> tuple[Self, str] | None:
-        """Keys that come as an input of the function are a cache too, such as an encoder's."""
-        attention, (heads, queries, _) = attention_of(kernel), ProductAxes.of(kernel).extents
-        is_cached = attention.cached or isinstance(attention.similarity.rhs.source, BlockArgument)
-        if queries != 1 and (not is_cached or queries.constant is not None):
-            return None
-        chosen = super().select(kernel, target, width)
-        assert chosen is not None
-        group = next(filter(partial(_share_keys, kernel), range(MOST_SHARING, 1, -1)), 1)
-        groups = heads // group
-        fewest = int(groups.evaluate(dict.fromkeys(groups.variables, 1)))
-        parts = 2 * math.ceil(ENOUGH_TASKS / 2 / max(fewest, 1))
-        why = "it has one query" if queries == 1 else "it reads a cache, often with one query"
-        why += f", and {group} heads share their keys" * (group > 1)
-        return replace(chosen[0], group=group, parts=parts), why
-
-    def check(self, kernel: TensorOp, target: Target) -> None:
-        super().check(kernel, target)
-        heads = ProductAxes.of(kernel).extents[0]
-        fits = heads % self.group == 0 and self.group <= MOST_SHARING
-        require(fits, f"group must divide the {heads} heads, and be at most {MOST_SHARING}")
-
-    def tasks(self, kernel: TensorOp, target: Target) -> Tasks:
-        """Its one task hands out those of the one path or of the other."""
-        return Tasks((), 1)
-
-    def parallelism(self, kernel: TensorOp, target: Target) -> Expr:
-        split, queries = _Split.of(kernel, target, self), ProductAxes.of(kernel).extents[1]
-        is_many = minimum(unequal(queries, 1) + 1, 1)
-        one = minimum(split.groups, split.groups_at_once) * split.parts
-        return is_many * super().tasks(kernel, target).chunks(self.grain) + (1 - is_many) * one
-
-    def emit(self, f: KernelFunction) -> None:
-        b, kernel, queries = f.b, f.tensor, ProductAxes.of(f.kernel).extents[1]
-        with f.each_task():
-            if queries != 1:
-                tasks = super().tasks(kernel, f.target)
-                blockwise = f.module.outline(kernel, f"{f.name}.blocks", tasks, super().emit)
-                with b.when(b.compare("ne", b.index(queries), 1)):
-                    blockwise.call(b, [*f.buffers.values(), f.output], self.grain)
-            with b.when(b.compare("eq", b.index(queries), 1)):
-                _Loops(f, _Split.of(kernel, f.target, self)).emit()
-
-    def function_name(self, kernel: TensorOp) -> str:
-        return Attention.name
-
-
-def _share_keys(kernel: TensorOp, count: int) -> bool:
-    """Whether so many neighbouring heads read the same keys. It only decides the order."""
-    roles, axes, member = ProductAxes.of(kernel), Axes(), axis("member", count)
-    if (heads := roles.extents[0]) % count != 0:
-        return False
-    axes.update(roles.at(axis("group", heads // count) * count + member))
-    return not axes.offset(attention_of(kernel).similarity.rhs).depends_on(member)
-
-
 @dataclass(frozen=True)
-class _Split:
-    """A part's record holds its largest score and its total weight, by lanes, and then its sums."""
+class Split:
+    """How the heads and the keys are dealt out, and the floats in the record of one part.
+
+    A record holds the part's largest score and its total weight, by lanes, and then its sums.
+    """
 
     sharing: int
     groups: Expr
@@ -137,18 +56,18 @@ class _Split:
     record: int
 
     @staticmethod
-    def of(kernel: TensorOp, target: Target, schedule: DecodeAttention) -> "_Split":
+    def of(kernel: TensorOp, target: Target, sharing: int, most_parts: int) -> "Split":
         attention, (heads, _, features) = attention_of(kernel), ProductAxes.of(kernel).extents
-        lanes, groups = target.lanes(attention.rhs.source_type.dtype), heads // schedule.group
+        lanes, groups = target.lanes(attention.rhs.source_type.dtype), heads // sharing
         record = (2 + ceil_div(features, lanes).evaluate({})) * lanes
-        fitting = MOST_WAITING // (schedule.group * schedule.parts * record)
+        fitting = MOST_WAITING // (sharing * most_parts * record)
         at_once = max(min(fitting, groups.constant or fitting), 1)
-        parts = maximum(minimum(ceil_div(attention.extents[0], KEYS_PER_BLOCK), schedule.parts), 1)
-        return _Split(schedule.group, groups, at_once, parts, schedule.parts, record)
+        parts = maximum(minimum(ceil_div(attention.extents[0], KEYS_PER_BLOCK), most_parts), 1)
+        return Split(sharing, groups, at_once, parts, most_parts, record)
 
 
-class _Loops:
-    def __init__(self, f: KernelFunction, split: _Split) -> None:
+class DecodeLoops:
+    def __init__(self, f: KernelFunction, split: Split) -> None:
         self.f, self.b, self.split, self.attention = f, f.b, split, attention_of(f.tensor)
         self.similarity, self.type = self.attention.similarity, self.attention.result.type
         self.roles, self.keys = ProductAxes.of(f.kernel), self.attention.extents[0]
@@ -166,7 +85,7 @@ class _Loops:
             f.tensor,
             f"{f.name}.parts",
             Tasks((Expr.of(at_once), self.parts), 1),
-            lambda inner, first: _Loops(inner, split).emit_parts(first),
+            lambda inner, first: DecodeLoops(inner, split).emit_parts(first),
             indices=(split.groups,),
             output=records.type,
         )

@@ -1,0 +1,1 @@
+"""The schedules for `kernel.attention`."""

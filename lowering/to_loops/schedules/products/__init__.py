@@ -1,0 +1,1 @@
+"""The schedules for matrix products and convolutions."""
