@@ -1,1 +1,1 @@
-"""From a model to a function. Start at pipeline.py."""
+"""The compiler, from a PyTorch model to a native function. Start at pipeline.py."""

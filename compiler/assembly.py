@@ -1,4 +1,4 @@
-"""Turns the last stage into what the runtime takes."""
+"""Assembles the last stage into the machine code and the memory blocks that the runtime loads."""
 
 from collections.abc import Mapping, Sequence
 
@@ -71,15 +71,21 @@ def needs_of(target: Target) -> Needs:
 
 
 class Block:
-    """The weights or the state of all builds and variants. What they lay out alike is held once."""
+    """The memory block for the weights, or the state, of all builds and variants.
+
+    An array that several of them lay out alike is stored once.
+    """
 
     def __init__(self, name: str) -> None:
         self._parameter, self._end = FIXED_PARAMETERS.index(name), 0
         self._placed: dict[str, dict[int, np.ndarray]] = {}
-        """By key and offset."""
+        """The arrays in the block, by key and then by offset."""
 
     def take(self, module: ModuleOp, weights: Weights) -> dict[str, int]:
-        """The first module keeps its offsets, and the others are given new ones. Returns them."""
+        """Moves a module's arrays from `weights` into this block, and returns their offsets by key.
+
+        The first module keeps its offsets, and later ones are given new ones.
+        """
         is_first = not self._placed
         ops = [
             op
@@ -101,7 +107,7 @@ class Block:
         return next(iter(self._placed.get(key, ())), None)
 
     def filled(self) -> np.ndarray:
-        """Memory of its own, where later changes to the model cannot reach."""
+        """Copies the arrays into new memory, which later changes to the model cannot reach."""
         block = allocate(self._end)
         for key in list(self._placed):
             for at, array in self._placed.pop(key).items():  # frees each packed copy that has moved
@@ -112,7 +118,7 @@ class Block:
 def place_as_in(
     program: Program, offsets: Mapping[str, int], module: ModuleOp, weights: Weights
 ) -> bool:
-    """Points a module at the program's blocks. Says whether those hold these very weights."""
+    """Points a module at the program's blocks, and returns whether they hold the same weights."""
     for op in (x for x in to_llvm.main_of(module).walk() if isinstance(x, native.WeightOp)):
         if (offset := offsets.get(op.key.data)) is None:
             return False

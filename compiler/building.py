@@ -29,7 +29,10 @@ class Job:
 def build(
     translations: Sequence[Translation], blank: Record, job: Job
 ) -> tuple[Program, list[Record]]:
-    """Takes a translation of each variant for the first target, and gives a record of each."""
+    """Builds the program from each variant's translation for the first target.
+
+    Returns it with a record for each variant.
+    """
     job.progress.passes = (len(job.steps) + 2) * len(job.targets) * len(translations) - 2
     shared, variants, records = _Shared(job), list[Variant](), list[Record]()
     for n, first in enumerate(translations):

@@ -25,7 +25,7 @@ from .stages.recording import Stages
 
 
 class CompiledFunction(Function):
-    """Call it like the model. The rest ships it, or tells what the compiler did."""
+    """A compiled model, called like the original. Its methods ship it or show how it was made."""
 
     def __init__(self, program: Program, threads: int | None, records: Sequence[Record]) -> None:
         self._records, self._record = records, records[0]
@@ -57,12 +57,12 @@ class CompiledFunction(Function):
         return variant._profiler.profile(inputs, self._present_state())
 
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
-        """Run the program after each pass, and name the first that parts from eager PyTorch."""
+        """Run the program after each pass, and name the first that diverges from eager PyTorch."""
         variant = self if self._program.missing_features else self._accepted(args, kwargs)[0]
         return verify(variant._program, self._threads, variant._record, args, kwargs)
 
     def report(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
-        """Write one HTML page. Its times are for these arguments, or else for the examples."""
+        """Write an HTML report. Its times are for these arguments, or else for the examples."""
         check_writable(path)
         origin, profile = self._record.origin, "There are no example inputs to run it on."
         shown = self
@@ -79,7 +79,7 @@ class CompiledFunction(Function):
     def _accepted(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Self, list[np.ndarray]]:
-        """The variant for a call, and its inputs. What a call would refuse is refused at once."""
+        """The variant that serves a call, and its inputs. Raises if the call would be refused."""
         try:
             inputs = inputs_of(self._signature, args, kwargs)
             layout = self._lay_out(tuple(array.shape for array in inputs))

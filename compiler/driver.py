@@ -185,7 +185,7 @@ def _from_stage(
 
 @contextmanager
 def _rare_collections() -> Iterator[None]:
-    """Compiling makes millions of objects that live on, and each full collection visits all."""
+    """Makes garbage collections rare: compiling creates millions of long-lived objects to visit."""
     usual = gc.get_threshold()
     gc.set_threshold(usual[0] and max(usual[0], _OBJECTS_BETWEEN_COLLECTIONS), *usual[1:])
     try:
@@ -195,7 +195,7 @@ def _rare_collections() -> Iterator[None]:
 
 
 def _in_order(names: object) -> list[Target]:
-    """The targets for some names. The first is the one that `Program.build` chooses."""
+    """The named targets, with the one that `Program.build` chooses on this machine first."""
     listed = targets.fastest_first(targets.several(names))
     first = next((target for target in listed if not needs_of(target).missing()), listed[-1])
     return [first, *(target for target in listed if target != first)]

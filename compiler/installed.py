@@ -1,4 +1,4 @@
-"""An install that only loads saved files has neither PyTorch nor xDSL."""
+"""Checks that PyTorch and xDSL are installed: an install that only loads files has neither."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -17,7 +17,7 @@ def require_compiler() -> None:
 
 
 def from_compiler(module: str, name: str) -> Callable[..., Any]:
-    """A public name that needs the compiler, or else a function that says what is missing."""
+    """Imports a public name that needs the compiler, or gives a stub that says what is missing."""
     try:
         require_compiler()
     except CompileError:

@@ -39,11 +39,11 @@ class Step:
     summary: str
     optional: bool = True
     verified: bool = False
-    """Whether its input is always verified. That takes longer than most passes."""
+    """Whether its input is always verified. Verifying takes longer than most passes."""
     precision: str | None = None
     """The precision that it runs for, or None if it runs for all."""
     makes_loops: bool = False
-    """Whether its result is on level 3, which is made again if somebody wants to read it."""
+    """Whether its result is on level 3, whose text is rebuilt only if somebody reads it."""
 
     @property
     def name(self) -> str:

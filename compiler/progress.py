@@ -13,7 +13,7 @@ _BAR = 20
 
 
 class Progress:
-    """A thread draws it, since export or LLVM can take seconds in which we do not run."""
+    """The progress line. A thread draws it, since export or LLVM can block us for seconds."""
 
     def __init__(self, passes: int) -> None:
         self.passes, self._begun, self._current = passes, 0, ""

@@ -32,10 +32,10 @@ class Translation:
     compilation: Compilation
     progress: Progress
     is_foreign: bool
-    """Whether a user has had a hand in the IR, so that it needs more checks."""
+    """Whether a user may have changed the IR, so that it needs more checks."""
     recorder: Recorder = field(default_factory=Recorder)
     reached: str = "import"
-    """The stage that the module is at first."""
+    """The stage that the module starts at."""
 
     def copy_for(self, target: Target) -> "Translation":
         weights, example = Weights(self.compilation.weights), self.compilation.example

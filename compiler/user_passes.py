@@ -113,7 +113,10 @@ def is_extended() -> bool:
 
 @contextmanager
 def blaming_the_input(stage: str) -> Iterator[None]:
-    """The verifiers do not know all that a pass relies on, so IR from outside can make one fail."""
+    """Turns a failure in a pass into a CompileError that blames the IR from outside.
+
+    The verifiers do not know all that a pass relies on, so such IR can make one fail.
+    """
     try:
         yield
     except Error:
@@ -143,7 +146,7 @@ def _locations_of_operands(module: ModuleOp) -> dict[tuple[Operation, int], Loca
 
 
 def _locate_new_ops(module: ModuleOp, feeders: dict[tuple[Operation, int], LocationAttr]) -> None:
-    """xDSL's rewriter sets no locations. An op gets that of the one whose user it took over."""
+    """Gives each new op the location of the op that it replaced. xDSL's rewriter sets none."""
     for op in module.walk(reverse=True):
         if isinstance(op.location, UnknownLoc):
             uses = [(use.operation, use.index) for result in op.results for use in result.uses]

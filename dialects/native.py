@@ -147,7 +147,7 @@ class ScatterOp(IRDLOperation):
 
 @irdl_op_definition
 class OpaqueOp(IRDLOperation):
-    """Gives its operand, about which LLVM then knows nothing."""
+    """An optimisation barrier: it returns its operand, about which LLVM then knows nothing."""
 
     name = "native.opaque"
 
@@ -159,7 +159,7 @@ class OpaqueOp(IRDLOperation):
 
 @irdl_op_definition
 class PrefetchOp(IRDLOperation):
-    """Asks for a line in the second-level cache. The offset may lie outside the buffer."""
+    """Prefetches a line into the second-level cache. The offset may lie outside the buffer."""
 
     name = "native.prefetch"
 

@@ -40,10 +40,10 @@ class Weights(dict[str, np.ndarray]):
     """Constant tensors by name. They may be views of the model's own, so none is ever written."""
 
     saved: Mapping[str, np.ndarray] = MappingProxyType({})
-    """Those of a dump, whose stages share one table. None of its names may get another value."""
+    """The weights of a dump, whose stages share one table. Their names may not get other values."""
 
     def store(self, name: str, array: np.ndarray) -> str:
-        """Returns a key like `name`. What is stored twice under one name is kept once."""
+        """Stores `array` under a key like `name`, and returns the key. Equal ones are kept once."""
 
         def is_free(key: str) -> bool:
             known = self[key] if key in self else self.saved.get(key)
@@ -117,11 +117,11 @@ class Compilation(Context):
     weights: Weights = field(default_factory=Weights)
     remarks: list[Remark] = field(default_factory=list)
     example: Sample | None = None
-    """What a lower precision is measured on."""
+    """The example inputs on which a lower precision is measured."""
     earlier_widths: Mapping[str, int] = field(default_factory=dict)
-    """The panels in which other variants have packed each weight, which this one has to share."""
+    """The panel width in which earlier variants packed each weight. This one must use the same."""
     widths: dict[str, int] = field(default_factory=dict)
-    """Those that this one has chosen."""
+    """The panel width that this variant has chosen for each weight."""
 
     def __post_init__(self) -> None:
         theirs = builtin.Builtin, arith.Arith, math.Math, func.Func, scf.Scf, memref.MemRef

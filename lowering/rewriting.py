@@ -75,7 +75,7 @@ def walk(rewrite: Rewrite, module: ModuleOp) -> None:
 
 
 def erase_dead_ops(module: ModuleOp) -> None:
-    """Rewrites count users, so nothing dead may linger. One walk from the end finds it all."""
+    """Erases dead ops in one walk from the end. Rewrites count users, so none may linger."""
     for op in list(FuncOp.of(module).walk(reverse=True, region_first=True)):
         if op.results and op.parent is not None and is_trivially_dead(op):
             op.parent.erase_op(op)

@@ -33,7 +33,7 @@ class Folder:
 
     @staticmethod
     def of_user() -> "Folder | None":
-        """None if the cache is switched off or cannot be used, which is no reason to fail."""
+        """The user's cache folder, or None if it is switched off or unusable, which is no error."""
         if not (most_bytes := _limit()):
             return None
         try:
@@ -44,7 +44,10 @@ class Folder:
             return None
 
     def read(self, key: str) -> tuple[dict[str, Any], dict[str, np.ndarray]] | None:
-        """It is read whole, so nothing that happens to the file later can reach a function."""
+        """The header and the sections of an entry, or None on a miss.
+
+        The file is copied into memory, so later changes to it cannot affect a function.
+        """
         with suppress(OSError, Error):
             # An entry is native code, so one that another user has put there is not run.
             if (file := self._file(key)).lstat().st_uid == os.geteuid():
@@ -68,7 +71,7 @@ class Folder:
         return self.path / f"{key}.entry"
 
     def _shrink_to(self, most_bytes: int) -> None:
-        """Drops the entries that were used longest ago, and no file that is not the cache's."""
+        """Evicts the least recently used entries. Files that are not the cache's are left alone."""
         entries: list[tuple[float, int, Path]] = []
         for file in self.path.iterdir():
             with suppress(OSError):

@@ -34,10 +34,10 @@ from .folder import Folder
 @dataclass(frozen=True)
 class Hit:
     captured: Captured | None
-    """None if nothing had to be exported."""
+    """The exported graph, or None if nothing had to be exported."""
     program: Program
     transcripts: Sequence[bytes]
-    """One for each variant."""
+    """The serialised compilation record of each variant."""
 
 
 class Lookup:
@@ -51,7 +51,7 @@ class Lookup:
         identity: str | None = None,
         any_examples: bool = False,
     ) -> None:
-        """With `any_examples`, a lower precision may have been measured on other values."""
+        """With `any_examples`, a hit's lower precision may have been measured on other inputs."""
         self._identity, self._any_examples = identity, any_examples
         self._folder, self._targets, self._steps = folder, targets, steps
         self._key: str | None = None
@@ -85,7 +85,7 @@ class Lookup:
         return Hit(captured, program, transcripts)
 
     def witness(self, exports: Exports, variants: Variants) -> None:
-        """Note what the import has relied on, so that the graphs can be freed."""
+        """Records the fingerprints of the graphs that the import used, so they can be freed."""
         if self._key is None or self._identity is not None:
             return
         fingerprints = list(self._fingerprints(exports.made))
@@ -114,7 +114,7 @@ class Lookup:
         yield from map(fingerprint, graphs[1:])
 
     def _confirm(self, evidence: Mapping[str, Any], exports: Exports) -> list[Captured] | None:
-        """The trace of each variant, if all traces are as they were."""
+        """Traces the model again. Returns each variant's graph, or None if any trace differs."""
         graphs = list(islice(exports, len(evidence["fingerprints"])))
         fingerprints = list(self._fingerprints(graphs))
         ended = [None] * exports.is_exhausted
@@ -138,7 +138,10 @@ def _print_of(trace: Captured | None) -> str | None:
 
 
 def _compiler() -> tuple[object, ...]:
-    """The source itself, since a checkout changes more often than its version number."""
+    """The compiler's part of the cache key: a hash of its source, and its libraries' versions.
+
+    The source is hashed because a checkout changes more often than its version number.
+    """
     root, source = Path(__file__).parents[2], hashlib.sha256()
     parts = "compiler", "dialects", "integrations", "lowering", "runtime"
     for file in sorted([*root.glob("*.py"), *(x for p in parts for x in (root / p).rglob("*.py"))]):

@@ -1,4 +1,4 @@
-"""The record of a compilation, as bytes."""
+"""Serialises the record of a compilation for the cache, and reads it back."""
 
 import json
 import zlib
@@ -18,7 +18,7 @@ _FACTS = "kernel_names", "offsets", "state_names", "earlier_widths"
 
 
 def packed(record: Record) -> bytes:
-    """The late stages are left out, since each follows from the one before."""
+    """Serialises a record, without the late stages: each is rebuilt from the one before."""
     listings: dict[int, Any] = {}
     listed: list[tuple[str, str, float, int | None]] = []
     for stage in record.stages.values():
@@ -32,7 +32,7 @@ def packed(record: Record) -> bytes:
 
 
 def unpacked(data: Any, blank: Record) -> Record:
-    """`blank` has what an entry does not keep."""
+    """Deserialises a record. `blank` supplies the fields that a cache entry does not keep."""
     listed, listings, remarks, facts = json.loads(zlib.decompress(data))
 
     @cache  # stages that changed nothing share a listing

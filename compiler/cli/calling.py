@@ -62,7 +62,7 @@ def bench(options: Namespace) -> None:
 
 
 def _loaded(options: Namespace) -> tuple[Program, Function]:
-    """Files have no place for nested arguments or for constants, so the function is a flat one."""
+    """Loads the program, with a flat function: files cannot hold nested arguments or constants."""
     check_threads(options.threads, Error)
     program = runnable_program(options.file, not options.no_verify)
     flat = program.with_signatures([x.flattened() for x in program.signatures])
@@ -105,7 +105,10 @@ def _sizes(signature: Signature, arguments: Sequence[str]) -> dict[Size, int]:
 def _made_up_inputs(
     signature: Signature, function: Function, sizes: dict[Size, int]
 ) -> list[np.ndarray]:
-    """Ones make a full mask. Zeros are for a table that has only one row."""
+    """Synthetic inputs for a benchmark: random floats, and ones for integers and bools.
+
+    Ones make a full mask. If they are refused, as by a table with only one row, zeros are used.
+    """
     shapes = [
         tuple(x if isinstance(x, int) else sizes[x.size] * x.scale + x.offset for x in input.shape)
         for input in signature.inputs
@@ -132,7 +135,7 @@ def _made_up_inputs(
 
 
 def _narrowed(array: np.ndarray, input: Input) -> np.ndarray:
-    """NumPy's files have no bfloat16, so float32 stands in for it, and is rounded to nearest."""
+    """Rounds a float32 array to nearest for a bfloat16 input, a type that NumPy's files lack."""
     if input.dtype != BFLOAT16 or array.dtype != np.float32:
         return array
     return to_bfloat16(array)

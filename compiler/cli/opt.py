@@ -42,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 class Opt(xDSLOptMain):
     def register_all_dialects(self) -> None:
-        """Each part of the input gets a `Compilation` of its own, which has them."""
+        """Registers nothing: each part of the input gets its own `Compilation`, with dialects."""
 
     def register_all_passes(self) -> None:
         for step in PIPELINE:
@@ -78,7 +78,10 @@ class Opt(xDSLOptMain):
             raise Error(f"{str(error).rstrip()}\n`{PROGRAM} --help` lists the passes.") from None
 
     def process(self) -> int:
-        """In place of `run`, which would empty the output before it has read the input."""
+        """Runs the passes on the input, and returns the exit status.
+
+        It replaces xDSL's `run`, which would empty the output before it has read the input.
+        """
         file = None if self.args.input_file in (None, "-") else Path(self.args.input_file)
         is_printed = self.args.output_file in (None, "-")
         output = None if is_printed else check_writable(self.args.output_file)
@@ -106,7 +109,10 @@ class Opt(xDSLOptMain):
         return status
 
     def _parts(self, content: bytes, name: str) -> Iterator[Callable[[], Text]]:
-        """Only a line of its own separates, since a name from the model may hold anything."""
+        """Splits the input at separator lines, if asked to.
+
+        A separator counts only at the start of a line, since a model's names may hold anything.
+        """
         pattern, lines = rb"(?m)^[ \t]*" + SEPARATOR.encode() + rb".*", 0
         for part in re.split(pattern, content) if self.args.split_input_file else [content]:
             yield partial(Text, part, name, lines)
@@ -154,7 +160,7 @@ def _stage_after(reached: str | None, passes: Sequence[str]) -> str | None:
 
 
 def _invent_weights(module: ModuleOp, weights: Weights) -> None:
-    """Positive numbers, which will do for a variance too."""
+    """Fills in missing weights with random numbers, positive so that they can be variances."""
     random = np.random.default_rng(0)
     for op in module.walk():
         if isinstance(op, StoredOp) and op.key.data not in weights:

@@ -1,1 +1,1 @@
-"""What a compiled function can tell about itself. None of it runs until it is asked for."""
+"""Profiling, verification and reports for a compiled function. All run only on request."""

@@ -1,4 +1,4 @@
-"""Finds the op at which a stage parts from the one before.
+"""Finds the op at which a stage diverges from the one before.
 
 Passes replace ops, but their sources stay. So a tensor is compared with those of its size that the
 stage before computed for the same operator of the model.
@@ -17,7 +17,7 @@ from ..analysis.rounding import widened
 
 
 def difference(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """The largest difference over the largest value. Integers, NaNs and infinities must agree."""
+    """The largest difference, relative to the largest value. Integers, NaNs and infs must agree."""
     if ours.shape != theirs.shape:
         return math.inf
     if ours.dtype.kind in "biu":
@@ -33,7 +33,7 @@ def difference(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 
 class Snapshot:
-    """The tensors of a stage that was right. It outlives that stage's ops."""
+    """The tensors of a stage that was correct, by source. It outlives that stage's ops."""
 
     def __init__(self, computed: Mapping[SSAValue, np.ndarray], tolerance: float) -> None:
         self._tolerance = tolerance
@@ -45,7 +45,7 @@ class Snapshot:
     def culprit(
         self, wrong: Iterable[SSAValue], computed: Mapping[SSAValue, np.ndarray]
     ) -> Operation | None:
-        """The first op whose result has changed, of those that `wrong` follows from."""
+        """The first op whose result differs from the snapshot, among those that `wrong` needs."""
         pending, seen, changed = list(wrong), set[SSAValue](), set[SSAValue]()
         while pending:
             if (value := pending.pop()) in seen or not isinstance(value, OpResult):
@@ -70,7 +70,7 @@ class Snapshot:
 
 
 def _sources_of(value: SSAValue) -> list[Source]:
-    """A weight has none here. A pass that folds changes weights, and rightly so."""
+    """The sources of the op that computes `value`. Weights have none, as folding changes them."""
     if not isinstance(value, OpResult) or isinstance(value.op, StoredOp):
         return []
     return sources_within(value.op) or [Source()]

@@ -32,25 +32,25 @@ _FLOPS_OF_SOFTMAX = 4
 class Kernel:
     op: kernel.KernelOp
     function: str
-    """The name of its function. Equal kernels share one."""
+    """The name of the kernel's native function. Equal kernels share one."""
 
     @cached_property
     def sources(self) -> list[Source]:
-        """The model's lines behind it. That of its product, or else of its result, is first."""
+        """The model's lines behind the kernel. That of its product, or else result, is first."""
         return sources_within(self.op) or [Source()]
 
     @property
     def flops(self) -> Expr:
-        """Its float operations. A multiply-add counts as 2, and any other, even exp, as 1."""
+        """The number of float operations. A multiply-add counts as 2, any other, even exp, as 1."""
         return sum(map(_flops_of, self.op.walk()), Expr())
 
     @property
     def bytes(self) -> Expr:
-        """What it writes, and each element that it reads once. No cache could make that less."""
+        """The least memory traffic with any cache: what it writes, and each element read, once."""
         return sum(self._traffic(), Expr())
 
     def tasks(self, target: Target, threads: int) -> Expr:
-        """Into how many parts so many threads can divide it. Tasks too small to share are one."""
+        """The number of parallel tasks on `threads`. Tasks too small to share count as one."""
         if not isinstance(self.op, kernel.TensorOp):
             return Expr.of(1)
         parallelism = schedule_of(self.op).parallelism(self.op, target)
@@ -67,7 +67,7 @@ class Kernel:
 
 
 def operator_of(source: Source) -> str:
-    """`addmm` for the node `addmm_3`."""
+    """The name of a source's operator, such as `addmm` for the node `addmm_3`."""
     return short_name(re.sub(r"_\d+$", "", source.node))
 
 

@@ -28,7 +28,7 @@ class Origin:
         self.arguments, self.dynamic_shapes, self.steps = arguments, dynamic_shapes, steps
         held: Any = Path(model).absolute() if isinstance(model, str | os.PathLike) else model
         self.model: Callable[[], Any] = lambda: held
-        """Gives None once the model has been freed."""
+        """Returns the model, or None once it has been freed."""
         if sum(weight.nbytes for weight in weights) > LARGEST_MODEL_KEPT:
             with suppress(TypeError):  # such as a path, which holds no weights
                 self.model = (weakref.WeakMethod if inspect.ismethod(held) else weakref.ref)(held)

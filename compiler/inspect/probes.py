@@ -30,14 +30,17 @@ def sizes_of(signature: Signature, inputs: Sequence[np.ndarray]) -> dict[Var, in
 
 
 def with_probes(program: Program, loops: ModuleOp, target: Target) -> Program:
-    """A second build. The usual one has no probes, and so pays nothing for them."""
+    """The program, rebuilt with a probe around each kernel. The usual build pays for none."""
     code = [x.object_file for x in compiled_modules(loops, target, probed=True)]
     build = replace(program.build, code=code)
     return replace(program, builds=[build])
 
 
 class Rehearsal(Function):
-    """Each run starts from the same state, and from copies of the inputs that the model writes."""
+    """A function for repeatable runs: each starts from the same state and the same inputs.
+
+    The inputs that the model writes are copied.
+    """
 
     def __init__(self, program: Program, threads: int, probe: int | None = None) -> None:
         flat = program.signature.flattened()
@@ -51,7 +54,7 @@ class Rehearsal(Function):
         return self._state
 
     def start_over(self, inputs: Sequence[np.ndarray], state: np.ndarray) -> list[np.ndarray]:
-        """Gives the inputs to call it with."""
+        """Resets the state, and returns the next run's inputs, with the written ones copied."""
         self._state[:] = state
         return [x.copy() if n in self._written else x for n, x in enumerate(inputs)]
 
@@ -62,10 +65,10 @@ class Rehearsal(Function):
         self._idle.clear()
 
     def _trim(self, workspace: Workspace, needed: int) -> None:
-        """The arena stays until `free_arenas`, so that no run is timed while it grows again."""
+        """Keeps the arena until `free_arenas`, so that no run is timed while it grows again."""
 
     def last_sizes(self, inputs: Sequence[np.ndarray]) -> dict[Var, int]:
-        """Those of the last run, with the ones that it found."""
+        """The sizes of the last run, including the data-dependent ones."""
         layout = self._lay_out(tuple(array.shape for array in inputs))
         sizes = self._sizes_of(self._idle[-1], layout)
         return {Var(name, is_size=True): value for name, value in sizes.items()}

@@ -15,20 +15,20 @@ _HEADINGS = "# kernel calls tasks ms share GFLOP/s GB/s source module"
 @dataclass(frozen=True)
 class KernelProfile:
     number: int
-    """Its place in the program."""
+    """The kernel's position in the program."""
     name: str
-    """The name of its function in the IR. Equal kernels share one."""
+    """The name of the kernel's function in the IR. Equal kernels share one."""
     source: str
     module: str
     operators: tuple[str, ...]
     calls: int
     seconds: float
-    """The time of all its calls in one run of the model, as are `flops` and `bytes`."""
+    """The total time of its calls in one run of the model. `flops` and `bytes` are totals too."""
     flops: int | None
-    """None where the work differs from one round of a loop to the next."""
+    """The number of float operations, or None if it differs between the iterations of a loop."""
     bytes: int | None
     tasks: int | None
-    """Into how many parts its work is split for the profile's threads, in one call."""
+    """The number of tasks that one call is split into, for the profile's threads."""
 
     @property
     def gflops_per_second(self) -> float | None:
@@ -51,7 +51,7 @@ class Event:
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """It prints as a table, with the slowest kernel first."""
+    """The time of each kernel. It prints as a table, with the slowest kernel first."""
 
     kernels: Sequence[KernelProfile]
     """The kernels that ran, in the program's order. Each time is the median over the runs."""

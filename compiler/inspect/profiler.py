@@ -103,7 +103,10 @@ class Profiler:
         kernel, calls = self._record.kernels[number], durations.shape[1]
 
         def each(work: Expr) -> int | None:
-            """The amount in one call. In a loop, only the last round's sizes are known."""
+            """Evaluates `work`, or gives None if it needs a data-dependent size that is unknown.
+
+            In a loop, only the last iteration's sizes are known.
+            """
             is_unknown = calls > 1 or not sizes.keys() >= set(work.variables)
             return None if work.is_data_dependent and is_unknown else int(work.evaluate(sizes))
 

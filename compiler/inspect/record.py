@@ -1,4 +1,4 @@
-"""All that the compilation of one variant leaves besides the code."""
+"""The record of one variant's compilation: its stages, remarks and weight offsets."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,12 +19,15 @@ from .origin import Origin
 
 @dataclass(frozen=True)
 class Record:
-    """It keeps the stages as text, which is far smaller than ops, and parses them on demand."""
+    """What the compilation of one variant leaves besides the code.
+
+    It keeps the stages as text, which is far smaller than ops, and parses them on demand.
+    """
 
     name: str
     target: Target
     origin: Origin | None
-    """None for a function that was compiled from a stage."""
+    """The model and its examples, or None for a function that was compiled from a stage."""
     variant: int = 0
     stages: Mapping[str, Stage] = field(default_factory=dict)
     remarks: Sequence[Remark] = ()
@@ -34,9 +37,9 @@ class Record:
     """Where each weight and each state lies in its block, which variants and targets share."""
     state_names: Sequence[str] = ()
     earlier_widths: Mapping[str, int] = field(default_factory=dict)
-    """As in its `Compilation`."""
+    """The panel widths that earlier variants chose, as in `Compilation.earlier_widths`."""
     is_reused: bool = False
-    """Whether it came from the cache."""
+    """Whether the compilation came from the cache."""
 
     @property
     def plan_stage(self) -> Stage | None:
@@ -55,7 +58,7 @@ class Record:
 
     @cached_property
     def kernels(self) -> list[Kernel]:
-        """One for each kernel call in `@main`."""
+        """The kernel behind each kernel call in `@main`."""
         if self.plan is None:
             return []
         ops = [

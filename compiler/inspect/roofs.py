@@ -17,7 +17,7 @@ STREAMED_BYTES = 256 << 20  # more than most caches hold
 
 
 class FmaPeak:
-    """A loop that touches no memory."""
+    """Measures the peak rate of multiply-adds, with a loop that touches no memory."""
 
     def __init__(self, threads: int) -> None:
         self.threads, self.lanes = threads, target.host().lanes()
@@ -47,7 +47,7 @@ class FmaPeak:
         self._spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._library["spin"])
 
     def flops(self) -> float:
-        """Operations per second, with all threads running at once."""
+        """The peak float operations per second, with all threads running at once."""
         with ThreadPoolExecutor(self.threads) as pool:
             return sum(pool.map(self._one_thread, range(self.threads)))
 
@@ -63,7 +63,7 @@ class FmaPeak:
 
 
 def memory_bandwidth(threads: int) -> float:
-    """Bytes per second, with all threads reading at once, each at several places."""
+    """Measures the bytes read per second, with all threads at once, each in several streams."""
     block = allocate(STREAMED_BYTES)
     block[:] = 1  # pages that were never written are all the same page
     share, reader = STREAMED_BYTES // threads, jit.link([_reader_source()], ["read"], {})

@@ -27,7 +27,7 @@ class Summary:
 
 
 def summarise(program: Program, threads: int, record: Record) -> Summary:
-    """From the text of the stages, since parsing one would keep a prompt waiting."""
+    """Summarises a function from the text of its stages, since parsing would delay a prompt."""
     signature, applied = program.widest_signature, sum(remark.applied for remark in record.remarks)
     inputs = map(describe, signature.inputs)
     sizes = (

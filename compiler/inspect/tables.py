@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
-    """A name from the model must not move the cursor, or start a line of its own."""
+    """Escapes control characters, so a model's names cannot move the cursor or start a line."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def table(rows: Sequence[Sequence[str]], alignments: str) -> str:
-    """`alignments` has a `<` or a `>` for each column."""
+    """Formats rows as aligned columns. `alignments` has a `<` or a `>` for each column."""
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     formats = [f"{side}{width}" for side, width in zip(alignments, widths, strict=True)]

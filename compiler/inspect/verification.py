@@ -9,15 +9,15 @@ from .tables import printable, table
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """It is true if no stage diverges, and prints as a table."""
+    """Each stage's error against eager PyTorch. True if no stage diverges; prints as a table."""
 
     errors: Mapping[str, float]
     """For each stage that ran, the largest difference from eager over the largest value."""
     tolerance: float
     stage: str | None = None
-    """The first that diverges."""
+    """The first stage that diverges, if any."""
     op: str | None = None
-    """The line of that stage's text at which it does."""
+    """The line of that stage's text with the op that diverges."""
     source: str | None = None
     _why: str = ""
 

@@ -1,6 +1,6 @@
 """Compiles the model again, and runs the program after each pass.
 
-The two tensor levels run in compiler/reference, and the loops as machine code.
+The two tensor levels run in the interpreter in reference/, and the loops as machine code.
 """
 
 import ctypes
@@ -39,7 +39,7 @@ from .record import Record
 from .reference.graph import Evaluator, Stopped
 from .verification import Verification
 
-# Of an output's largest value. The coarsest float type in the graph decides.
+# Relative to an output's largest value. The coarsest float type in the graph decides.
 TOLERANCES = {DType.f64: 1e-9, DType.f32: 1e-4, DType.f16: 1e-2, DType.bf16: 5e-2}
 # From these passes on, the weights are not the model's.
 LOSSY = {RoundToBf16.name: 5e-2, QuantiseToInt8.name: 1e-1}
@@ -109,7 +109,7 @@ class _Verifier:
         return Verification(errors, tolerance, _why=why)
 
     def _runs(self, module: ModuleOp, steps: Sequence[Step]) -> Iterator[tuple[str, _Run | None]]:
-        """There is no run of a stage that is the same as the one before."""
+        """Applies each pass, and yields its name and a run, or None if it changed nothing."""
         weights, changes = self.compilation.weights, Changes()
         changes.since_last_time(module)
         yield "import", self._evaluate(module)
@@ -145,7 +145,7 @@ class _Verifier:
             return _Run(function, evaluator.computed, stopped=stop)
 
     def _execute(self, loops: ModuleOp, plan: graph.FuncOp, state: np.ndarray) -> _Run:
-        """With a probe that copies what each kernel computes."""
+        """Runs the loops as machine code, with a probe that copies each kernel's result."""
         kernels, computed = list(filter(is_run, graph.ops_in(plan.block))), {}
 
         @_Probe

@@ -12,7 +12,7 @@ from ...runtime.artifact.files import check_writable, replacing
 
 
 def read_arrays(arguments: Iterable[str]) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
-    """Those that come by position, and those that come by name."""
+    """Reads the files in command-line arguments. Returns the positional and the named arrays."""
     by_position, by_name = [], {}
     for argument in arguments:
         is_named = "=" in argument and not Path(argument).is_file()

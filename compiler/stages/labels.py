@@ -1,4 +1,4 @@
-"""A dumped stage says which stage it is, at the end of its first line.
+"""The label that names a dumped stage, at the end of its first line.
 
 builtin.module {  // stage: fuse-rows
 builtin.module {  // stage: my-pass after fuse-rows
@@ -10,7 +10,7 @@ _LABEL = re.compile(r"\{[ \t]*// stage: (?:\S+ after )?([\w-]+)[ \t\r]*$", re.MU
 
 
 def labelled(text: str, stage: str, reached: str) -> str:
-    """`reached` is the last of the pipeline's own stages that has run."""
+    """Adds a stage's label to its text. `reached` is the last built-in stage that has run."""
     label = stage if stage == reached else f"{stage} after {reached}"
     return text.replace("\n", f"  // stage: {label}\n", 1)
 

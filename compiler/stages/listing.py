@@ -15,7 +15,7 @@ from xdsl.printer import Printer
 class Listing:
     text: str
     locations: Sequence[LocationAttr] = ()
-    """One for each line. They stay out of the text, which they would make hard to read."""
+    """The location of each line. They stay out of the text, which they would make hard to read."""
     op_counts: Mapping[str, int] = field(default_factory=dict)
 
     @staticmethod
@@ -33,7 +33,7 @@ def print_module(module: ModuleOp) -> str:
 
 
 def spans_around(op: Operation) -> tuple[list[str], dict[Operation, tuple[int, int]]]:
-    """The lines of the module that holds `op`, and the first and the last of each op in it."""
+    """Prints the module around `op`. Returns its lines, and each op's first and last line."""
     text = StringIO()
     printer = _LinePrinter(text)
     printer.print_op(cast(Operation, op.get_toplevel_object()))

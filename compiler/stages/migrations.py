@@ -20,7 +20,7 @@ _OLD = re.compile(
 
 
 def upgraded(text: str, target: Target) -> str:
-    """The same text in today's words. It keeps its lines, and a newer text stays as it is."""
+    """Rewrites old op and attribute names. Line numbers stay, and newer text is unchanged."""
 
     def new(match: re.Match[str]) -> str:
         if numbers := match["numbers"]:  # the instruction was chosen only for LLVM

@@ -37,7 +37,7 @@ def read_file(path: Path) -> bytes:
 
 
 def parse_listing(listing: Listing) -> ModuleOp:
-    """The module that was printed, with its locations."""
+    """Parses a listing back into a module, and restores the locations of its ops."""
     text = Text(listing.text, "stage")
     module = text.parse(Compilation())
     for op, (line, _) in text.places():
@@ -47,7 +47,7 @@ def parse_listing(listing: Listing) -> ModuleOp:
 
 
 class Text:
-    """IR that a person may have written. It may be a part of a file, after some other lines."""
+    """The text of IR that a person may have written: a file, or the part after `lines_before`."""
 
     def __init__(self, content: str | bytes, name: str, lines_before: int = 0) -> None:
         self._name, self._lines_before = name, lines_before
@@ -67,7 +67,7 @@ class Text:
         return [0, *(match.end() for match in re.finditer("\n", self._content))]
 
     def read(self, compilation: Compilation, dump: Dump | None) -> ModuleOp:
-        """Parses and checks it. An op whose line is not in the dump gets its place in the text."""
+        """Parses and checks the text. An op with no source in the dump is located in the text."""
         known = dump.sources_of(self._content.split("\n")) if dump else {}
         if self.stage is None:
             self._content = upgraded(self._content, compilation.target)
@@ -151,7 +151,7 @@ class _Parser(Parser):
         return op
 
     def parse_optional_str_literal(self) -> str | None:
-        """xDSL prints other characters than ASCII as escapes, which its lexer takes for bytes."""
+        """Also accepts non-ASCII strings: xDSL prints them as escapes, and lexes those as bytes."""
         if self._current_token.kind is MLIRTokenKind.BYTES_LIT:
             return self.parse_bytes_literal().decode()
         return super().parse_optional_str_literal()

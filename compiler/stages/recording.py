@@ -15,7 +15,7 @@ class Stage:
     name: str
     summary: str
     seconds: float
-    """What it took to get here from the stage before."""
+    """The time that it took to make this stage from the one before."""
     make: Callable[[], Listing]
 
     @cached_property
@@ -43,7 +43,7 @@ class Stages(Mapping[str, str]):
 
 
 class Changes:
-    """Most passes leave most models alone, and comparing is far cheaper than printing."""
+    """Detects whether a module has changed. Most passes change nothing, and printing costs more."""
 
     def __init__(self) -> None:
         self._contents: list[object] = []
@@ -54,7 +54,7 @@ class Changes:
 
 
 def _contents_of(module: ModuleOp) -> list[object]:
-    """All that a listing shows. Ops and values compare by identity."""
+    """A snapshot of all that a module's listing shows. Ops and values compare by identity."""
     contents: list[object] = []
     for op in module.walk():
         contents += op, op.parent, op.location, *op.operands
@@ -83,7 +83,7 @@ class Recorder:
         self.record(name, summary, lambda: listing)
 
     def record(self, name: str, summary: str, make: Callable[[], Listing]) -> None:
-        """`make` is put off until somebody reads the stage."""
+        """Records a stage. `make` is called only when somebody reads its listing."""
         self.stages[name] = Stage(name, summary, time.perf_counter() - self._last_time, make)
         self.on_stage(self.stages[name])
         self.restart_clock()

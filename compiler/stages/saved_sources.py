@@ -19,7 +19,7 @@ from .listing import Listing
 
 
 def plain_sources(listing: Listing) -> dict[str, Any]:
-    """The location of each line, for JSON."""
+    """The location of each line of a listing, as plain data for JSON."""
     distinct = {id(location): location for location in listing.locations}
     numbers = {key: n for n, key in enumerate(distinct)}
     return {
@@ -40,7 +40,7 @@ def append_sources(path: Path, listing: Listing) -> None:
 
 
 def find_sources(path: Path, lines: Sequence[str]) -> dict[int, LocationAttr]:
-    """By the number of a line, from 0. They come from the stage that is most like these lines."""
+    """The saved location of each line, by its number from 0, from the most similar stage."""
     ours = _checksums(lines)
     records = map(json.loads, path.read_text().splitlines())
     nearest = min(records, key=lambda record: len(set(ours) ^ set(record["checksums"])))

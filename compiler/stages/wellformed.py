@@ -93,7 +93,7 @@ def _check_graph(function: graph.FuncOp) -> None:
 
 
 def _check_plan(function: graph.FuncOp, arena: Expr) -> None:
-    """An edit to a planned stage must keep the allocations true. This finds usual slips."""
+    """Checks the allocations of a planned stage for the usual mistakes of an edit by hand."""
     results, remedy = function.terminator.values, "edit a stage before plan-memory"
     sizes = typical_sizes(function)
     spaces = {"input": function.block.args, "state": [op.result for op in function.states]}
@@ -126,7 +126,10 @@ def _check_sizes(op: Operation, declared: set[str]) -> None:
 
 
 def _check_corners(load: kernel.LoadOp) -> None:
-    """Loads are trusted to be in bounds, but most slips show at the first point or the last."""
+    """Checks that a load is in bounds at its first and its last point, where most mistakes show.
+
+    Elsewhere it is trusted.
+    """
     extents = {axis: extent_of(axis) for axis in load.axes}
     if not all(at_most(1, extent) for extent in extents.values()):
         return

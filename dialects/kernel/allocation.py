@@ -18,7 +18,7 @@ Space: TypeAlias = Literal["arena", "output", "input", "state"]
 
 @dataclass(frozen=True)
 class Allocation:
-    """Where a tensor is kept: at a byte offset in the arena, or in the n-th of the others."""
+    """Where a tensor is stored: at a byte offset in the arena, or in output, input or state n."""
 
     space: Space
     position: Expr

@@ -1,4 +1,4 @@
-"""The ops of a body that work with indices."""
+"""The ops in a kernel's body that work with indices."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class IndexingOp(IRDLOperation):
         return [operand for operand in self.operands if isinstance(operand.type, IndexType)]
 
     def index(self, axes: Mapping[SSAValue, Expr]) -> Shape:
-        """The expressions, given what each axis stands for."""
+        """The op's index expressions, with each axis replaced by its expression in `axes`."""
         slots = {slot(n): axes[operand] for n, operand in enumerate(self.axis_operands)}
         return tuple(expr.substitute(slots) for expr in self.exprs.data)
 

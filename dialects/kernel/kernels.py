@@ -1,4 +1,4 @@
-"""The ops of the graph at this level. Each becomes one native function."""
+"""The kernels, which are the ops of the graph on level 2. Each becomes one native function."""
 
 from __future__ import annotations
 
@@ -178,7 +178,7 @@ class CheckOp(KernelOp):
 
 
 def kernel_of(op: Operation) -> KernelOp | None:
-    """The kernel of the graph that `op` is inside."""
+    """The outermost kernel that `op` is inside, or None."""
     parent = op.parent_op()
     if not isinstance(parent, LoopOp):
         return None

@@ -1,4 +1,4 @@
-"""What all ops with axes and a body share."""
+"""The base class of ops with axes and a body, and their terminator."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The kernels whose elements cannot be computed one by one, each on its own."""
+"""The scan, scatter and sort kernels, whose elements cannot be computed independently."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class ScatterOp(TensorOp):
     def into(
         cls, base: SSAValue | TensorType, extents: Shape, block: Block, **properties: Attribute
     ) -> Self:
-        """A type stands for an empty base."""
+        """Creates a scatter into `base`. A type in its place stands for an empty base."""
         if isinstance(base, TensorType):
             return cls.over(extents, block, [base], **properties)
         op = cls.over(extents, block, [base.type], **properties)
@@ -107,7 +107,7 @@ class ScatterOp(TensorOp):
 
 @irdl_op_definition
 class SortOp(TensorOp):
-    """The positions along the last axis, from that of the least integer that the body yields up.
+    """An argsort along the last axis, in ascending order of the integers that the body yields.
 
     The mode says which of PyTorch's sorts it breaks ties like. With `first`, only so many positions
     count. If `unordered` they may be in any order, and if `nth`, all but the last of them.

@@ -1,4 +1,4 @@
-"""The ops that loop inside a body, and give one number."""
+"""The reductions and products: ops that loop inside a kernel's body, and give one number."""
 
 from __future__ import annotations
 
@@ -106,7 +106,7 @@ class ProductOp(LoopOp):
 
 @irdl_op_definition
 class ContractOp(ProductOp):
-    """The sum of `lhs * rhs`, two loads. That of a convolution has more than one axis.
+    """The sum of `lhs * rhs`, two loads. In a convolution, the sum has more than one axis.
 
     When `packed`, the rhs tensor has the shape [batch, panel, depth, width]: its columns are cut
     into panels of equal width, and the last panel is padded. The depth runs over all the axes.
@@ -170,7 +170,7 @@ class DotOp(ProductOp):
     FLAGS: ClassVar[Sequence[str]] = ("packed",)
     YIELDS: ClassVar[Sequence[int]] = (2, 3, 4)
     LONGEST_EXACT_SUM: ClassVar[int] = 512
-    """So many products of bytes stay below 2^24, where float32 holds every integer."""
+    """The most products of bytes whose sum stays below 2^24, where float32 holds every integer."""
 
     packed = opt_prop_def(UnitAttr)
 

@@ -16,7 +16,7 @@ from ...dialects.kernel import AttentionOp, KernelOp, LoadOp, LoopOp, PositionOp
 LARGEST_FUSED_HEAD = 512
 
 Point: TypeAlias = dict[SSAValue, Expr]
-"""What each axis stands for."""
+"""The index expression for each axis."""
 
 
 def extent_of(axis: SSAValue) -> Expr:
@@ -33,12 +33,12 @@ def count_points(axes: Iterable[SSAValue]) -> Expr:
 
 
 def unflatten(position: Index, axes: Sequence[SSAValue]) -> dict[SSAValue, Expr]:
-    """What each of `axes` stands for when they are run as a single loop."""
+    """The index of each of `axes` at `position`, when they are run as a single loop."""
     return dict(zip(axes, index.unflatten(position, list(map(extent_of, axes))), strict=True))
 
 
 def proper_axes(loop: LoopOp) -> list[SSAValue]:
-    """Axes of extent 1 are always 0, so no index mentions them."""
+    """The loop's axes without those of extent 1, which are always 0 and appear in no index."""
     return [axis for axis, extent in zip(loop.axes, loop.extents, strict=True) if extent != 1]
 
 
@@ -64,7 +64,7 @@ class Axes(dict[SSAValue, Expr]):
         return index.flatten([self[axis] for axis in axes], list(map(extent_of, axes)))
 
     def behind(self, load: LoadOp, view: LoopOp, source: LoadOp) -> Shape:
-        """Where `source`, a load in `view`, reads the element that `load` takes from the view."""
+        """The index at which `source`, a load in `view`, reads what `load` takes from the view."""
         return source.index(dict(zip(view.axes, load.index(self), strict=True)))
 
     def offset(self, load: LoadOp) -> Expr:
@@ -103,7 +103,7 @@ def fits_a_head(extent: Expr) -> bool:
 
 @dataclass(frozen=True)
 class ProductAxes:
-    """A product's axes, as those of a batch of matrix products."""
+    """A product kernel's axes, grouped as the batch, rows and columns of a batched matmul."""
 
     batch: list[SSAValue]
     rows: list[SSAValue]

@@ -22,9 +22,9 @@ class WeightMatrices:
     variables: tuple[Expr, ...]
     extents: tuple[int, ...]
     shape: tuple[int, int, int]
-    """The batches, the depth and the columns."""
+    """The number of matrices, their depth (K) and their columns (N)."""
     rounds: dict[Expr, Expr]
-    """The counter and the bound of the loop around, if each round reads a matrix of its own."""
+    """Maps the enclosing loop's counter to its bound, if each iteration reads its own matrix."""
 
     @staticmethod
     def of(op: ProductOp, roles: ProductAxes, weights: Weights) -> WeightMatrices | None:
@@ -54,12 +54,12 @@ class WeightMatrices:
         return self.read().swapaxes(1, 2).reshape(-1, self.shape[1])
 
     def batch(self, roles: ProductAxes, axes: Axes) -> Expr:
-        """The matrix that the product takes at `axes`."""
+        """The index of the matrix that the product reads at `axes`."""
         index = [*self.rounds, axes.position(roles.batch)]
         return flatten(index, [*self.rounds.values(), roles.extents[0]])
 
     def column(self, roles: ProductAxes, axes: Axes) -> Expr:
-        """The column that the product takes at `axes`, counted through all the matrices."""
+        """The index of the column that the product reads at `axes`, counted over all matrices."""
         return self.batch(roles, axes) * self.shape[2] + axes.position(roles.columns)
 
 

@@ -36,7 +36,7 @@ class Target:
 
     @property
     def masks_by_vectors(self) -> bool:
-        """AVX has masked loads, but no registers for their masks."""
+        """Whether masks are vectors, as with AVX, which has masked loads but no mask registers."""
         return "avx" in self.features and "avx512f" not in self.features
 
     @property

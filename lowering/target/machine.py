@@ -16,25 +16,25 @@ KB, MB = 1 << 10, 1 << 20
 @dataclass(frozen=True)
 class Machine:
     cores: int = 8
-    """Those of one socket."""
+    """The number of cores in one socket."""
     threads_per_core: int = 1
     l1_bytes: int = 32 * KB
     l2_bytes: int = 512 * KB
-    """Like `l1_bytes`, of one core."""
+    """The second-level cache of one core. `l1_bytes` is for one core too."""
     l2_bytes_per_cycle: float = 40
     l3_bytes_per_cycle: float = 4
-    """For data that spills from a core's caches and comes back."""
+    """The bandwidth for data that spills from a core's caches and comes back."""
     core_bytes_per_cycle: float = 4
-    """From memory to one core, while the others are idle."""
+    """The bandwidth from memory to one core, while the others are idle."""
     socket_bytes_per_cycle: float = 64
-    """From memory to all cores together."""
+    """The bandwidth from memory to all cores together."""
     datapath_bytes: int = 64
-    """A wider vector goes through the core in parts, one after another."""
+    """The width of the vector units. A wider vector goes through in parts, one after another."""
     loads_per_cycle: int = 2
     latency: int = 4
     """The cycles from one multiply-add to the next that needs its result."""
     microkernel_cycles: tuple[tuple[str, float], ...] = ()
-    """Those that differ from the table of microkernels, by name."""
+    """The cycles of a step, by microkernel name, where they differ from the microkernel table."""
 
     @property
     def l1_share(self) -> int:
@@ -48,12 +48,12 @@ class Machine:
 
     @property
     def scratch_bytes(self) -> int:
-        """What a kernel can keep on its stack and in the cache, while weights stream past."""
+        """The bytes that a kernel can keep on its stack and in cache, while weights stream past."""
         return min(self.l2_share // 2, 768 * KB)
 
     @property
     def memory_bytes_per_cycle(self) -> float:
-        """What one core gets from memory while all are at work."""
+        """The bandwidth from memory to one core, while all cores are at work."""
         return min(self.core_bytes_per_cycle, self.socket_bytes_per_cycle / self.cores)
 
     def passes(self, vector_bytes: int) -> int:

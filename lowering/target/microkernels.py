@@ -19,9 +19,9 @@ class Microkernel:
     rhs: DType
     sums: DType
     instruction: str
-    """The name of its emitter."""
+    """The name of its emitter in to_llvm/dots.py, or "fma"."""
     bits: int | None
-    """The vector width that it needs. None stands for any."""
+    """The vector width that it needs, or None for any width."""
     features: tuple[str, ...]
     """LLVM's names of the instruction sets that it needs."""
     cycles: float

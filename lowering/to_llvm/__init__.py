@@ -1,1 +1,1 @@
-"""Level 3 to machine code. Start at translation.py."""
+"""Lowers level 3 to machine code. Start at translation.py."""

@@ -51,7 +51,7 @@ def _dot(b: Builder, op: native.DotOp, type: Any, lhs: Any, rhs: Any, sums: Any)
 
 
 def _as(b: Builder, element: Any, row: Microkernel, *words: Any) -> list[Any]:
-    """Vectors of words as vectors of the numbers in them."""
+    """Bitcasts vectors of 32-bit words to vectors of the narrow numbers in them."""
     return [b.bitcast(x, ir.VectorType(element, row.depth * x.type.count)) for x in words]
 
 
@@ -76,9 +76,10 @@ def _bfdot(b: Builder, row: Microkernel, lhs: Any, rhs: Any, sums: Any) -> Any:
 
 
 def _pmaddubsw(b: Builder, row: Microkernel, lhs: Any, rhs: Any, sums: Any) -> Any:
-    """x86 multiplies unsigned by signed bytes, and saturates the sum of each pair at 32,767.
+    """Emits a dot product of signed bytes with x86's `pmaddubsw`.
 
-    With the sign of lhs moved to rhs, a pair is at most 2 * 128 * 127, so it never does.
+    That multiplies unsigned by signed bytes, and saturates the sum of each pair at 32,767. With the
+    sign of lhs moved to rhs, a pair is at most 2 * 128 * 127, so it never does.
     """
     lhs, rhs = _as(b, I8, row, lhs, rhs)
     bytes, bits = lhs.type, 8 * lhs.type.count

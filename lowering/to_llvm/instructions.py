@@ -92,7 +92,7 @@ class Builder(ir.IRBuilder):
         )
 
     def hidden(self, word: Any) -> Any:
-        """The same 64 bits, about which LLVM then knows nothing."""
+        """An optimisation barrier: the same 64 bits, about which LLVM then knows nothing."""
         return self.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [word], side_effect=False)
 
     def splat(self, value: Any, type: Any) -> Any:
@@ -183,7 +183,10 @@ def _constant(b: Builder, op: arith.ConstantOp, type: Any) -> Any:
 
 
 def _as_float(type: Any) -> Any:
-    """The only halves that expand-math leaves to convert are float16, where the CPU can."""
+    """The LLVM float type for `type`, in which an i16 stands for float16.
+
+    The only halves that expand-math leaves to convert are float16, where the CPU can.
+    """
     if isinstance(type, ir.VectorType):
         return ir.VectorType(_as_float(type.element), type.count)
     return ir.HalfType() if type == I16 else type
@@ -213,7 +216,10 @@ def _to_integer(b: Builder, op: Operation, type: Any, x: Any) -> Any:
 
 @rule_for("arith.divui", "arith.remui")
 def _divide(b: Builder, op: Operation, type: Any, x: Any, y: Any) -> Any:
-    """What follows from a division by a variable, LLVM would compute again in every inner loop."""
+    """Emits an unsigned division or remainder, behind a barrier if the divisor is a variable.
+
+    Otherwise LLVM would compute what follows from it again in every inner loop.
+    """
     result = b.udiv(x, y) if isinstance(op, arith.DivUIOp) else b.urem(x, y)
     return b.hidden(result) if type == I64 and not isinstance(y, ir.Constant) else result
 
@@ -285,7 +291,7 @@ def _reduction(b: Builder, op: vector.ReductionOp, type: Any, x: Any) -> Any:
 
 
 def _alignment(buffer: Attribute) -> int:
-    """Only elements are known to be aligned: the caller's tensors may start anywhere."""
+    """A buffer's alignment: only one element, since the caller's tensors may start anywhere."""
     assert isinstance(buffer, builtin.MemRefType)
     element = buffer.element_type
     return element.size if isinstance(element, builtin.FixedBitwidthType) else 8
@@ -331,7 +337,10 @@ def _all_lanes(type: Any) -> Any:
 
 
 def _opaque(b: Builder, mask: Any) -> Any:
-    """LLVM 22 loads all lanes of a register whose part of a mask it finds, too late, to be 0."""
+    """Hides a mask from the optimiser, to work around a bug.
+
+    LLVM 22 loads all lanes of a register whose part of a mask it finds, too late, to be 0.
+    """
     bits = ir.IntType(mask.type.count)
     word = b.hidden(b.zext(b.bitcast(mask, bits), I64))
     return b.bitcast(b.trunc(word, bits), mask.type)

@@ -31,7 +31,7 @@ def _machine(target: Target) -> llvm.TargetMachine:
 
 @contextmanager
 def _context() -> Iterator[llvm.ContextRef]:
-    """Ctrl-C could leave a module to be freed after its context, which crashes the process."""
+    """A new LLVM context, with Ctrl-C deferred: a module freed after its context would crash."""
     with uninterrupted(), llvm.create_context() as context:
         yield context
 
@@ -44,7 +44,7 @@ class Compiled:
 
 
 def compile_modules(modules: Iterable[ir.Module], target: Target, threads: int) -> list[Compiled]:
-    """Each is begun as soon as it has been translated."""
+    """Optimises and compiles modules in parallel, each as soon as it has been translated."""
     workers = ThreadPoolExecutor(threads)
     try:
         jobs = [workers.submit(_compile, str(x), _machine(target)) for x in modules]
@@ -67,7 +67,7 @@ def _compile(text: str, machine: llvm.TargetMachine) -> Compiled:
 
 
 def _unlocked(name: str) -> Any:
-    """llvmlite lets one thread into LLVM at a time. Separate contexts need no lock."""
+    """An llvmlite C function without its global lock, which separate contexts do not need."""
     return getattr(llvm.ffi.lib, f"LLVMPY_{name}")._cfn
 
 
@@ -83,7 +83,7 @@ def _emit_object(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
 
 
 def joined(modules: Sequence[bytes]) -> str:
-    """The text of one module that holds all, from their bitcode."""
+    """Links the modules' bitcode into one module, and returns its text."""
     with _context() as context, llvm.parse_bitcode(modules[0], context) as whole:
         for bitcode in modules[1:]:
             whole.link_in(llvm.parse_bitcode(bitcode, context))
@@ -95,7 +95,10 @@ def joined(modules: Sequence[bytes]) -> str:
 
 @contextmanager
 def _freed(manager: llvm.ModulePassManager) -> Iterator[llvm.ModulePassManager]:
-    """llvmlite never frees one: of its two base classes, the one that would comes second."""
+    """Frees a pass manager on exit.
+
+    llvmlite never does: of its two base classes, the one that would free it comes second.
+    """
     try:
         yield manager
     finally:
@@ -115,7 +118,7 @@ def assembly(llvm_ir: str, target: Target) -> str:
 
 @cache
 def portable_object_file(llvm_ir: str, target: Target) -> bytes:
-    """For any CPU of the target's architecture."""
+    """Compiles LLVM IR to an object file that runs on any CPU of the target's architecture."""
     with _context() as context, _portable(llvm_ir, target, context) as parsed:
         return _machine(target).emit_object(parsed)
 
@@ -125,7 +128,7 @@ def linked_object_file(
     shared: tuple[str, Mapping[str, str]],
     target: Target,
 ) -> bytes:
-    """An object for a linker. Each text of LLVM IR comes with new names for its symbols.
+    """Links modules into one object file. Each LLVM IR text comes with new names for its symbols.
 
     Of `shared` the linker keeps one copy for all objects, so that is compiled for any CPU.
     """

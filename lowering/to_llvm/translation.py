@@ -31,7 +31,10 @@ _OPS_PER_MODULE = 1000
 
 
 def translate(module: ModuleOp, target: Target, probed: bool = False) -> Iterator[ir.Module]:
-    """Several modules, so that LLVM can work on all cores. Only the program decides how many."""
+    """Translates level 3 to several LLVM modules, so that LLVM can work on all cores.
+
+    Their number depends only on the program.
+    """
     functions = {op.sym_name.data: op for op in module.ops if isinstance(op, func.FuncOp)}
     calls = kernel_calls(module)
     probes = {call: n for n, call in enumerate(calls)} if probed else {}
@@ -73,7 +76,7 @@ class _Contents:
 def _with_callees(
     names: Sequence[str], functions: Mapping[str, func.FuncOp]
 ) -> dict[str, _Contents]:
-    """Without those that @main leaves to the worker threads."""
+    """The named functions and their callees, except those that @main leaves to worker threads."""
     found, waiting = dict[str, _Contents](), list(names)
     while waiting:
         if (name := waiting.pop()) not in found:
@@ -135,7 +138,7 @@ def _entry_by_frame(callee: Any, name: str, target: Target, direct: int) -> ir.F
 
 
 def _loop_hint(module: ir.Module, hint: str) -> Any:
-    """A loop's metadata refers to itself, which llvmlite's constructors cannot express."""
+    """Builds a loop's metadata node, which refers to itself: llvmlite's constructors cannot."""
     node = ir.MDValue(module, [module.add_metadata([hint])], name=str(len(module.metadata)))
     node.operands = node, *node.operands
     return node

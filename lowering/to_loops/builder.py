@@ -1,4 +1,4 @@
-"""Level 3 loops and memory, so that a schedule reads like the loop nest that it emits.
+"""A builder of level 3 loops and memory accesses, so that a schedule reads like its loop nest.
 
 Positions stay symbolic `Expr`s until they reach a load or a store. That is how the builder can
 tell a contiguous vector access from a broadcast or a gather.
@@ -67,9 +67,9 @@ class LoopBuilder(Emitter):
         sizes: Sequence[str] = (),
         on_request: Container[str] = (),
     ) -> None:
-        """Any other size becomes a parameter when it is read.
+        """Takes a parameter for each of `sizes`. Any other size becomes one when it is read.
 
-        So does a long sum of those that are `on_request`.
+        So does a long sum of the sizes in `on_request`.
         """
         super().__init__([*parameters, *((identifier(name), INDEX) for name in sizes)])
         self.own_stack_bytes = self.callee_stack_bytes = 0
@@ -79,7 +79,7 @@ class LoopBuilder(Emitter):
         self._known: dict[Expr, SSAValue] = {}
         self._on_request, self._long_sums = on_request, deque[Expr](maxlen=4)
         self.requested: dict[Expr, SSAValue] = {}
-        """The parameters that follow those for `sizes`."""
+        """The parameters added on demand, by expression. They follow those for `sizes`."""
 
     # Indices
 
@@ -93,7 +93,7 @@ class LoopBuilder(Emitter):
         self._variables[Var(name, is_size=True)] = value
 
     def let(self, expr: Expr, extent: Index) -> Expr:
-        """Hide how `expr` was computed, and keep only its range."""
+        """Binds `expr` to a new variable, which hides how it was computed and keeps its range."""
         return expr if expr.constant is not None else self.bind(self.index(expr), extent)
 
     def index(self, expr: Index) -> SSAValue:
@@ -255,7 +255,7 @@ class LoopBuilder(Emitter):
     # Vectors
 
     def lanes(self, first: Index, width: int, count: Index) -> Lanes:
-        """`width` positions from `first`, of which the first `count` exist."""
+        """The lanes for `width` positions from `first`, masked to the first `count`."""
         type = with_lanes(INDEX, width)
         lane = self.bind(self.invariant(type, lambda: native.LanesOp(result_types=[type])), width)
         if at_most(width, count):
@@ -312,7 +312,7 @@ class LoopBuilder(Emitter):
         return None if self._varies(start) else self.index(start)
 
     def load(self, buffer: SSAValue, offset: Index, lanes: Lanes | None = None) -> SSAValue:
-        """A scalar if `offset` is the same in all lanes, and otherwise a vector. Halves widen."""
+        """Loads a scalar if all lanes share `offset`, or else a vector. Halves widen to float32."""
         value = self._load(buffer, Expr.of(offset), lanes)
         is_half = element_type(value) in HALVES
         return self.apply(arith.ExtFOp, value, result=f32) if is_half else value
@@ -325,7 +325,7 @@ class LoopBuilder(Emitter):
         unproved: Sequence[int],
         lanes: Lanes | None,
     ) -> SSAValue:
-        """An element of a tensor, or 0 if the index is outside in one of some dimensions."""
+        """Loads an element, or gives 0 if the index is out of bounds in an `unproved` dimension."""
         inside, offset = self.is_inside(at, shape, unproved), index.flatten(at, shape)
         if lanes is not None and lanes_of(inside) and self._varies(offset):
             mask = inside if lanes.mask is None else self.apply(arith.AndIOp, lanes.mask, inside)

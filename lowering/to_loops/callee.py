@@ -22,9 +22,9 @@ class Callee:
     name: str
     tasks: Tasks
     sizes: Sequence[Expr]
-    """What its last parameters stand for."""
+    """The size expressions that its last parameters take."""
     stack_bytes: int
-    """Its scratch, with that of its own callees."""
+    """The stack bytes of its scratch buffers, including those of its own callees."""
 
     def split_for(self, threads: Index) -> Callee:
         """The same function, called so that it splits its work for so many threads."""
@@ -40,7 +40,10 @@ class Callee:
         indices: Sequence[Index] = (),
         threads: Index = THREADS,
     ) -> None:
-        """Runs all its tasks. If they are known to be too few to share, the pool is not asked."""
+        """Emits a call that runs all the tasks.
+
+        If they are known to be too few to share, the thread pool is not asked.
+        """
         count, per_chunk = self.tasks.count, self.tasks.per_chunk(grain)
         arguments = [*map(b.index, indices), *buffers, *map(b.index, self.sizes)]
         b.callee_stack_bytes = max(b.callee_stack_bytes, self.stack_bytes)

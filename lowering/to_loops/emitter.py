@@ -35,7 +35,10 @@ def element_type(value: SSAValue) -> Attribute:
 
 @cache
 def with_lanes(type: Attribute, lanes: int | None) -> Any:
-    """xDSL verifies each type that is made, which takes longer than making an op."""
+    """The vector type with `lanes` elements of `type`, or `type` itself for None.
+
+    It is cached, since xDSL verifies each new type, which takes longer than making an op.
+    """
     return type if lanes is None else VectorType(type, [lanes])
 
 
@@ -53,7 +56,7 @@ class Emitter:
     def function(
         self, name: str, results: Sequence[SSAValue], private: bool = False
     ) -> func.FuncOp:
-        """Return `results`, and wrap all that was emitted in a function."""
+        """Emits a return of `results`, and wraps all that was emitted in a function."""
         self.emit(func.ReturnOp(*results))
         type = self.entry.arg_types, [result.type for result in results]
         function = func.FuncOp(name, type, Region(self.entry), "private" if private else None)
@@ -62,7 +65,7 @@ class Emitter:
 
     @contextmanager
     def on_behalf_of(self, op: Operation) -> Iterator[None]:
-        """What is emitted meanwhile gets the location of `op`."""
+        """Gives the location of `op` to all that is emitted inside the `with` statement."""
         outer, self.location = self.location, op.location
         yield
         self.location = outer
@@ -75,11 +78,11 @@ class Emitter:
     def create(
         self, op: type[Operation], operands: Sequence[SSAValue], result: Attribute
     ) -> SSAValue:
-        """For the most frequent ops. Their own constructors take three times as long."""
+        """Emits a frequent op without its own constructor, which takes three times as long."""
         return self.emit(op.create(operands=operands, result_types=[result])).results[0]
 
     def invariant(self, key: Hashable, make: Callable[[], Operation]) -> SSAValue:
-        """A value at the top of the function, which `make` is asked for once for each key."""
+        """A value hoisted to the top of the function. `make` is called once for each key."""
         if key not in self._invariants:
             op = make()
             op.location = self.location
@@ -117,7 +120,7 @@ class Emitter:
         result: Attribute | None = None,
         **properties: Attribute,
     ) -> SSAValue:
-        """Any op on numbers. The result's element type defaults to the last operand's."""
+        """Emits any element-wise op. The result's element type defaults to the last operand's."""
         values = [operand for operand in operands if isinstance(operand, SSAValue)]
         like = element_type(values[-1])
         lanes = next(filter(None, map(lanes_of, values)), None)
@@ -180,7 +183,7 @@ class Emitter:
         return self.emit(vector.ExtractOp(value, [0], element_type(value))).result
 
     def totals(self, rows: Sequence[SSAValue]) -> SSAValue:
-        """For a square of vectors, the vector of their sums."""
+        """Sums each of n vectors of n lanes, and returns the sums as one vector."""
         evens, odds = (range(first, 2 * len(rows), 2) for first in (0, 1))
         while len(rows) > 1:
             pairs = zip(rows[::2], rows[1::2], strict=True)
@@ -188,7 +191,7 @@ class Emitter:
         return rows[0]
 
     def shuffle(self, a: SSAValue, b: SSAValue, lanes: Sequence[int]) -> SSAValue:
-        """The chosen lanes, counted through `a` and then `b`."""
+        """A vector of the chosen lanes, which are numbered through `a` and then `b`."""
         type, mask = with_lanes(element_type(a), len(lanes)), DenseArrayBase.from_list(i64, lanes)
         return self.emit(vector.ShuffleOp(a, b, mask, result_type=type)).result
 

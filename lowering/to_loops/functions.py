@@ -27,7 +27,10 @@ class Check:
 
 
 class KernelFunctions:
-    """Equal kernels share a function, so twelve equal layers cost what one does."""
+    """The functions of a module's kernels.
+
+    Equal kernels share a function, so twelve equal layers cost what one does.
+    """
 
     def __init__(self, sizes: Sequence[str], target: Target) -> None:
         self._module = Functions(target, set(sizes))

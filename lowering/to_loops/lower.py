@@ -38,7 +38,7 @@ from .tasks import MOST_THREADS, THREADS_NAME
 
 # The module attribute that holds the message for each requirement that @measure writes.
 REQUIREMENTS = "requirements"
-# The one that names the data-dependent sizes in the report.
+# The module attribute that names the data-dependent sizes in the report.
 DATA_SIZES = "data_sizes"
 
 
@@ -154,7 +154,10 @@ class _Main:
             ]
 
     def _require_all_room(self, write: TensorOp) -> None:
-        """After its first write a call may not fail. By then it has found all its sizes."""
+        """Checks that all later tensors fit in the arena, as a call may not fail after a write.
+
+        All data-dependent sizes are known by the first write.
+        """
         self.has_written = True
         later = dropwhile(lambda op: op is not write, graph.ops_in(self.model.block))
         tensors = (op.result for op in later if isinstance(op, TensorOp))
@@ -163,7 +166,7 @@ class _Main:
                 self._require_room(end)
 
     def _require_room(self, end: Expr) -> None:
-        """The runtime answers a failure with a larger arena, and calls again."""
+        """Fails the call if the arena ends before `end`. The runtime retries with a larger one."""
         b = self.b
         needed = unless_overflowing(b, end)
         b.store(b.apply(arith.IndexCastOp, needed, result=i64), self.report, 0)

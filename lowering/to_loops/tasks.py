@@ -49,10 +49,10 @@ def task_size(units: Index, most: Index, per_thread: int) -> Expr:
 
 
 def scaled(count: Index, cycles: float) -> Expr:
-    """The cost of `count` steps that take a fraction of `cycles` each."""
+    """The cycles for `count` steps of `cycles` each, which may be a fraction."""
     return ceil_div(count * round(4 * cycles), 4)
 
 
 def with_threads(expr: Index, threads: Index) -> Expr:
-    """What `expr` is for a given number of threads."""
+    """`expr` with the given number of threads substituted for THREADS."""
     return Expr.of(expr).substitute(dict.fromkeys(THREADS.variables, Expr.of(threads)))

@@ -23,7 +23,10 @@ class Hunk(NamedTuple):
 def hunks(
     old: Sequence[str], new: Sequence[str], old_sources: Sequence[int], new_sources: Sequence[int]
 ) -> list[Hunk]:
-    """Whole ops are matched first, and by their sources too, so that equal layers are not mixed."""
+    """The ranges of lines that differ between two listings.
+
+    Whole ops are matched first, and by their sources too, so that equal layers are not mixed.
+    """
     old, new = ([_NUMBERING.sub(r"\1\2", line) for line in lines] for lines in (old, new))
     (old_starts, old_ops), (new_starts, new_ops) = _ops(old, old_sources), _ops(new, new_sources)
     found: list[Hunk] = []

@@ -59,7 +59,7 @@ def kernel_data(record: Record, profile: Profile | str, sources: SourceTable) ->
 
 
 def _makers(tensors: Iterable[SSAValue], numbers: Mapping[Operation, int]) -> list[int]:
-    """The kernels that computed them. The n-th input counts as kernel -1 - n, and a weight not."""
+    """The numbers of the kernels that compute `tensors`. Input n is -1 - n; weights have none."""
 
     def of(tensor: SSAValue) -> Iterator[int]:
         if not isinstance(tensor, BlockArgument):
@@ -76,7 +76,7 @@ def _makers(tensors: Iterable[SSAValue], numbers: Mapping[Operation, int]) -> li
 def _memory(
     plan: FuncOp, numbers: Mapping[Operation, int], sizes: Mapping[Var, int]
 ) -> dict[str, Any]:
-    """Each tensor in the arena: its bytes, and the kernels from its first to its last."""
+    """The memory plan: each arena tensor's offset, bytes, and first and last live kernel."""
     timeline, buffers = Timeline(plan), []
     times, values = [timeline.time[op] for op in numbers], defaultdict(int, sizes)
     for tensor, first_use, last_use in lifetimes(plan, timeline):

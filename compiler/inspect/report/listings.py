@@ -68,7 +68,7 @@ def _level_of(stage: str, counts: Mapping[str, int]) -> str:
 
 
 def _functions(lines: list[str], level: str) -> dict[str, list[int]]:
-    """The first and the last line of each."""
+    """The first and the last line of each function in a listing, by name."""
     if level not in _FUNCTIONS:
         return {}
     (begins, ends), spans, span = map(re.compile, _FUNCTIONS[level]), {}, []

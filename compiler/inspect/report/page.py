@@ -1,4 +1,4 @@
-"""Joins the data, the style and the scripts into one file that asks for nothing else."""
+"""Joins the data, the style and the scripts into one self-contained HTML file."""
 
 import base64
 import hashlib
@@ -19,7 +19,7 @@ _SCRIPTS = "dom", "selection", "code", "stages", "source", "graph", "charts", "t
 
 
 def page_of(record: Record, summary: Summary, profile: Profile | str) -> str:
-    """In place of a profile, `profile` may say why there is none."""
+    """The report's HTML. `profile` may be a string that says why there is no profile."""
     sources = SourceTable()
     data = {
         "title": summary.title,

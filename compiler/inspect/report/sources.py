@@ -48,7 +48,7 @@ class SourceTable:
         }
 
     def _lines(self, file: str) -> list[tuple[int, str]]:
-        """A line that gave an op is listed even if its file is not on this machine."""
+        """A file's used lines, with context. A used line is listed even if the file is missing."""
         used = {source.line for source in self._sources if source.file == file}
         near = {n + step for n in used for step in range(-LINES_OF_CONTEXT, LINES_OF_CONTEXT + 1)}
         linecache.checkcache(file)

@@ -65,7 +65,7 @@ def _in_bands(plan: Plan) -> BandsOp:
 
 
 def _corners(plan: Plan, sample: Expr, *band: Expr) -> list[Shape]:
-    """The first element of each kernel's band."""
+    """The index of the first element of each kernel's band."""
     corners: list[Shape] = []
     starts = {n: at * length for at, (n, length) in zip(band, plan.lengths.items(), strict=True)}
     for link, shape in zip(plan.chain, plan.shapes, strict=True):

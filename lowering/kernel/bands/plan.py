@@ -26,7 +26,7 @@ PIECE_COLUMNS = 128, 64, 32
 
 @dataclass(frozen=True)
 class Footprint:
-    """Position `p` of a reader needs those from `stride * p + low` to `stride * p + high`."""
+    """The positions that a reader at `p` needs: from `stride * p + low` to `stride * p + high`."""
 
     stride: int = 1
     low: int = 0
@@ -69,7 +69,7 @@ class Plan:
     chain: Sequence[Link]
     """The kernels, from the last to the first."""
     lengths: dict[int, int]
-    """A band of the last kernel, in the dimensions that are cut."""
+    """The length of the last kernel's band, in each dimension that is cut."""
 
     @property
     def counts(self) -> list[int]:
@@ -92,7 +92,7 @@ class Plan:
         return sum(map(Link.bytes_of, self.chain[1:], self.shapes[1:]))
 
     def gain(self, target: Target) -> float:
-        """The cycles that it saves. An odd band counts as two, since it leaves threads idle."""
+        """The cycles that the plan saves. An odd band counts as two, as it leaves threads idle."""
         bands = -(-math.prod(self.counts) // 2) * 2
         saved = sum(link.bytes_of(link.shape) for link in self.chain[1:])
         weights = sum(link.weight_bytes for link in self.chain)
@@ -108,7 +108,7 @@ class Plan:
 
 
 def best_plan(last: MapOp, target: Target) -> Plan | None:
-    """The plan that ends with `last`, chosen so that those before it can gain too.
+    """The best plan that ends with `last`, counting what the kernels before it can gain too.
 
     In a run of inverted bottlenecks, that puts the ends of the plans at the narrow tensors.
     """
@@ -170,7 +170,7 @@ def _cuttable(kernel: MapOp) -> list[int]:
 
 
 def _link_before(reader: MapOp, target: Target) -> Link | None:
-    """A kernel that only `reader` reads, and whose result is gone from the cache by then."""
+    """A producer to add to the chain: only `reader` reads it, and it is too large for the cache."""
     for source in reader.inputs():
         kernel = source.owner
         if not isinstance(kernel, MapOp) or kernel.parent is not reader.parent:
@@ -191,7 +191,7 @@ def _link_before(reader: MapOp, target: Target) -> Link | None:
 
 
 def _footprint(kernel: MapOp, reader: MapOp, dimension: int) -> Footprint | None:
-    """What `reader` needs of `kernel`. The sizes are constant, so each position is tried."""
+    """The footprint of `reader` in `kernel`, from trying each position: the sizes are constant."""
     axes, loads = Axes(), all_loads_of(kernel)
     indices = (load.index(axes) for load in loads)
     (sample, position), *others = {(index[SAMPLE], index[dimension]) for index in indices}

@@ -48,7 +48,7 @@ class Timeline:
 
 
 def holders(value: SSAValue) -> list[SSAValue]:
-    """`value`, and the tensors whose memory it takes over."""
+    """The values that share a buffer: `value`, and the tensors whose memory it takes over."""
     found = list(seen := {value: None})
     for current in found:
         for earlier in _taken_over_by(current):

@@ -75,7 +75,7 @@ class PlanMemory(ModulePass):
 
 
 def padded_bytes(type: TensorType) -> Expr:
-    """Every tensor starts on a cache line."""
+    """The bytes of a tensor, rounded up so that every tensor starts on a cache line."""
     return ceil_div(type.elements * type.dtype.numpy.itemsize, CACHE_LINE) * CACHE_LINE
 
 
@@ -90,7 +90,7 @@ def typical_sizes(function: FuncOp) -> dict[Var, int]:
 
 
 def lifetimes(function: FuncOp, timeline: Timeline) -> Iterator[tuple[SSAValue, int, int]]:
-    """A tensor for each piece of memory that kernels write, with its first use and its last."""
+    """Yields the live range of each buffer that kernels write: a tensor, its first and last use."""
     covered: set[TensorOp] = set()
     for tensor in _last_holders_first(function.block):
         if tensor.owner in covered:
@@ -119,7 +119,10 @@ def _intermediates(function: FuncOp) -> list[_Buffer]:
 
 
 def _find_interference(buffers: Sequence[_Buffer]) -> dict[_Buffer, None]:
-    """Returns those that are set apart, which are the ones that would stay longest."""
+    """Fills in each buffer's `interfering`, and returns the buffers that share memory with none.
+
+    Where too many are alive together, those that would stay alive longest are set apart.
+    """
     alive: list[_Buffer] = []
     apart: dict[_Buffer, None] = {}
     for buffer in buffers:
@@ -137,7 +140,7 @@ def _find_interference(buffers: Sequence[_Buffer]) -> dict[_Buffer, None]:
 
 
 def _last_holders_first(block: Block) -> Iterator[SSAValue]:
-    """Each tensor comes before the bases and the yielded tensors whose memory it takes over."""
+    """Yields each tensor before the bases and the yielded tensors whose memory it takes over."""
     for op in reversed(block.ops):
         yield from op.results
         if isinstance(op, ControlOp):

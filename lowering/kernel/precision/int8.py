@@ -36,7 +36,7 @@ _NOT_FINITE = "a weight is NaN or infinite"
 
 
 class _Stored:
-    """A quantised weight, as tensors."""
+    """The parts of a quantised weight, stored as constant tensors."""
 
     def __init__(self, rewrite: Narrowing, b: KernelBuilder, load: LoadOp, q: Quantised) -> None:
         name = weight_name(load.source)
@@ -91,7 +91,10 @@ class QuantiseProduct(NarrowProduct):
 
 
 def _quantise(b: KernelBuilder, shape: Shape, x: Formula, with_offsets: bool) -> list[Tensor]:
-    """The bytes, and each group's scale. Its offset takes the weights' bias out of a sum again."""
+    """Quantises `x` by groups. Returns the bytes, each group's scale, and perhaps its offset.
+
+    The offset takes the weights' bias out of a sum again.
+    """
 
     def scale(*group: Expr) -> Scalar:
         # As integers, sizes compare in one instruction, and a NaN is the largest of them.
@@ -113,7 +116,7 @@ def _quantise(b: KernelBuilder, shape: Shape, x: Formula, with_offsets: bool) ->
 
 
 def _shifts(runs: Runs, means: Tensor) -> Tensor:
-    """What the means add to all results of a run."""
+    """For each run, the term that the weights' means add to all its results."""
 
     def shift(*run: Expr) -> Scalar:
         return runs.b.sum([runs.length], lambda k: means[k] * runs.element(run, k), DType.f32)

@@ -1,4 +1,4 @@
-"""A narrow product or lookup is first built beside the one that it may replace.
+"""Proposals: a narrow product or lookup is first built beside the one that it may replace.
 
 So any choice of them can be tried, while each weight is converted only once.
 """
@@ -19,7 +19,7 @@ class Proposal:
     weight: str
     op: Operation
     narrow: SSAValue
-    """What can stand for the result of `op`."""
+    """The lower-precision value that can replace the result of `op`."""
 
 
 def trial_copy(module: ModuleOp, chosen: Iterable[Proposal]) -> ModuleOp:
@@ -32,7 +32,10 @@ def trial_copy(module: ModuleOp, chosen: Iterable[Proposal]) -> ModuleOp:
 
 
 def accept(module: ModuleOp, chosen: Sequence[Proposal]) -> None:
-    """Leaves one op for each weight, so that pack-operands sees all readers of one that is tied."""
+    """Applies the chosen proposals, and merges the ops that refer to the same weight.
+
+    With one op for each weight, pack-operands sees all readers of one that is tied.
+    """
     for proposal in chosen:
         Rewriter.replace_op(proposal.op, [], [proposal.narrow])
     erase_dead_ops(module)

@@ -1,4 +1,4 @@
-"""A weight as bytes: `(rows - means) / spreads`, arranged, is about `values * scales[:, None]`."""
+"""Quantises weights: `(rows - means) / spreads`, arranged, is about `values * scales[:, None]`."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Quantised:
         may_standardise: bool,
         arrange: Callable[[np.ndarray], np.ndarray],
     ) -> Quantised | None:
-        """None if a weight is not finite. A row has the `channels` once for each tap.
+        """Quantises a weight, or gives None if it is not finite. A row has `channels` per tap.
 
         An input that all rows weigh alike is in effect a bias. Models give such inputs huge values,
         which would multiply the weights' rounding errors: GPT-2's perplexity rises by a quarter.
@@ -61,7 +61,7 @@ class Quantised:
 
 
 def _largest(rows: np.ndarray) -> np.ndarray:
-    """Each row's largest size, without the copy that `abs` would make."""
+    """Each row's largest magnitude, without the copy that `abs` would make."""
     return np.maximum(rows.max(1), -rows.min(1))
 
 

@@ -1,4 +1,4 @@
-"""Which weights are made small: the large ones that products multiply, and tables of rows."""
+"""Finds the weights to store in fewer bits: the large ones of products, and lookup tables."""
 
 import numpy as np
 from xdsl.ir import Operation, SSAValue
@@ -27,7 +27,7 @@ def as_float32(array: np.ndarray) -> np.ndarray:
 
 
 class Narrowing(Rewrite):
-    """It only makes proposals. Their new tensors are made before the kernel."""
+    """A rewrite that only proposes lower-precision ops. Their new tensors go before the kernel."""
 
     TAKES: tuple[DType, ...]
 
@@ -75,7 +75,7 @@ class NarrowProduct(Narrowing):
     def narrowed(
         self, b: KernelBuilder, kernel: KernelOp, contract: ContractOp, matrices: WeightMatrices
     ) -> Scalar | None:
-        """What stands for `contract`, or None after declining."""
+        """Builds the lower-precision replacement for `contract`, or declines and returns None."""
         raise NotImplementedError
 
 
@@ -95,5 +95,5 @@ class NarrowTable(Narrowing):
             self.propose(load, load, narrow)
 
     def narrowed(self, b: KernelBuilder, load: LoadOp) -> Scalar | None:
-        """What stands for `load`, or None after declining."""
+        """Builds the lower-precision replacement for `load`, or declines and returns None."""
         raise NotImplementedError

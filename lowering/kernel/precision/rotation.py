@@ -1,4 +1,4 @@
-"""Spreads each outlier over 16 numbers, where it is a quarter as large, so that scales are finer.
+"""A Hadamard rotation, for finer scales: an outlier becomes 16 numbers a quarter as large.
 
 Both factors are turned by one orthogonal matrix, which leaves their product as it is. Without it,
 MiniLM's least cosine is 0.992. It costs under a tenth of the time.
@@ -22,7 +22,7 @@ def rotated_rows(rows: np.ndarray) -> np.ndarray:
 
 
 def rotated(b: KernelBuilder, weights: Weights, shape: Shape, x: Formula) -> Formula:
-    """Along the last axis of `shape`. `x` is a plain load."""
+    """The formula for `x`, a plain load, rotated along the last axis of `shape`."""
     matrix = b.weight(weights.add("rotation", MATRIX))
 
     def element(*i: Expr) -> Scalar:

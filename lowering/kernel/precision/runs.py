@@ -23,25 +23,25 @@ GROUP_COST = 8
 
 @dataclass(frozen=True)
 class Runs:
-    """A run is a row of a matrix, or the channels of one pixel. It is cut into groups."""
+    """A left factor as runs, cut into groups. A run is a matrix row, or one pixel's channels."""
 
     b: KernelBuilder
     contract: ContractOp
     shape: Shape
-    """Of the runs, without their own axis."""
+    """The shape of the grid of runs, without the axis along a run."""
     length: int
     groups: int
     group: int
     element: Callable[[Shape, Expr], Scalar]
-    """That of a run, at a position below `length`."""
+    """Gives the element of a run at a position below `length`."""
     run_at: Callable[[Axes], Shape]
-    """The run that the product reads."""
+    """Gives the index of the run that the product reads at some axes."""
 
     @staticmethod
     def of(
         b: KernelBuilder, kernel: KernelOp, contract: ContractOp, longest_group: int | None
     ) -> Runs | None:
-        """None unless each tap of the product reads one whole run."""
+        """The runs of a product's left factor, or None unless each tap reads one whole run."""
         lhs, length = contract.lhs, contract.extents[-1].evaluate({})
         source, roles = Tensor(b, lhs.source), ProductAxes.of(kernel)
         if length < SHORTEST_ROW or not source.rank:
@@ -84,12 +84,12 @@ class Runs:
         return lambda *i: self.b.load(copy, [*i[:-2], i[-2] * self.group + i[-1]], padded=True)
 
     def padded(self, rows: np.ndarray) -> np.ndarray:
-        """Rows of weights, with each tap's padded as a run is."""
+        """Pads rows of weights with zeros, so that each tap's part is as long as a padded run."""
         taps = rows.reshape(len(rows), -1, self.length)
         return _padded(taps, self.groups * self.group).reshape(len(rows), -1)
 
     def dot(self, lhs: Tensor, rhs: Tensor, row: Callable[[Axes], Expr], *more: Tensor) -> Scalar:
-        """`rhs` has `padded` rows. `more` holds one number for each group."""
+        """Builds the `kernel.dot`. `rhs` has `padded` rows, and `more` has a number per group."""
         b, contract = self.b, self.contract
         axes, extents = b.inside(contract), (*contract.extents[:-1], *self.grouped_shape[-2:])
 
@@ -116,7 +116,7 @@ def _padded(array: np.ndarray, length: int) -> np.ndarray:
 
 
 def _cut(length: int, longest: int | None) -> tuple[int, int]:
-    """The number of groups, and their length."""
+    """Cuts a run into groups at the least cost. Returns their number and their length."""
     whole = math.ceil(length / STEP) * STEP
     lengths = range(min(longest, whole), 0, -STEP) if longest else [whole]
     group = min(lengths, key=lambda n: math.ceil(length / n) * (n + GROUP_COST))

@@ -82,9 +82,10 @@ class TransformWindow(Rewrite):
 
 
 def _slides_along(tap: SSAValue, load: LoadOp, roles: ProductAxes) -> SSAValue | None:
-    """The axis `y`, if the two occur only as `y + tap + constant`, up to the input's end.
+    """The axis `y` that `tap` slides along, or None.
 
-    A last tile reads on from there, and must find zeros and not what the model leaves unread.
+    The two must occur only as `y + tap + constant`, and reach the input's end. A last tile reads on
+    from there, and must find zeros and not what the model leaves unread.
     """
     axes = Axes()
     index = load.index(axes)

@@ -37,13 +37,13 @@ def refusal(filter: np.ndarray) -> str | None:
 
 
 def importance(filter: np.ndarray) -> np.ndarray:
-    """For each input channel, the size of its weights beside those of the largest one."""
+    """For each input channel, the magnitude of its weights relative to the largest channel's."""
     sizes = np.sqrt(np.square(_live_outputs(filter)).mean((0, 2)))
     return np.maximum(sizes / sizes.max(), LEAST_IMPORTANCE).astype(np.float32)
 
 
 def _live_outputs(filter: np.ndarray) -> np.ndarray:
-    """The weights of the outputs that are not dead, each brought to one size."""
+    """The weights of the output channels that are not dead, each scaled to a maximum of 1."""
     largest = np.abs(filter).max((0, 1))
     is_live = largest > DEAD_OUTPUT * float(largest.max())
     return filter[:, :, is_live] / largest[is_live]

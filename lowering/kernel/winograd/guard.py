@@ -23,14 +23,14 @@ from ...to_loops.schedules.combiners import Combiner
 from .tiling import Tiling
 from .transforms import TAPS
 
-# Of the energies, so an error can grow by the root of this. On photographs, ResNets stay below 8.
+# A ratio of energies, so an error can grow by its root. On photographs, ResNets stay below 8.
 MOST_IMBALANCE = 32
 # Below this, squares may have underflowed.
 LEAST_ENERGY = 2.0**-100
 
 
 class Guard:
-    """Energies stay vectors over the channels until all windows are summed together."""
+    """Emits the check of a patch's energies. They stay vectors over the channels until the end."""
 
     def __init__(self, b: LoopBuilder, tiling: Tiling, lanes: int) -> None:
         self.b, self.tiling, self.lanes = b, tiling, lanes
@@ -42,7 +42,7 @@ class Guard:
             self._store(self.b.constant(0, VectorType(f32, [self.lanes])), self.pixels, x)
 
     def include(self, pixels: Sequence[SSAValue], importance: SSAValue | None) -> None:
-        """Adds one vector of channels, for each pixel of a row of the patch."""
+        """Adds the energy of one vector of channels, for each pixel of a row of the patch."""
         for x, pixel in enumerate(pixels):
             weighed = pixel if importance is None else self.b.mul(pixel, importance)
             self._store(self.b.fma(weighed, weighed, self._load(self.pixels, x)), self.pixels, x)
@@ -55,7 +55,10 @@ class Guard:
             )
 
     def is_balanced(self, height: Expr, width: Expr) -> SSAValue:
-        """Of the tile's windows, only `height` by `width` are inside the image."""
+        """Emits whether the tile may use Winograd's method.
+
+        Of its windows, only `height` by `width` are inside the image.
+        """
         b, tiling, lanes = self.b, self.tiling, self.lanes
         taps = range(tiling.patch_rows - tiling.tile_rows + 1)
 

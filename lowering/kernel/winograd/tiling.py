@@ -26,7 +26,7 @@ TYPICAL_BATCH, TYPICAL_SIDE = 1, 32
 class Tiling:
     rows: Sequence[SSAValue]
     tiled: Sequence[SSAValue]
-    """Those of the rows' axes that the window slides along."""
+    """The axes among `rows` that the window slides along."""
     patch: int
     inputs: int
     outputs: int
@@ -69,7 +69,7 @@ class Tiling:
         )
 
     def block_for(self, target: Target) -> Expr:
-        """The tiles in a block. Several blocks come in pairs, which threads share more evenly."""
+        """The number of tiles in a block. Several blocks come in pairs, to share out evenly."""
         tiles, most = product(self.grid), max(self.most_tiles(target), 1)
         if tiles.constant is None or tiles.constant <= most:
             return Expr.of(tiles.constant or most)

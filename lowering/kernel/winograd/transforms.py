@@ -25,7 +25,7 @@ def _finite_points(patch: int) -> list[float]:
 
 
 def _vanishing(patch: int, except_at: Sequence[float]) -> np.ndarray:
-    """The coefficients of the polynomial that is 0 at the other finite points."""
+    """The coefficients of the polynomial whose roots are the finite points not in `except_at`."""
     return polyfromroots([point for point in _finite_points(patch) if point not in except_at])
 
 
@@ -74,7 +74,7 @@ def from_points(b: Emitter, values: Sequence[SSAValue]) -> list[SSAValue]:
 def _combine(
     b: Emitter, coefficients: Sequence[float] | np.ndarray, values: Sequence[SSAValue]
 ) -> SSAValue:
-    """The sum of products, starting from a term that needs no multiplication."""
+    """Emits a linear combination of `values`, starting from a term that needs no multiplication."""
     terms = [(float(c), value) for c, value in zip(coefficients, values, strict=False) if c]
     (scale, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
     total = total if scale == 1 else b.mul(total, scale)

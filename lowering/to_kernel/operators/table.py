@@ -30,10 +30,10 @@ class Lowering:
     element: Callable[..., Scalar] | None = None
     """For an element-wise operator, `element(b, index, **arguments)`."""
     is_users: bool = False
-    """Whether a user has registered it, for an operator outside ATen."""
+    """Whether a user has registered this lowering, for an operator outside ATen."""
 
     def apply(self, b: KernelBuilder, input: Scalar, arguments: Sequence[Any]) -> Scalar:
-        """An element-wise operator on one element, with numbers for its further parameters."""
+        """Applies an element-wise operator to one element, with numbers as its other arguments."""
         assert self.element is not None, f"{self.op_type.name} is not element-wise"
         named = zip(self.op_type.parameters(), [input, *arguments], strict=True)
         return self.element(b, (), **dict(named))

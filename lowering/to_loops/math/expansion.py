@@ -19,12 +19,12 @@ from .polynomials import EXPANSIONS
 
 @dataclass(frozen=True)
 class ExpandMath(ModulePass):
-    """Each expansion is one function for each vector width, which LLVM inlines."""
+    """Replaces math ops by calls to one function per op and vector width, which LLVM inlines."""
 
     name = "expand-math"
 
     keep_libm: bool = False
-    """Leaves what the C library can do, which is slow but shows the effect of the rest."""
+    """Whether to leave `math` ops to the C library: slow, but it shows the effect of the rest."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         defined = {x.sym_name.data for x in op.ops if isinstance(x, func.FuncOp)}

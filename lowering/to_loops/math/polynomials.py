@@ -75,7 +75,7 @@ def _power_of_two(b: Emitter, biased: SSAValue) -> SSAValue:
 
 
 def _exp_in_range(b: Emitter, x: SSAValue) -> SSAValue:
-    """For -87 <= x <= 88, where 2^n is a normal float."""
+    """exp(x) for -87 <= x <= 88, where 2^n is a normal float."""
     mantissa, biased = _exp_parts(b, x)
     return b.mul(mantissa, _power_of_two(b, biased))
 
@@ -89,7 +89,7 @@ def _exp2_of_nonpositive(b: Emitter, x: SSAValue) -> SSAValue:
 
 
 def exp_of_nonpositive(b: Emitter, x: SSAValue) -> SSAValue:
-    """For softmax weights, where the largest is 1 and only the absolute error counts."""
+    """exp(x) for x <= 0, as in softmax: the largest weight is 1, so only absolute error counts."""
     return _exp2_of_nonpositive(b, b.mul(x, 1 / math.log(2)))
 
 
@@ -120,7 +120,7 @@ def tanh(b: Emitter, x: SSAValue) -> SSAValue:
 
 
 def normal_cdf(b: Emitter, x: SSAValue) -> SSAValue:
-    """Half the work of erf, which needs a second polynomial to keep its precision near 0."""
+    """The normal CDF. It is half the work of erf, which needs a second polynomial near 0."""
     tail = _exp2_of_nonpositive(b, _polynomial(b, b.apply(ops.AbsFOp, x), LOG2_TAIL))
     return b.select(b.compare("olt", x, 0), tail, b.sub(1, tail))
 

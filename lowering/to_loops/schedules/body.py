@@ -41,13 +41,13 @@ class KernelScope:
     kernel: KernelOp
     b: LoopBuilder
     buffers: Mapping[SSAValue, SSAValue]
-    """The parameter for each tensor."""
+    """The buffer parameter for each input tensor."""
     output: SSAValue
     target: Target
     band: Mapping[SSAValue, Expr] = field(default_factory=dict)
-    """Inside kernel.bands, what its axes stand for."""
+    """Inside kernel.bands, the index of each of its axes."""
     start: Index = 0
-    """Where the last map of kernel.bands starts in the output."""
+    """The offset in the output at which the last map of kernel.bands starts."""
 
     @property
     def tensor(self) -> TensorOp:
@@ -70,7 +70,7 @@ class KernelScope:
 
 @dataclass
 class Body:
-    """Emits each value when it is first asked for. It is a vector only if it varies by lane."""
+    """A kernel's body at one point. It emits each value on first use, a vector if lanes differ."""
 
     scope: KernelScope
     point: dict[SSAValue, Expr]
@@ -78,7 +78,7 @@ class Body:
     values: dict[SSAValue, SSAValue] = field(default_factory=dict)
 
     def at(self, point: Mapping[SSAValue, Expr], lanes: Lanes | None = None) -> Body:
-        """The body in an inner loop. It reuses what has been emitted so far."""
+        """The body at a point of an inner loop, which reuses the values emitted so far."""
         return Body(self.scope, self.point | dict(point), lanes or self.lanes, dict(self.values))
 
     def given(self, value: SSAValue, emitted: SSAValue) -> Body:

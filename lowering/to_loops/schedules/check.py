@@ -1,4 +1,7 @@
-"""The loop of a `kernel.check`. It has no schedule: on one thread, the first bad index is named."""
+"""The loop of a `kernel.check`.
+
+It has no schedule: it runs on one thread, so that the first bad index is the one named.
+"""
 
 from collections.abc import Sequence
 
@@ -13,7 +16,10 @@ from .function import KernelFunction
 
 
 def emit_check(f: KernelFunction, check: CheckOp) -> SSAValue:
-    """Returns whether it fails. If it has bounds, the output then holds the index and those two."""
+    """Emits a check, and returns whether it fails.
+
+    If it has bounds, the output then holds the bad index and the two bounds.
+    """
     b = f.b
 
     def is_bad(value: SSAValue, failed: SSAValue) -> SSAValue:

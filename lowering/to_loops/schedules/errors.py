@@ -1,4 +1,4 @@
-"""What goes wrong when a schedule has been edited, or comes from a user."""
+"""The errors for a schedule that does not fit, as when it was edited or comes from a user."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from ....errors import CompileError
 
 
 class ImpossibleSchedule(Exception):
-    """A schedule does not fit its kernel or the target. The text says why, and what would."""
+    """A schedule does not fit its kernel or the target. The message says why, and what would."""
 
 
 def require(holds: object, otherwise: str) -> None:

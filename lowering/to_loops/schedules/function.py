@@ -28,7 +28,7 @@ class KernelFunction(KernelScope):
 
     name: str
     grid: Shape
-    """The extents of its tasks."""
+    """The extents of the grid of tasks."""
     module: Functions
 
     def each_task(self) -> AbstractContextManager[Shape]:

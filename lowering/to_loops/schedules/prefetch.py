@@ -32,7 +32,7 @@ def is_from_memory(weight: TensorType, target: Target) -> bool:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """While a K block of a packed factor is in use, its tiles together prefetch the next."""
+    """Prefetches the next K block of a packed factor, shared among the tiles of the current one."""
 
     b: LoopBuilder
     packed: SSAValue
@@ -46,7 +46,10 @@ class Prefetch:
         return Prefetch(b, packed, layout, b.let(ceil_div(width, tiles), width + 1))
 
     def start(self, block: Expr, tile: Expr, steps: Expr) -> Expr:
-        """Where a tile starts. It stays inside the factor, as unmapped pages are slow to try."""
+        """The offset at which a tile starts to prefetch.
+
+        It stays inside the factor, since prefetches of unmapped pages are slow.
+        """
         end, share = self.layout.elements, self.pace * steps
         return self.b.let(minimum(block + tile * share, end - share), end)
 
@@ -57,9 +60,10 @@ class Prefetch:
 
 
 def large_accesses(f: KernelFunction, along: Sequence[SSAValue]) -> list[LoadOp | None]:
-    """The epilogue's loads, and None for its store, that run `along` a tensor beyond the cache.
+    """The epilogue's accesses to prefetch: contiguous `along` a tensor too large for the cache.
 
-    A tile touches a few lines in each of its rows, which the CPU's own prefetcher does not follow.
+    They are loads, or None for the store. A tile touches a few lines in each of its rows, which the
+    CPU's own prefetcher does not follow.
     """
     axes, kernel = Axes(), f.tensor
 

@@ -27,7 +27,10 @@ MOST_SPELLED_OUT = 16
 
 @dataclass(frozen=True, kw_only=True)
 class _Rows(Schedule):
-    """A row is a point of the axes that the reductions vary along. If none, it is an element."""
+    """The base of the schedules that work on rows.
+
+    A row is a point of the axes that the reductions vary along, or one element if there are none.
+    """
 
     @classmethod
     def applies_to(cls, kernel: TensorOp) -> bool:
@@ -40,7 +43,7 @@ class _Rows(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class AlongRows(_Rows):
-    """As for a softmax over the last axis: a task reduces one row, and then writes it."""
+    """The schedule in which a task reduces one row and writes it, as in a last-axis softmax."""
 
     name = "along_rows"
 
@@ -71,12 +74,12 @@ class AlongRows(_Rows):
 
 @dataclass(frozen=True, kw_only=True)
 class AcrossRows(_Rows):
-    """For element-wise kernels and sums of columns: each lane is a row, and a task is a block."""
+    """The schedule for element-wise kernels and column sums: a lane is a row, a task a block."""
 
     name = "across_rows"
 
     block: int
-    """The rows of a task."""
+    """The number of rows in a task."""
 
     @classmethod
     def select(cls, kernel: TensorOp, target: Target, width: int | None) -> tuple[Self, str]:

@@ -34,10 +34,11 @@ class Packing:
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule(ABC):
-    """The fields are its parameters in the IR: positive integers, tuples of them, or strings.
+    """The base class of schedules.
 
-    Tasks must not write different values to one element, and a value must not depend on how the
-    work is split. Then results are the same for any number of threads.
+    The fields are its parameters in the IR: positive integers, tuples of them, or strings. Tasks
+    must not write different values to one element, and a value must not depend on how the work is
+    split. Then results are the same for any number of threads.
     """
 
     name: ClassVar[str]
@@ -54,7 +55,7 @@ class Schedule(ABC):
     def select(cls, kernel: TensorOp, target: Target, width: int | None) -> tuple[Self, str] | None:
         """The parameters for a kernel and the reason for them, or None to leave it to the next.
 
-        `width` is that of the right factor's panels, if it is settled already.
+        `width` is the width of the right factor's panels, if that is settled already.
         """
         return cls(), "it applies to this kernel"
 
@@ -118,7 +119,7 @@ def _described(type: object) -> str:
 
 
 SCHEDULES: dict[str, type[Schedule]] = {}
-"""By name. registry.py fills it."""
+"""All schedules, by name. registry.py fills it."""
 
 
 def schedule_of(kernel: TensorOp) -> Schedule:

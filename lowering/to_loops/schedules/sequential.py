@@ -69,7 +69,7 @@ class Scatter(Schedule):
         return Tasks((), count_points(kernel.axes))
 
     def emit(self, f: KernelFunction) -> None:
-        """The output holds the base already."""
+        """Emits the updates in order. The output holds the base already."""
         scatter = f.kernel
         assert isinstance(scatter, ScatterOp)
         b, type = f.b, scatter.result.type

@@ -173,7 +173,7 @@ class _Row:
     def _exchange_around(
         self, pivot: Expr, left: Expr, right: Expr, meeting: int
     ) -> tuple[Expr, Expr]:
-        """Searches from both ends until they meet, or with `meeting`, until they have crossed."""
+        """Partitions around `pivot`, from both ends until they meet, or with `meeting`, cross."""
         b, low, high = self.b, self._cell("low", left), self._cell("high", right)
 
         def find_a_pair() -> SSAValue:
@@ -264,7 +264,7 @@ class _Row:
     # Comparisons and moves
 
     def if_at_most(self, a: Index, b: Index) -> Iterator[None]:
-        """Emits the body of the `for` statement under that condition, unless it never holds."""
+        """Emits the body of the `for` statement under `a <= b`, unless that never holds."""
         if not at_most(b + 1, a):
             with self.b.when(self._below(a, b + 1)):
                 yield

@@ -20,7 +20,7 @@ MANY = 840 * 16
 
 
 def microkernels_for(kernel: TensorOp, target: Target) -> list[Microkernel]:
-    """Those that can compute a kernel's product, the fastest first."""
+    """The microkernels that can compute a kernel's product, the fastest first."""
     product = kernel.product
     assert product is not None
     rhs = product.rhs.source_type.dtype
@@ -57,7 +57,7 @@ class TileModel:
         return self.target.lanes(self.microkernel.sums)
 
     def registers(self, height: int, vectors: int) -> int:
-        """Registers hold the sums, the loaded vectors and one broadcast scalar."""
+        """The registers that a tile needs: sums, loaded vectors, a broadcast and temporaries."""
         return height * vectors + vectors + 1 + self.microkernel.temporaries
 
     def tallest(self, vectors: int) -> int:
@@ -65,7 +65,7 @@ class TileModel:
         return min(free // vectors, MOST_ROWS)
 
     def step_cycles(self, height: int, vectors: int) -> float:
-        """One step of one tile. Its vectors stream in from the second-level cache."""
+        """The cycles for one K step of one tile. Its vectors stream from the second-level cache."""
         target, machine, loads = self.target, self.target.machine, height + vectors
         bound = max(
             height * vectors * target.cycles(self.microkernel),
@@ -76,14 +76,14 @@ class TileModel:
         return bound + loads * CYCLES_PER_LOAD
 
     def panel_cycles(self, rows: Expr, height: int, vectors: int) -> float:
-        """One step of all the tiles that cover some rows."""
+        """The cycles for one K step of all the tiles that cover `rows`."""
         tiles, last = divmod(rows.constant or MANY, height)
         return tiles * self.step_cycles(height, vectors) + (
             last and self.step_cycles(last, vectors)
         )
 
     def cycles(self, rows: Expr, columns: Expr, tile: tuple[int, int]) -> float:
-        """One step of the whole product, padding included."""
+        """The cycles for one K step of the whole product, padding included."""
         panels = -(-(columns.constant or MANY) // tile[1])
         if rows.constant is None and panels > 1:
             panels += panels % 2  # a single row has only the panels to share among the threads

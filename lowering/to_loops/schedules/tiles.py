@@ -33,9 +33,9 @@ class Tile:
     number: Expr
     first: Expr
     present: Expr
-    """How many of its rows exist."""
+    """The number of the tile's rows that exist."""
     heights: Sequence[int]
-    """Those that it may have, from the lowest. Each gets code of its own."""
+    """The heights that the tile may have, from the lowest. Each gets code of its own."""
     total: Expr
 
     def row(self, r: Index) -> Expr:

@@ -38,15 +38,15 @@ REGISTERS_PER_ROW = 2
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Schedule):
-    """A task is one head, for as many queries as the tile is wide."""
+    """The blockwise attention schedule. A task is one head, for one tile's width of queries."""
 
     name = "attention"
 
     microkernel: str
     tile: tuple[int, int]
-    """Keys, or features of the values, by queries."""
+    """The register tile: keys, or features of the values, in height, and queries in width."""
     block: int
-    """The keys that the softmax takes at once."""
+    """The number of keys that the softmax takes at once."""
 
     @classmethod
     def applies_to(cls, kernel: TensorOp) -> bool:
@@ -136,7 +136,10 @@ class _Loops:
             self._finish(batch, first, present, total)
 
     def _transpose_queries(self, batch: Expr, first: Expr) -> None:
-        """Lanes past the last query repeat it, and their results are dropped."""
+        """Transposes a block of queries into scratch, one for each lane.
+
+        Lanes past the last query repeat it, and their results are dropped.
+        """
         b, n, (k,) = self.b, self.lanes, self.similarity.axes
         with b.loop(self.width // n, "register") as register:
             rows = [minimum(first + register * n + r, self.queries - 1) for r in range(n)]

@@ -24,14 +24,17 @@ ENOUGH_TASKS = 32
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeAttention(Attention):
-    """A call with several queries runs as `attention` does, with the parameters of that."""
+    """The decode attention schedule. A call with several queries runs as `attention` does.
+
+    It inherits the parameters for that.
+    """
 
     name = "decode_attention"
 
     group: int = 1
-    """The neighbouring heads that are taken together."""
+    """The number of neighbouring heads that are computed together."""
     parts: int = 1
-    """Into how many parts the keys are dealt, at most. It does not depend on the threads."""
+    """The most parts that the keys are split into. It does not depend on the threads."""
 
     @classmethod
     def applies_to(cls, kernel: TensorOp) -> bool:
@@ -46,7 +49,10 @@ class DecodeAttention(Attention):
 
     @classmethod
     def select(cls, kernel: TensorOp, target: Target, width: int | None) -> tuple[Self, str] | None:
-        """Keys that come as an input of the function are a cache too, such as an encoder's."""
+        """Chooses this schedule for a single query, or for dynamic queries that read a cache.
+
+        Keys that come as an input of the function count as a cache too, such as an encoder's.
+        """
         attention, (heads, queries, _) = attention_of(kernel), ProductAxes.of(kernel).extents
         is_cached = attention.cached or isinstance(attention.similarity.rhs.source, BlockArgument)
         if queries != 1 and (not is_cached or queries.constant is not None):
@@ -68,7 +74,7 @@ class DecodeAttention(Attention):
         require(fits, f"group must divide the {heads} heads, and be at most {MOST_SHARING}")
 
     def tasks(self, kernel: TensorOp, target: Target) -> Tasks:
-        """Its one task hands out those of the one path or of the other."""
+        """A single task, which starts the tasks of either the decode path or the blockwise one."""
         return Tasks((), 1)
 
     def parallelism(self, kernel: TensorOp, target: Target) -> Expr:
@@ -96,7 +102,7 @@ class DecodeAttention(Attention):
 
 
 def _share_keys(kernel: TensorOp, count: int) -> bool:
-    """Whether so many neighbouring heads read the same keys. It only decides the order."""
+    """Whether `count` neighbouring heads read the same keys. It only affects the order of work."""
     roles, axes, member = ProductAxes.of(kernel), Axes(), axis("member", count)
     if (heads := roles.extents[0]) % count != 0:
         return False

@@ -35,7 +35,7 @@ from .blockwise import attention_of
 from .masked_keys import are_hidden, may_hide_keys
 from .softmax import OnlineSoftmax
 
-# With 64 features, each stream has a page of it.
+# With 64 features, each stream reads one page of a block.
 KEYS_PER_BLOCK = 128
 # The sums of the parts wait on the stack.
 MOST_WAITING = 1 << 17
@@ -146,7 +146,7 @@ class DecodeLoops:
         initial: Sequence[SSAValue],
         step: Callable[[Expr, Sequence[SSAValue]], Sequence[SSAValue]],
     ) -> Sequence[SSAValue]:
-        """Like `fold`, over the keys of a block."""
+        """Like `fold`, over the keys of a block, interleaved so that memory is read in streams."""
         b, length = self.b, KEYS_PER_BLOCK // MOST_STREAMS
 
         def one_round(n: Expr, carried: Sequence[SSAValue]) -> Sequence[SSAValue]:

@@ -36,7 +36,7 @@ def visible_keys(
     first: Expr,
     present: Expr,
 ) -> Expr | None:
-    """How many keys `present` queries from `first` need. None if that is known to be all."""
+    """The number of keys that `present` queries from `first` need, or None if known to be all."""
     b, keys, similarity = f.b, attention.extents[0], attention.similarity
     if not (at_most(1, keys) and may_hide_keys(attention)):
         return None
@@ -91,7 +91,10 @@ def may_hide_keys(attention: AttentionOp) -> bool:
 def are_hidden(
     f: KernelFunction, attention: AttentionOp, point: Mapping[SSAValue, Expr], lanes: Lanes
 ) -> SSAValue:
-    """Whether all lanes are masked. A monotone score that is -inf at both ends is so between."""
+    """Whether the mask hides the key in all lanes.
+
+    It tests two extreme products: a monotone score that is -inf at both is so between them.
+    """
     b, hidden = f.b, f.b.constant(1, i1)
     for end in (-MODERATE, MODERATE):
         body = f.at(point, lanes)

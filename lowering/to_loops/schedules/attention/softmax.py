@@ -18,16 +18,16 @@ from ..combiners import Combiner
 
 
 class OnlineSoftmax:
-    """Each lane is a softmax of its own, or with `across_lanes`, all lanes together are one."""
+    """Emits an online softmax for each lane, or with `across_lanes`, one over all lanes."""
 
     def __init__(
         self, b: LoopBuilder, type: Attribute, width: int, vectors: int, across_lanes: bool
     ) -> None:
-        """A block has up to so many `vectors` of scores."""
+        """`vectors` is the most vectors of scores in one block."""
         self.b, self.type, self.width, self.across_lanes = b, type, width, across_lanes
         self.vector = VectorType(type, [width])
         self.block_elements = (vectors + 1) * width
-        """The scratch that a block needs."""
+        """The number of scratch elements that a block needs."""
 
     def start(self) -> list[SSAValue]:
         """The state before the first block: the largest score, and the total weight by lanes."""

@@ -61,17 +61,17 @@ def _in_equal_pairs(rows: Expr, ideal: int, height: int) -> Expr:
 
 @dataclass(frozen=True)
 class Blocking:
-    """What the sizes of the blocks mean for one product. M and N are rounded up to tiles."""
+    """The block sizes as they apply to one product. M and N are rounded up to tiles."""
 
     block_rows: Expr
-    """Those of an M block: a whole number of tiles. Dynamic rows get blocks near the given size."""
+    """The rows of an M block, in whole tiles. Dynamic rows get blocks near the given size."""
     most_block_rows: int
     block_panels: int
-    """Those of an N block."""
+    """The number of panels in an N block."""
     block_depth: int
     """The steps of a K block along the product's last axis."""
     block_taps: int
-    """The points of its other axes in a K block. A convolution has such."""
+    """The number of a convolution's taps, the points of the product's other axes, in a K block."""
 
     @staticmethod
     def of(rows: Expr, steps: Shape, tile: tuple[int, int], block: tuple[int, ...]) -> Blocking:

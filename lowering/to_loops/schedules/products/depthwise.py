@@ -38,7 +38,7 @@ class Depthwise(Schedule):
     name = "depthwise"
 
     strip: int
-    """The pixels whose sums are in registers together."""
+    """The number of pixels whose sums are in registers together."""
     tasks_per_thread: int = TASKS_PER_THREAD
 
     @classmethod
@@ -47,7 +47,7 @@ class Depthwise(Schedule):
 
     @classmethod
     def select(cls, kernel: TensorOp, target: Target, width: int | None) -> tuple[Self, str]:
-        """All strips have one length, so a dynamic row has strips of one pixel."""
+        """Chooses the strip. All strips have one length, so for a dynamic row it is one pixel."""
         length = count_points(ProductAxes.of(kernel).rows[-1:])
         if not length.constant:
             return cls(strip=1), "each channel has its own window, and a row may be a single pixel"
@@ -76,7 +76,7 @@ class Depthwise(Schedule):
         _Loops(f, f.kernel.convolution, self.strip).emit(self._split(f.tensor, f.target)[2])
 
     def _split(self, kernel: TensorOp, target: Target) -> tuple[Shape, Expr, Expr]:
-        """The rows and the strips in each, the vectors of channels, and those of one task."""
+        """The grid of (rows, strips), the number of channel vectors, and how many a task takes."""
         roles = ProductAxes.of(kernel)
         rows, length = count_points(roles.rows[:-1]), count_points(roles.rows[-1:])
         strips = ceil_div(length, self.strip)

@@ -18,7 +18,10 @@ from .winograd_loops import WinogradLoops
 
 @dataclass(frozen=True, kw_only=True)
 class Winograd(Schedule):
-    """A task is one panel for a block of the image's tiles, or fewer if threads would be idle."""
+    """The Winograd schedule. A task is one panel for a block of the image's tiles.
+
+    It takes fewer tiles if threads would be idle.
+    """
 
     name = "winograd"
 
@@ -26,7 +29,7 @@ class Winograd(Schedule):
     tile: tuple[int, int]
     """The register tile. Each of its rows is a tile of the image."""
     block: int
-    """The tiles of the image that are transformed together."""
+    """The number of the image's tiles that are transformed together."""
     tasks_per_thread: int = TASKS_PER_THREAD
 
     @classmethod
@@ -61,7 +64,7 @@ class Winograd(Schedule):
         loops.emit(self._task_tiles(loops.tiling))
 
     def _task_tiles(self, tiling: Tiling) -> Expr:
-        """The tiles of the image in one task."""
+        """The number of the image's tiles in one task."""
         height, width = self.tile
         units = ceil_div(product(tiling.grid), height) * ceil_div(tiling.outputs, width)
         each = task_size(units, ceil_div(self.block, height), self.tasks_per_thread)

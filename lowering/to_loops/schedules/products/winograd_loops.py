@@ -131,7 +131,10 @@ class WinogradLoops:
             self._keep_patch(corner, slot)
 
     def _keep_patch(self, corner: dict[SSAValue, Expr], slot: Expr) -> None:
-        """Copies a patch over its transform. One of only zeros needs no direct method."""
+        """Overwrites a patch's transform with the patch, and marks it for the direct method.
+
+        A patch of only zeros is not marked, since it needs no direct method.
+        """
         b, (*taps, channel) = self.b, self.contract.axes
         with b.loop(self.tiling.points, "pixel") as pixel:
             for lanes in b.vectors(self.tiling.inputs, self.lanes):
@@ -204,7 +207,7 @@ class WinogradLoops:
                     self.results.store(value, y, x, 0, lanes)
 
     def _sum_windows(self, slot: Expr, panel: Expr) -> None:
-        """The direct method. It takes one vector of columns, and fills half the registers."""
+        """Convolves a tile directly, one vector of columns at a time, in half the registers."""
         b, tiling, depth = self.b, self.tiling, self.tiling.inputs
         height = min(self.f.target.vector_registers // 2 // tiling.tile, tiling.tile_rows)
         pixels = [(y, x) for y in range(height) for x in range(tiling.tile)]
@@ -236,7 +239,10 @@ class WinogradLoops:
     def _reader_of_tap(
         self, panel: Expr, taps: Sequence[Expr], lanes: Lanes
     ) -> Callable[[Expr], SSAValue]:
-        """Gives one tap's weights for each input channel, from two points along each axis."""
+        """A function that gives one tap's weights for an input channel.
+
+        It recovers them from two points of the transformed filter along each axis.
+        """
         b, patch = self.b, self.tiling.patch
 
         def chosen(tap: Expr, options: Sequence[SSAValue]) -> SSAValue:
@@ -272,5 +278,5 @@ class WinogradLoops:
 
 
 def _whole(lanes: Lanes) -> Lanes:
-    """Scratch has room for the lanes past the last channel, which hold zeros."""
+    """The lanes without their mask. Scratch has room for those past the last channel, as zeros."""
     return replace(lanes, mask=None)
