@@ -78,6 +78,8 @@ class Dump:
     signature: Signature
     target: str | None
     vector_bytes: int
+    cpu: str | None
+    """The name of the CPU that its schedules were chosen for."""
     weights: WeightFile
 
     def sources_of(self, lines: Sequence[str]) -> Mapping[int, LocationAttr]:
@@ -110,7 +112,7 @@ class Dump:
             if manifest["version"] > _VERSION:
                 raise CompileError(f"A newer Stepwell wrote {folder}. Dump the model again.")
             signature = portable.from_plain(manifest["signature"])
-            facts = manifest["target"], manifest["vector_bytes"]
+            facts = manifest["target"], manifest["vector_bytes"], manifest.get("cpu")
         return Dump(folder, signature, *facts, WeightFile(folder / WEIGHTS))
 
 
@@ -129,6 +131,7 @@ class DumpWriter:
             "version": _VERSION,
             "target": target.name if target in NAMED_TARGETS.values() else None,
             "vector_bytes": target.vector_bytes,
+            "cpu": target.name,
             "files": self._files,
             "signature": portable.to_plain(signature),
         }

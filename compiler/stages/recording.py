@@ -32,6 +32,9 @@ class Stages(Mapping[str, str]):
     def __getitem__(self, name: str) -> str:
         return self._stages[name].listing.text
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._stages  # without making a late stage
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._stages)
 

@@ -17,7 +17,7 @@ from ...dialects.tensor import DType, TensorType
 from ...errors import CompileError
 from ...lowering.compilation import Compilation, Remark, Weights
 from ...lowering.kernel.select_schedules import forget_schedules
-from ...lowering.target.cpu import Target, named
+from ...lowering.target.cpu import Target
 from ...runtime.call.signature import DynamicAxis, Input, Signature
 from ...runtime.call.trees import Leaf, tuple_of
 from ..assembly import outputs_of
@@ -60,7 +60,7 @@ def resume(
 def retarget(module: ModuleOp, dump: Dump, compilation: Compilation) -> None:
     """Makes sure that a dumped stage fits the target that it is now compiled for."""
     check_fit(module, dump, compilation.target)
-    if compilation.target != named(dump.target):
+    if compilation.target.name != dump.cpu:
         forget_schedules(module, compilation)
     check_schedules(module, compilation.target)
 
@@ -75,13 +75,9 @@ def check_fit(module: ModuleOp, dump: Dump, target: Target) -> None:
 
 
 def check_order(name: str, module: ModuleOp) -> None:
-    """A pass on kernels knows nothing of the forms that later ones make, and could spoil them."""
-    latest = _latest_work(module)
-    if (
-        STAGE_NAMES.index("lower-to-kernels")
-        < STAGE_NAMES.index(name)
-        < min(latest, _level(module).start + 1)
-    ):
+    """Refuses a pass on kernels that could spoil the forms which a later one has made."""
+    latest, place = _latest_work(module), STAGE_NAMES.index(name)
+    if STAGE_NAMES.index("lower-to-kernels") < place < latest and place <= _level(module).start:
         raise CompileError(
             f"{name} cannot run after {STAGE_NAMES[latest]}, whose work is in this IR.\n"
             "Start from an earlier stage."
@@ -139,14 +135,15 @@ def _reached(path: Path, claimed: str | None, module: ModuleOp, compilation: Com
 
 
 def _steps_left(path: Path, module: ModuleOp, reached: str, steps: Sequence[Step]) -> list[Step]:
-    """The passes that are not optional run again, since an edit may have added work for them."""
+    """The steps after a stage, and the required ones before it, for which an edit may add work."""
     level, done = _level(module), STAGE_NAMES[: STAGE_NAMES.index(reached) + 1]
     for step in (x for x in steps if isinstance(x, UserStep)):
         if level.start > 0 and step.after in done[:-1]:
             raise CompileError(
                 f"The pass {step.name} runs after {step.after}, and {path} is past it."
             )
-    latest = _latest_work(module)
+    # A lower precision would miss the products that write-in-place has turned into scatters.
+    latest = len(done) - 1 if "write-in-place" in done else _latest_work(module)
     for step in [x for x in steps if x.precision and STAGE_NAMES.index(x.name) < latest]:
         if not any(path.parent.glob(f"*-{step.name}.mlir")):
             raise CompileError(
@@ -162,7 +159,7 @@ def _steps_left(path: Path, module: ModuleOp, reached: str, steps: Sequence[Step
 
 
 def _signature(module: ModuleOp, dumped: Signature) -> Signature:
-    """The results of a graph may have been changed, to look at something on the way."""
+    """The signature of an edited stage, whose results may have been changed to look at others."""
     function = module.ops.first
     if not isinstance(function, graph.FuncOp):
         _check_entries(module, dumped)

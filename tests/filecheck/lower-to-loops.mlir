@@ -39,7 +39,7 @@ graph.func @main(%x: f32[3, 7]) {
 graph.func @main(%x: f32[64, 96]) {
   %w = graph.weight "w" : f32[96, 96]
   %y = kernel.map (%i < 64, %j < 96) -> f32
-      schedule contraction(microkernel = "fma.f32", tile = [2, 40], block = [8, 80, 32], tasks_per_thread = 2, grain = 100) {
+      schedule contraction(microkernel = "fma.f32", tile = [2, 40], block = [8, 80, 32], streams = 1, tasks_per_thread = 2, grain = 100) {
     %0 = kernel.contract (%k < 96) {
       %1 = kernel.load %x[%i, %k]
       %2 = kernel.load %w[%j, %k]

@@ -1,6 +1,6 @@
 // RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels,fold-views,choose-layouts,use-winograd,fuse-bands,select-schedules
 
-// CHECK: schedule contraction(microkernel = "fma.f32", tile = [4, 24], block = [64, 24, 96], tasks_per_thread = 4, grain = 8000)
+// CHECK: schedule contraction(microkernel = "fma.f32", tile = [4, 24], block = [64, 24, 96], streams = 1, tasks_per_thread = 4, grain = 8000)
 // CHECK: remark: {{.*}} applied: {{.*}}4 x 24 takes the fewest cycles{{.*}}; tasks: 4 for 2 threads
 graph.func @main(%x: f32[64, 96]) {
   %w = graph.weight "w" : f32[96, 96]
@@ -9,7 +9,7 @@ graph.func @main(%x: f32[64, 96]) {
 }
 
 // -----
-// CHECK: schedule contraction(microkernel = "fma.f32", tile = [1, 
+// CHECK: schedule contraction(microkernel = "fma.f32", tile = [1, {{.*}}streams = 8,
 // CHECK: remark: {{.*}} applied: contraction: of
 graph.func @main(%x: f32[1, 512]) {
   %w = graph.weight "w" : f32[512, 512]

@@ -22,6 +22,7 @@ from torch import nn
 from xdsl.passes import ModulePass
 
 import stepwell
+from stepwell.compiler.stages.dump import MANIFEST
 from stepwell.lowering.kernel.select_schedules import check_schedule, scheduled_kernels
 from stepwell.lowering.to_loops.schedules.errors import ImpossibleSchedule
 from stepwell.lowering.to_loops.schedules.schedule import SCHEDULES, schedule_of
@@ -147,7 +148,7 @@ def test_an_edited_tile_is_obeyed(dump, tmp_path):
         (TILE, "tiles = [4, 12]", "contraction has the parameters .*tile, block"),
         (TILE, "tile = [4, 12], tile = [4, 12]", "given twice"),
         ("fma.f32", "avx512.bf16", r"on x86-64-v2, this product's microkernel is one of \['fma"),
-        (r", 100\], tasks", ", 99], tasks", "a K block is a multiple of 4"),
+        (r", 100\], streams", ", 99], streams", "a K block is a multiple of 4"),
         (r"block = \[.*?\]", "block = [64, 999999, 4]", "bytes of stack, .* make them smaller"),
         ("contraction", "fastest", "there is no schedule fastest"),
         (
@@ -165,6 +166,13 @@ def test_an_impossible_schedule_is_a_clear_error(old, new, message, dump, tmp_pa
 def test_a_tiles_width_is_settled_once_the_weights_are_packed(dump, tmp_path):
     with pytest.raises(stepwell.CompileError, match="width, edit select-schedules"):
         stepwell.compile(edited(dump, tmp_path, TILE, "tile = [2, 20]", "plan-memory"))
+
+
+def test_a_dump_from_another_cpu_gets_schedules_for_this_one(dump, tmp_path):
+    file = edited(dump, tmp_path, "fma.f32", "that.cpus.own")
+    manifest = file.with_name(MANIFEST)
+    manifest.write_text(manifest.read_text().replace('"cpu": "x86-64-v2"', '"cpu": "another"'))
+    assert_matches(stepwell.compile(file), dump[0], r(64, 100))
 
 
 def test_a_deleted_schedule_is_chosen_again(dump, tmp_path):

@@ -15,7 +15,7 @@ from ....target.microkernels import MICROKERNELS
 from ...tasks import TASKS_PER_THREAD, Tasks, scaled, task_size
 from ..errors import require
 from ..function import KernelFunction
-from ..prefetch import is_from_memory
+from ..prefetch import MOST_STREAMS, is_from_memory
 from ..schedule import Packing, Schedule
 from ..tile_sizes import TileModel, check_tile
 from ..tiles import UNROLLED_STEPS, TileDriver
@@ -37,6 +37,8 @@ class Contraction(Schedule):
     """Rows and columns."""
     block: tuple[int, int, int]
     """Rows, columns and steps of the microkernel: M, N and K."""
+    streams: int
+    """At most at how many places at once a tile of one row reads its panel."""
     tasks_per_thread: int = TASKS_PER_THREAD
 
     @classmethod
@@ -56,7 +58,10 @@ class Contraction(Schedule):
         tile, why = model.best(rows, columns, width, lambda x: 1 + K_SPLIT_COST * splits_k(x))
         if splits_k(tile):
             why += f"; K blocks of {blocks(tile)[2]} keep the sums short and the rows in the cache"
-        return cls(microkernel=model.microkernel.name, tile=tile, block=blocks(tile)), why
+        may_have_one_row = rows.constant is None or (rows - 1) % tile[0] == 0
+        is_large = is_from_memory(_product_of(kernel).rhs.source_type, target)
+        streams, name = MOST_STREAMS if may_have_one_row and is_large else 1, model.microkernel.name
+        return cls(microkernel=name, tile=tile, block=blocks(tile), streams=streams), why
 
     def check(self, kernel: TensorOp, target: Target) -> None:
         check_tile(self.microkernel, self.tile, kernel, target)
@@ -83,7 +88,8 @@ class Contraction(Schedule):
         lanes = f.target.lanes(MICROKERNELS[self.microkernel].sums)
         driver = TileDriver.of(f.b, self.microkernel, height, lanes)
         loops = NarrowGemm if isinstance(kernel.product, DotOp) else Gemm
-        gemm = loops(f, _product_of(kernel), _steps_of(kernel), driver, width, self._blocks(kernel))
+        steps, blocks = _steps_of(kernel), self._blocks(kernel)
+        gemm = loops(f, _product_of(kernel), steps, driver, width, blocks, self.streams)
         gemm.emit(self._task_rows(kernel))
 
     def function_name(self, kernel: TensorOp) -> str:

@@ -29,7 +29,7 @@ from .....dialects.tensor import DType, TensorType
 from ....kernel.axes import Axes, Point, ProductAxes, extent_of, unflatten
 from ...builder import buffer_type
 from ..function import KernelFunction
-from ..prefetch import MOST_STREAMS, Prefetch, is_from_memory, large_accesses, prefetch_accesses
+from ..prefetch import Prefetch, large_accesses, prefetch_accesses
 from ..tiles import UNROLLED_STEPS, OuterProduct, Tile, TileDriver, block_length
 from .blocking import Blocking
 
@@ -68,6 +68,7 @@ class Gemm:
         driver: TileDriver,
         width: int,
         blocks: Blocking,
+        most_streams: int,
     ) -> None:
         """`steps` counts the microkernel's steps along each of the product's own axes."""
         self.f, self.b, self.contract, self.driver, self.blocks = f, f.b, contract, driver, blocks
@@ -75,7 +76,7 @@ class Gemm:
         _, self.rows, self.columns = self.roles.extents
         (self.left, _), (self.packed, self.layout) = map(self.operand, (contract.lhs, contract.rhs))
         self.panels, self.width, self.lanes = self.layout.shape[1], width, driver.lanes
-        self.vectors = width // self.lanes
+        self.vectors, self.most_streams = width // self.lanes, most_streams
         self.zero = f.b.constant(0, VectorType(contract.result.type, [self.lanes]))
 
         self.k_blocks_of_a_tap = maximum(ceil_div(self.depth, blocks.block_depth), 1)
@@ -210,11 +211,9 @@ class Gemm:
 
         It is the most that divide the K block evenly, and whose sums fit in registers.
         """
-        if not is_from_memory(self.layout, self.f.target):
-            return 1
         free = self.f.target.vector_registers - 1 - self.driver.microkernel.temporaries
         shared = block.depth if block.taps == 1 else block.taps
-        counts = range(min(free // self.vectors, MOST_STREAMS), 1, -1)
+        counts = range(min(free // self.vectors, self.most_streams), 1, -1)
         return next((n for n in counts if shared % n == 0), 1)
 
     def _one_row(
