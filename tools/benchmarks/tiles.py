@@ -6,6 +6,7 @@ a kernel is chosen in the even rounds and timed in the odd ones, so that noise c
 """
 
 import argparse
+import random
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -30,6 +31,8 @@ from stepwell.runtime.threads.quotas import usable_cores
 
 # Fewer sums than these cannot hide the latency of a multiply-add.
 FEWEST_SUMS = 8
+# Equal builds differ by some percent, with where their weights lie. The pick is the median of some.
+COPIES = 3
 
 
 def with_tile(tile: tuple[int, int], schedule: Schedule, op: kernel.TensorOp) -> Schedule:
@@ -66,11 +69,13 @@ def alternatives() -> Iterator[tuple[str, Edit]]:
 
 def search(workload: str, threads: int, rounds: int, is_detailed: bool) -> str:
     model, inputs = workloads.build(workload)
-    edits = {"the pick": []} | {name: [EditSchedules(edit)] for name, edit in alternatives()}
+    edits = [[]] * COPIES + [[EditSchedules(edit)] for _, edit in alternatives()]
     build = partial(stepwell.compile, model, inputs, threads=threads, cache=False)
-    functions = [build(passes=passes) for passes in edits.values()]
+    functions = [build(passes=passes) for passes in edits]
     with patch.multiple(profiler, FEWEST_RUNS=1, ENOUGH_SECONDS=0.02):
-        runs = [[f.profile(*inputs).kernels for f in functions] for _ in range(rounds)]
+        orders = (random.sample(functions, len(functions)) for _ in range(rounds))
+        profiles = [{f: f.profile(*inputs).kernels for f in order} for order in orders]
+    runs = [[run[f] for f in functions] for run in profiles]
 
     numbers = defaultdict(list)
     for n, each in enumerate(functions[0]._record.kernels):
@@ -80,15 +85,16 @@ def search(workload: str, threads: int, rounds: int, is_detailed: bool) -> str:
     seconds = np.array([[[k.seconds for k in kernels] for kernels in run] for run in runs])
     lines, picked, best = [], 0.0, 0.0
     for name, calls in numbers.items():
-        times = seconds[:, :, calls].sum(2)
+        copies, others = np.split(seconds[:, :, calls].sum(2), [COPIES], axis=1)
+        times = np.column_stack([np.median(copies, 1), others])
         ratios = times / np.median(times, 1, keepdims=True)  # the machine's speed drifts
         winner = int(np.median(ratios[::2], 0).argmin())
         timed = np.median(ratios[1::2], 0) * np.median(times)
         picked, best = picked + timed[0], best + timed[winner]
         op = functions[0]._record.kernels[calls[0]].op
         sizes = [*op.extents, *(op.product.extents if op.product else ())]
-        others = " ".join(f"{x:.2f}" for x in np.median(ratios, 0)[1:] / np.median(ratios[:, 0]))
-        lines.append(f"    {name} {sizes}: {timed[0] * 1e3:.3f} ms; {others}")
+        row = " ".join(f"{x:.2f}" for x in np.median(ratios, 0)[1:] / np.median(ratios[:, 0]))
+        lines.append(f"    {name} {sizes}: {timed[0] * 1e3:.3f} ms; {row}")
     summary = f"  {workload:<18}{picked / best:.3f}"
     return "\n".join([summary, *lines] if is_detailed else [summary])
 

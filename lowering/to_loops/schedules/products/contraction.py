@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -58,9 +59,7 @@ class Contraction(Schedule):
         tile, why = model.best(rows, columns, width, lambda x: 1 + K_SPLIT_COST * splits_k(x))
         if splits_k(tile):
             why += f"; K blocks of {blocks(tile)[2]} keep the sums short and the rows in the cache"
-        may_have_one_row = rows.constant is None or (rows - 1) % tile[0] == 0
-        is_large = is_from_memory(_product_of(kernel).rhs.source_type, target)
-        streams, name = MOST_STREAMS if may_have_one_row and is_large else 1, model.microkernel.name
+        streams, name = _choose_streams(kernel, model, tile), model.microkernel.name
         return cls(microkernel=name, tile=tile, block=blocks(tile), streams=streams), why
 
     def check(self, kernel: TensorOp, target: Target) -> None:
@@ -115,6 +114,17 @@ def block_chooser(
     model, rows = TileModel.of(kernel, target), ProductAxes.of(kernel).extents[1]
     itemsize = _product_of(kernel).rhs.source_type.dtype.numpy.itemsize * model.microkernel.depth
     return partial(choose_blocks, target, model.lanes, itemsize, rows, _steps_of(kernel))
+
+
+def _choose_streams(kernel: TensorOp, model: TileModel, tile: tuple[int, int]) -> int:
+    """Large weights need streams for the memory's sake, and a lone row to hide the latency."""
+    target, rows = model.target, ProductAxes.of(kernel).extents[1]
+    if rows.constant is not None and (rows - 1) % tile[0] != 0:
+        return 1  # no tile has one row
+    if is_from_memory(_product_of(kernel).rhs.source_type, target):
+        return MOST_STREAMS
+    sums = target.machine.latency / target.cycles(model.microkernel)
+    return math.ceil(sums * model.lanes / tile[1]) if rows == 1 else 1
 
 
 def _product_of(kernel: TensorOp) -> ContractOp | DotOp:
