@@ -51,7 +51,8 @@ class TransformWindow(Rewrite):
         target = self.compilation.target
         options = [Tiling(roles.rows, tiled, patch, inputs, outputs) for patch in PAIRS]
         fitting = [option for option in options if option.most_tiles(target) >= FEWEST_TILES]
-        best = min(fitting, key=lambda option: option.cycles(target), default=None)
+        paying = [option for option in fitting if option.is_worth_its_memory(target)]
+        best = min(paying, key=lambda option: option.cycles(target), default=None)
         if best is None or best.direct_cycles(target) < LEAST_GAIN * best.cycles(target):
             return self.decline(kernel, "transforms and larger weights would cost what it saves")
 

@@ -18,6 +18,8 @@ FLOAT_BYTES = 4
 MOST_TILES = 48
 # To load, transform and store one vector of a patch, along one axis.
 INSTRUCTIONS_PER_POINT = 5
+# Memory has a price too. Weights that grow by more than this must save so many cycles a byte.
+SMALL_GROWTH, CYCLES_PER_ADDED_BYTE = 2 << 20, 0.5
 # Stands for a dynamic batch, and for the dynamic side of an image.
 TYPICAL_BATCH, TYPICAL_SIDE = 1, 32
 
@@ -86,6 +88,11 @@ class Tiling:
 
     def direct_cycles(self, target: Target) -> float:
         return self._product_cycles(target, self._typical(1), TAPS ** len(self.tiled), blocks=1)
+
+    def is_worth_its_memory(self, target: Target) -> bool:
+        added = (self.points - TAPS ** len(self.tiled)) * self.inputs * self.outputs * FLOAT_BYTES
+        saved = self.direct_cycles(target) - self.cycles(target)
+        return added <= SMALL_GROWTH or saved >= CYCLES_PER_ADDED_BYTE * added
 
     def _typical(self, tile: int) -> int:
         count = 1

@@ -7,7 +7,7 @@ from support import opt
 
 from stepwell.dialects.tensor import DType
 from stepwell.lowering.target.cpu import NAMED_TARGETS, Target
-from stepwell.lowering.target.machine import KB, Machine, as_reported
+from stepwell.lowering.target.machine import KB, MACHINES, Machine, as_reported
 from stepwell.lowering.target.microkernels import MICROKERNELS
 from stepwell.lowering.to_llvm.dots import EMITTERS
 
@@ -78,6 +78,13 @@ def test_many_cores_on_one_memory_do_without_winograds_larger_weights(chosen):
     assert "schedule winograd" in chosen(V4, CONVOLUTION, "use-winograd,")
     crowded = replace(V4, machine=replace(V4.machine, cores=128))
     assert "schedule winograd" not in chosen(crowded, CONVOLUTION, "use-winograd,")
+
+
+def test_slow_multiplications_do_not_double_the_weights_for_a_tiny_image(chosen):
+    tiny = CONVOLUTION.replace("128", "512").replace("16, 16", "9, 9").replace("14, 14", "7, 7")
+    zen4 = replace(V4, machine=MACHINES["znver4"])
+    assert "schedule winograd" in chosen(zen4, CONVOLUTION, "use-winograd,")
+    assert "schedule winograd" not in chosen(zen4, tiny, "use-winograd,")
 
 
 def test_each_microkernel_has_an_emitter_and_each_type_a_portable_one():
