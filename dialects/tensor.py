@@ -38,6 +38,11 @@ class DType(Enum):
     def of(array: np.ndarray) -> DType:
         return DType.bf16 if array.dtype == BFLOAT16 else DType(array.dtype.name)
 
+    @staticmethod
+    def of_scalar(type: Attribute) -> DType:
+        """The dtype of a value in a register. Integers count as signed."""
+        return _BY_SCALAR[type]
+
     @property
     def numpy(self) -> np.dtype:
         return BFLOAT16 if self is DType.bf16 else np.dtype(self.value)
@@ -95,6 +100,7 @@ _FLOATS = {
     DType.f32: builtin.f32,
     DType.f64: builtin.f64,
 }
+_BY_SCALAR = {x.stored: x for x in DType if not x.is_unsigned} | {builtin.i1: DType.bool}
 
 
 @irdl_attr_definition

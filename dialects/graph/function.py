@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
-from xdsl.ir import Block, Region, SSAValue
+from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
@@ -22,6 +22,7 @@ from xdsl.printer import Printer
 from xdsl.traits import HasParent, Pure
 from xdsl.utils.exceptions import VerifyException
 
+from ..index import Expr, Var
 from ..syntax import ExprsAttr, parse_expr, parse_text, parse_value
 from ..tensor import TensorType, parse_tensor_type, type_of
 from .control import EndOp, RepeatOp, ops_in
@@ -69,17 +70,24 @@ class FuncOp(IRDLOperation):
     def data_sizes(self) -> list[str]:
         return [op.size_name.data for op in ops_in(self.block) if isinstance(op, SizeOp)]
 
+    @property
+    def bounds(self) -> dict[Var, Expr]:
+        """The greatest value of each data-dependent size that has one."""
+        sizes = (op for op in ops_in(self.block) if isinstance(op, SizeOp))
+        return {Var(op.size_name.data, True): op.most for op in sizes if op.most is not None}
+
     def verify_(self) -> None:
         if not isinstance(self.block.last_op, ReturnOp):
             raise VerifyException("the body must end in graph.return")
         if any(size.least < 1 and size.most != 0 for size in self.sizes.data):
             raise VerifyException("a dynamic size starts at 1 or more, unless it is always 0")
-        declared = {size.name for size in self.sizes.data}
+        declared: dict[str, Operation] = {size.name: self for size in self.sizes.data}
         for op in (self, *ops_in(self.block)):
             if isinstance(op, SizeOp | RepeatOp):
-                if op.size_name.data in declared:
+                earlier = declared.get(op.size_name.data)
+                if earlier is not None and not _may_declare_again(earlier, op):
                     raise VerifyException(f"the size {op.size_name.data} is declared twice")
-                declared.add(op.size_name.data)
+                declared[op.size_name.data] = op
             for type in self.block.arg_types if op is self else op.result_types:
                 if not isinstance(type, TensorType):
                     raise VerifyException(f"{type} is not a tensor type")
@@ -120,6 +128,13 @@ class FuncOp(IRDLOperation):
         function = cls(parser.parse_region(inputs).detach_block(0), sizes)
         function.arena = arena
         return function
+
+
+def _may_declare_again(earlier: Operation, op: Operation) -> bool:
+    """The sizes of a loop end with it, so a later loop may have the same ones."""
+    loop = earlier if isinstance(earlier, RepeatOp) else earlier.parent_op()
+    is_alike = type(op) is type(earlier) and op.properties == earlier.properties
+    return is_alike and isinstance(loop, RepeatOp) and not loop.is_ancestor(op)
 
 
 class StoredOp(IRDLOperation):

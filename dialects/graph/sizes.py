@@ -12,6 +12,7 @@ from xdsl.irdl import (
     irdl_attr_definition,
     irdl_op_definition,
     operand_def,
+    opt_prop_def,
     prop_def,
 )
 from xdsl.parser import AttrParser, Parser
@@ -58,29 +59,47 @@ class SizesAttr(Data[tuple[SizeRange, ...]]):
 
 @irdl_op_definition
 class SizeOp(IRDLOperation):
-    """`graph.size ?count = %total` defines a data-dependent size from one i64, clamped at 0."""
+    """`graph.size ?count = %total` defines a data-dependent size from one i64, clamped at 0.
+
+    With `at most seq` it is clamped there too, and memory is planned for that before the call.
+    """
 
     name = "graph.size"
 
     value = operand_def(TensorType)
     size_name = prop_def(StringAttr)
+    bound = opt_prop_def(ExprsAttr)
 
-    def __init__(self, name: str, value: SSAValue) -> None:
-        super().__init__(operands=[value], properties={"size_name": StringAttr(name)})
+    def __init__(self, name: str, value: SSAValue, most: Expr | None = None) -> None:
+        bound = None if most is None else ExprsAttr((most,))
+        super().__init__(
+            operands=[value], properties={"size_name": StringAttr(name), "bound": bound}
+        )
+
+    @property
+    def most(self) -> Expr | None:
+        return self.bound and self.bound.data[0]
 
     def verify_(self) -> None:
         if not type_of(self.value).is_single(DType.i64) or not self.size_name.data.startswith("?"):
             raise VerifyException("graph.size gives a single i64 a name that begins with ?")
+        if self.most is not None and self.most.is_data_dependent:
+            raise VerifyException("the bound of a size must be known before the call")
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" {self.size_name.data} = ")
         printer.print_ssa_value(self.value)
+        printer.print_string("" if self.most is None else f" at most {self.most}")
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         found = parse_size_name(parser)
         parser.parse_punctuation("=")
-        return cls(found, parse_value(parser))
+        value = parse_value(parser)
+        if not parser.parse_optional_keyword("at"):
+            return cls(found, value)
+        parser.parse_keyword("most")
+        return cls(found, value, parse_expr(parser))
 
 
 @irdl_op_definition

@@ -240,8 +240,11 @@ class AttentionOp(ProductOp):
 
     def verify_body(self) -> None:
         super().verify_body()
-        if (parent := self.parent_op()) is None or parent.name != "kernel.map":
-            raise VerifyException("kernel.attention belongs in kernel.map")
+        if (parent := self.parent_op()) is None or parent.name not in (
+            "kernel.map",
+            "kernel.scatter",
+        ):
+            raise VerifyException("kernel.attention belongs in a map or a scatter")
         if [type(op) for op in self.block.ops if op.regions] != [ContractOp]:
             raise VerifyException("a score holds one kernel.contract and no other reduction")
         if len(self.axes) != 1 or self.similarity.is_convolution:

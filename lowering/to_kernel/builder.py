@@ -73,6 +73,18 @@ class KernelBuilder:
     def result(self) -> TensorType:
         return type_of(self.origin.results[0])
 
+    @property
+    def axes(self) -> Axes:
+        return self._axes
+
+    def insert(self, op: Operation) -> Operation:
+        """Add an op to the body that is being built."""
+        return self._body.insert(op)
+
+    def wrap(self, value: SSAValue, dtype: DType | None = None) -> Scalar:
+        """A value of that body as a `Scalar`."""
+        return Scalar(self._body, value, dtype or DType.of_scalar(value.type))
+
     def inside(self, op: Operation) -> Axes:
         """Move the insertion point before `op` in a kernel's body. Returns the builder's `Axes`."""
         self._body.insertion_point = InsertPoint.before(op)
@@ -100,6 +112,11 @@ class KernelBuilder:
 
     def fill(self, shape: Sequence[Index], number: Number, dtype: DType) -> Tensor:
         return self.map(shape, lambda *_: self.scalar(number, dtype), dtype)
+
+    def empty(self, shape: Shape, dtype: DType) -> Tensor:
+        """A tensor of which no element is written yet."""
+        type, zero = TensorType.of(dtype, shape), [0] * len(shape)
+        return self.scatter("distinct", type, (Expr(),), lambda _: (zero, self.scalar(0, dtype)))
 
     def scan(self, mode: kernel.ScanMode, extents: Shape, formula: Formula, dtype: DType) -> Tensor:
         """Running sums, or other reductions, along the last axis."""
@@ -140,15 +157,25 @@ class KernelBuilder:
         op = kernel.ScatterOp.into(start, extents, block, mode=StringAttr(mode))
         return Tensor(self, self._outer.insert(op).result)
 
-    def repeat(self, rounds: Index, initial: Sequence[Tensor], step: Step) -> list[Tensor]:
-        """Build a loop of `rounds` iterations. `step(round, *tensors)` gives the next tensors."""
-        counter, block = self._new_size("round"), Block(arg_types=[x.value.type for x in initial])
-        op = self._outer.insert(graph.RepeatOp(counter, rounds, [x.value for x in initial], block))
+    def repeat(
+        self,
+        rounds: Index | None,
+        initial: Sequence[Tensor],
+        step: Step,
+        counter: Expr | None = None,
+    ) -> list[Tensor]:
+        """Build a loop of `rounds` iterations, or else for as long as the first tensor is true.
+
+        `step(round, *tensors)` gives the next tensors.
+        """
+        counter, values = counter or self.new_size("round"), [x.value for x in initial]
+        block = Block(arg_types=[value.type for value in values])
+        op = self._outer.insert(graph.RepeatOp(str(counter), rounds, values, block))
         outside, self._outer.insertion_point = (
             self._outer.insertion_point,
             InsertPoint.at_end(block),
         )
-        following = step(size(counter), *(Tensor(self, argument) for argument in block.args))
+        following = step(counter, *(Tensor(self, argument) for argument in block.args))
         self._outer.insert(graph.YieldOp([tensor.value for tensor in following]))
         self._outer.insertion_point = outside
         return [Tensor(self, result) for result in op.results]
@@ -169,16 +196,20 @@ class KernelBuilder:
 
     def size_from_data(self, count: Tensor, name: str) -> Expr:
         """Define a data-dependent size from the single i64 in `count`."""
-        op = self._outer.insert(graph.SizeOp(self._new_size(name), count.value))
-        return size(op.size_name.data)
+        self.define_size(defined := self.new_size(name), count)
+        return defined
 
-    def _new_size(self, name: str) -> str:
+    def define_size(self, new: Expr, count: Tensor, most: Expr | None = None) -> None:
+        self._outer.insert(graph.SizeOp(str(new), count.value, most))
+
+    def new_size(self, name: str) -> Expr:
+        """A data-dependent size that the function does not have yet."""
         function = graph.FuncOp.of(cast(ModuleOp, self.origin.get_toplevel_object()))
         declaring = graph.SizeOp, graph.RepeatOp
         taken = {
             op.size_name.data for op in graph.ops_in(function.block) if isinstance(op, declaring)
         }
-        return data_size_name(name, taken)
+        return size(data_size_name(name, taken))
 
     def reduce(self, combiner: kernel.Combiner, extents: Shape, formula: Formula) -> Scalar:
         block, (value,) = self._block(extents, lambda *index: [formula(*index)], "k")
@@ -197,8 +228,9 @@ class KernelBuilder:
         block, _ = self._block(extents, loads, "k")
         return self._scalar(kernel.DotOp.over(extents, block, [f32]), DType.f32)
 
-    def attention(self, keys: Expr, score_and_value: Factors) -> Scalar:
-        return self._product(kernel.AttentionOp, (keys,), score_and_value, "key", safe=UnitAttr())
+    def attention(self, keys: Expr, score_and_value: Factors, is_safe: bool = True) -> Scalar:
+        flags = {"safe": UnitAttr()} if is_safe else {}
+        return self._product(kernel.AttentionOp, (keys,), score_and_value, "key", **flags)
 
     def _product(
         self,

@@ -73,7 +73,7 @@ def _measure(model: graph.FuncOp, sizes: Sequence[str], slacks: Iterable[Expr]) 
 
 class _Main:
     def __init__(self, model: graph.FuncOp, sizes: Sequence[str], kernels: KernelFunctions) -> None:
-        self.model, self.kernels = model, kernels
+        self.model, self.kernels, self.bounds = model, kernels, model.bounds
         tensors = [*model.block.args, *model.terminator.values]
         types = {"threads": INDEX, "capacity": INDEX, "report": buffer_type(i64)}
         parameters = [
@@ -144,7 +144,7 @@ class _Main:
         if isinstance(tensor.owner, ScatterOp) and tensor.owner.base is not None:
             self.buffers[tensor] = self.buffers[tensor.owner.base]
         elif (allocation := _allocation_of(tensor)).space == "arena":
-            if (end := _end_of(tensor)).is_data_dependent and not self.has_written:
+            if (end := self._end_of(tensor)).is_data_dependent and not self.has_written:
                 self._require_room(end)
             offset, length = map(self.b.index, (allocation.position, type_of(tensor).elements))
             self._keep(tensor, memref.ViewOp(self.arena, offset, [length], buffer_for(tensor)))
@@ -161,9 +161,14 @@ class _Main:
         self.has_written = True
         later = dropwhile(lambda op: op is not write, graph.ops_in(self.model.block))
         tensors = (op.result for op in later if isinstance(op, TensorOp))
-        for end in dict.fromkeys(_end_of(x) for x in tensors if _allocation_of(x).space == "arena"):
+        in_arena = (x for x in tensors if _allocation_of(x).space == "arena")
+        for end in dict.fromkeys(map(self._end_of, in_arena)):
             if end.is_data_dependent:
                 self._require_room(end)
+
+    def _end_of(self, tensor: SSAValue) -> Expr:
+        size = padded_bytes(type_of(tensor)).substitute(self.bounds)
+        return _allocation_of(tensor).position + size
 
     def _require_room(self, end: Expr) -> None:
         """Fails the call if the arena ends before `end`. The runtime retries with a larger one."""
@@ -174,7 +179,10 @@ class _Main:
 
     def _size_from_data(self, op: graph.SizeOp) -> None:
         value = self.b.apply(arith.MaxSIOp, self.b.load(self.buffers[op.value], 0), 0)
-        self.b.define_size(op.size_name.data, self.b.apply(arith.IndexCastOp, value, result=INDEX))
+        value = self.b.apply(arith.IndexCastOp, value, result=INDEX)
+        if op.most is not None:
+            value = self.b.apply(arith.MinSIOp, value, self.b.index(op.most))
+        self.b.define_size(op.size_name.data, value)
         self._report(size(op.size_name.data))
 
     def _report(self, *words: Expr) -> None:
@@ -229,10 +237,6 @@ class _Main:
 def is_run(op: Operation) -> bool:
     """Whether @main has a call for this op of the graph."""
     return isinstance(op, CheckOp) or (isinstance(op, TensorOp) and op.result.type.elements != 0)
-
-
-def _end_of(tensor: SSAValue) -> Expr:
-    return _allocation_of(tensor).position + padded_bytes(type_of(tensor))
 
 
 def _allocation_of(tensor: SSAValue) -> Allocation:

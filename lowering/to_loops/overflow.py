@@ -18,13 +18,15 @@ from .builder import LoopBuilder
 
 def counts_in(model: graph.FuncOp) -> Iterator[Expr]:
     """The bytes of each tensor and the points of each loop, if known when the call begins."""
+    bounds = model.bounds
     for op in graph.ops_in(model.block):
         if isinstance(op, KernelOp):
             counts = [
                 *(type.elements * type.dtype.numpy.itemsize for type in map(type_of, op.results)),
                 *(product(loop.extents) for loop in op.walk() if isinstance(loop, LoopOp)),
             ]
-            yield from (count for count in counts if not count.is_data_dependent)
+            largest = (count.substitute(bounds) for count in counts)
+            yield from (count for count in largest if not count.is_data_dependent)
 
 
 def unless_overflowing(b: LoopBuilder, needed: Expr, others: Iterable[Expr] = ()) -> SSAValue:

@@ -16,9 +16,10 @@ from xdsl.ir import Operation, SSAValue
 from ....dialects import kernel
 from ....dialects.index import Expr, Var
 from ....dialects.syntax import slot
+from ....dialects.tensor import DType
 from ....lowering.kernel.axes import axes_behind, extent_of
 from ....lowering.kernel.winograd.transforms import TAPS, filter_matrix
-from .scalars import compute, converted, dtype_of
+from .scalars import compute, converted
 
 # A box is halved until no array in its inner loops is larger.
 MOST_ELEMENTS = 1 << 24
@@ -89,7 +90,7 @@ class Scope:
                 last = max(self.number(op.extent) - 1, 0)
                 return np.minimum(self.values[op.value].view(np.uint64), last).astype(np.int64)
             case kernel.LoopOp():
-                return converted(self._reduce(op), dtype_of(op.results[0].type))
+                return converted(self._reduce(op), DType.of_scalar(op.results[0].type))
             case _:
                 return compute(op, *(self.values[operand] for operand in op.operands))
 
@@ -99,7 +100,7 @@ class Scope:
 
     def _load(self, op: kernel.LoadOp) -> np.ndarray:
         tensor, index, inside = self.tensor(op.source), self._index(op), np.True_
-        dtype = dtype_of(op.result.type)
+        dtype = DType.of_scalar(op.result.type)
         if (view := _strided(tensor, index)) is not None:
             return converted(view, dtype)
         for n, extent in enumerate(tensor.shape):
@@ -127,7 +128,7 @@ class Scope:
         )
         if isinstance(op, kernel.ReduceOp):
             name, own = op.combiner.data, tuple(range(len(extents)))
-            least, greatest = dtype_of(op.result.type).limits
+            least, greatest = DType.of_scalar(op.result.type).limits
             initial = {"sum": 0, "prod": 1, "max": least, "min": greatest}[name]
             return COMBINERS[name].reduce(first, own, first.dtype, initial=initial)
         if isinstance(op, kernel.DotOp):

@@ -50,12 +50,14 @@ class Evaluator:
         wanted: Sequence[SSAValue],
         watcher: Watcher | None = None,
     ) -> list[np.ndarray]:
-        """Compute `wanted` cheaply: products stay in float32, and other tensors are freed early."""
+        """Compute `wanted` cheaply: products stay in float32."""
         self._scope = replace(self._scope, is_exact=False, watcher=watcher)
         self._tensors.update(zip(function.block.args, inputs, strict=True))
-        reads = {
-            op: {x for inner in op.walk() for x in inner.operands} for op in function.block.ops
-        }
+        return self.compute(list(function.block.ops), wanted)
+
+    def compute(self, ops: Sequence[Operation], wanted: Sequence[SSAValue]) -> list[np.ndarray]:
+        """Run `ops` in order, and keep only the `wanted` tensors."""
+        reads = {op: {x for inner in op.walk() for x in inner.operands} for op in ops}
         last = {value: op for op, values in reads.items() for value in values}
         with np.errstate(all="ignore"):
             for op, values in reads.items():
@@ -99,9 +101,9 @@ class Evaluator:
             case graph.RequireOp() if self._scope.number(op.slack.data[0]) < 0:
                 raise Stopped(op, f"it refuses these inputs: {op.message.data}")
             case graph.SizeOp():
-                self._sizes[Var(op.size_name.data, is_size=True)] = max(
-                    self._read(op.value).item(), 0
-                )
+                value = max(self._read(op.value).item(), 0)
+                most = value if op.most is None else self._scope.number(op.most)
+                self._sizes[Var(op.size_name.data, is_size=True)] = min(value, most)
                 return []
             case graph.IfOp():
                 return self._block((op.if_true if self._read(op.condition) else op.if_false).block)

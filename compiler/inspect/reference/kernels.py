@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from ....dialects import kernel
+from ....dialects.tensor import DType
 from ...frontend.comparison.in_pytorch import sorted_positions
 from .bodies import COMBINERS, Scope, widest
-from .scalars import converted, dtype_of
+from .scalars import converted
 
 
 def evaluate_kernel(op: kernel.TensorOp, scope: Scope) -> np.ndarray:
@@ -41,7 +42,7 @@ def holds(check: kernel.CheckOp, scope: Scope) -> bool:
 
 def _scatter(op: kernel.ScatterOp, scope: Scope, base: np.ndarray) -> np.ndarray:
     positions, values = (x.reshape(-1) for x in scope.yielded(op))
-    elements = converted(base, dtype_of(op.yielded[1].type)).flatten()
+    elements = converted(base, DType.of_scalar(op.yielded[1].type)).flatten()
     if (positions < 0).any():
         raise IndexError(f"it writes outside {op.result.type.text}")
     if op.mode.data in COMBINERS:

@@ -9,19 +9,13 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects import arith
-from xdsl.dialects.builtin import FloatAttr, IntegerAttr, i1
-from xdsl.ir import Attribute, Operation
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr
+from xdsl.ir import Operation
 
 from ....dialects import native
 from ....dialects.tensor import DType
 from ...analysis.rounding import rounded, widened
 from ...frontend.comparison.in_pytorch import erf
-
-_DTYPES = {dtype.stored: dtype for dtype in DType if not dtype.is_unsigned} | {i1: DType.bool}
-
-
-def dtype_of(type: Attribute) -> DType:
-    return _DTYPES[type]
 
 
 def converted(array: Any, dtype: DType) -> np.ndarray:
@@ -102,7 +96,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def compute(op: Operation, *operands: np.ndarray) -> np.ndarray:
-    dtype = dtype_of(op.results[0].type)
+    dtype = DType.of_scalar(op.results[0].type)
     match op:
         case arith.ConstantOp(value=FloatAttr(value=number) | IntegerAttr(value=number)):
             return converted(number.data, dtype)

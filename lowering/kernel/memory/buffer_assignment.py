@@ -19,7 +19,7 @@ from ....dialects.index import Expr
 from ....dialects.kernel import CheckOp, ScatterOp, TensorOp
 from ....dialects.kernel.allocation import Allocation, AllocationAttr
 from ....dialects.source import inherit
-from ....dialects.tensor import shape_of
+from ....dialects.tensor import shape_of, type_of
 from ...to_kernel.builder import KernelBuilder, Tensor
 
 Op = TypeVar("Op", bound=Operation)
@@ -126,9 +126,10 @@ def _last_failure(function: FuncOp, timeline: Timeline) -> int:
     Memory for data-dependent sizes is requested before the first update. If a region has a tensor
     of such a size, the call may fail at any time.
     """
-    for op in timeline.time:
-        if op.parent is not function.block and any(map(is_data_dependent, op.results)):
-            return len(timeline.time)
+    inner = (x for op in timeline.time if op.parent is not function.block for x in op.results)
+    bounds = function.bounds
+    if any(type_of(tensor).elements.substitute(bounds).is_data_dependent for tensor in inner):
+        return len(timeline.time)
     return max((time for op, time in timeline.time.items() if may_fail(op)), default=-1)
 
 
@@ -209,7 +210,7 @@ def _place_writes(function: FuncOp) -> None:
     """
     timeline, writes = Timeline(function), function.writes
     last_check = _last_failure(function, timeline)
-    if function.data_sizes:  # then the arena may turn out too small at any time
+    if any(map(is_unbounded, timeline.time)):  # then the arena may turn out too small at any time
         last_check = len(timeline.time)
     late: list[WriteOp] = []
     for write in writes:
@@ -228,7 +229,12 @@ def _place_writes(function: FuncOp) -> None:
 
 def may_fail(op: Operation) -> bool:
     """Whether `op` can fail the call. A data-dependent size may need more memory than there is."""
-    return isinstance(op, CheckOp | SizeOp) or (isinstance(op, RequireOp) and not op.is_known_ahead)
+    is_checked = isinstance(op, CheckOp) or (isinstance(op, RequireOp) and not op.is_known_ahead)
+    return is_checked or is_unbounded(op)
+
+
+def is_unbounded(op: Operation) -> bool:
+    return isinstance(op, SizeOp) and op.most is None
 
 
 def _allocation_of(target: SSAValue, function: FuncOp) -> Allocation:

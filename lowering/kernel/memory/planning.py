@@ -15,7 +15,7 @@ from xdsl.ir import Block, OpResult, SSAValue
 from xdsl.passes import ModulePass
 
 from ....abi import CACHE_LINE
-from ....dialects.graph import ControlOp, FuncOp, SizeOp, SizeRange
+from ....dialects.graph import ControlOp, FuncOp, SizeRange
 from ....dialects.index import Expr, Var, at_most, ceil_div, maximum
 from ....dialects.kernel import TensorOp
 from ....dialects.kernel.allocation import Allocation
@@ -23,7 +23,14 @@ from ....dialects.syntax import ExprsAttr
 from ....dialects.tensor import TensorType, type_of
 from ...compilation import Compilation
 from ..select_schedules import SelectSchedules
-from .buffer_assignment import Timeline, assign, holders, place_outside_the_arena, writers
+from .buffer_assignment import (
+    Timeline,
+    assign,
+    holders,
+    is_unbounded,
+    place_outside_the_arena,
+    writers,
+)
 
 TYPICAL_SIZE = 128
 # Planning compares the tensors that are alive together. Past this many, some share with no other.
@@ -38,7 +45,7 @@ class _Buffer:
     first_use: int
     last_use: int
     data_sizes_before: int
-    """How many `graph.size` ops come before its first use."""
+    """How many `graph.size` ops without a bound come before its first use."""
     interfering: list["_Buffer"] = field(default_factory=list)
     """The buffers that are alive at some time when this one is."""
     typical_offset: int = -1
@@ -86,7 +93,8 @@ def _typical(size: SizeRange) -> int:
 def typical_sizes(function: FuncOp) -> dict[Var, int]:
     typical = {size.name: _typical(size) for size in function.sizes.data}
     typical |= dict.fromkeys(function.data_sizes, TYPICAL_SIZE)
-    return {Var(name, is_size=True): value for name, value in typical.items()}
+    sizes = {Var(name, is_size=True): value for name, value in typical.items()}
+    return sizes | {size: int(most.evaluate(sizes)) for size, most in function.bounds.items()}
 
 
 def lifetimes(function: FuncOp, timeline: Timeline) -> Iterator[tuple[SSAValue, int, int]]:
@@ -104,12 +112,13 @@ def lifetimes(function: FuncOp, timeline: Timeline) -> Iterator[tuple[SSAValue, 
 
 def _intermediates(function: FuncOp) -> list[_Buffer]:
     typical, timeline = typical_sizes(function), Timeline(function)
-    findings = [time for op, time in timeline.time.items() if isinstance(op, SizeOp)]
+    findings = [time for op, time in timeline.time.items() if is_unbounded(op)]
+    bounds = function.bounds
     buffers: list[_Buffer] = []
     for tensor, first_use, last_use in lifetimes(function, timeline):
         if writers(tensor)[0].allocation is not None:
             continue
-        size = padded_bytes(type_of(tensor))
+        size = padded_bytes(type_of(tensor)).substitute(bounds)
         # A buffer that is empty at the typical sizes needs its own place all the same.
         typical_size = max(int(size.evaluate(typical)), 1)
         buffers.append(

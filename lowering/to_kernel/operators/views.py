@@ -21,9 +21,9 @@ from ..scalar import Scalar
 from .table import lowers
 
 
-def replaced(index: Sequence[Index], axis: int, *positions: Index) -> list[Index]:
+def replaced(index: Sequence[Index], axis: int, *positions: Index) -> list[Expr]:
     axis %= len(index)
-    return [*index[:axis], *positions, *index[axis + 1 :]]
+    return list(map(Expr.of, [*index[:axis], *positions, *index[axis + 1 :]]))
 
 
 def reshaped(input: Tensor, shape: Sequence[Index], dtype: DType | None = None) -> Tensor:
