@@ -18,6 +18,8 @@ from ..lowering.kernel.layout.concatenation import WriteInPlace
 from ..lowering.kernel.layout.padding import FoldPadding
 from ..lowering.kernel.memory.planning import PlanMemory
 from ..lowering.kernel.pack_operands import PackOperands
+from ..lowering.kernel.rows.hoist_slices import HoistSlices
+from ..lowering.kernel.rows.skip_padding import SkipPadding
 from ..lowering.kernel.select_schedules import SelectSchedules
 from ..lowering.kernel.updates import UpdateInPlace
 from ..lowering.kernel.winograd.choice import UseWinograd
@@ -27,6 +29,7 @@ from ..lowering.to_loops.math.expansion import ExpandMath
 from .precision.passes import QuantiseToInt8, RoundToBf16
 from .rewrites.decompose_softmax import DecomposeSoftmax
 from .rewrites.fold_batch_norm import FoldBatchNorm
+from .rewrites.fold_constants import FoldConstants
 from .rewrites.form_linear import FormLinear
 from .rewrites.fuse_gemm_permute import FuseGemmPermute
 from .rewrites.merge_linears import MergeLinears
@@ -64,6 +67,7 @@ PIPELINE = (
     Step(DecomposeSoftmax(), "softmax -> max, sub, exp, sum, reciprocal, mul"),
     # Level 2, kernel: a formula for each tensor
     Step(LowerToKernels(), "replace each operator by its formula", optional=False, verified=True),
+    Step(FoldConstants(), "compute now what depends only on weights and fixed sizes"),
     Step(FoldViews(), "turn views into the indices of their readers"),
     Step(ChooseLayouts(), "keep the channels last from one convolution to the next"),
     Step(FuseElementwise(), "join chains of element-wise kernels"),
@@ -71,6 +75,8 @@ PIPELINE = (
     Step(FuseRows(), "join reductions with their users"),
     Step(FuseAttention(), "product + softmax + product -> attention, with its mask"),
     Step(UpdateInPlace(), "write only the part of a cache that changes"),
+    Step(HoistSlices(), "compute only the position that is read, as in a last layer"),
+    Step(SkipPadding(), "compute only the tokens that can reach an output, packed together"),
     Step(FoldPadding(), "let convolutions pad without a copy"),
     Step(RoundToBf16(), "store large weights as bfloat16", optional=False, precision="bf16"),
     Step(QuantiseToInt8(), "store large weights as bytes", optional=False, precision="int8"),

@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 from xdsl.parser import Parser
 
 import stepwell
+from stepwell.abi import FAULT_WORDS
 from stepwell.compiler.cli import opt as stepwell_opt
 from stepwell.compiler.stages.listing import print_module
 from stepwell.dialects.source import sources_in
@@ -169,6 +170,12 @@ def assert_stages_parse_back(compiled, names=None):
     assert names
     for text in dict.fromkeys(compiled.stages[name] for name in names):
         assert print_module(parse(text)) == text
+
+
+def rows_in_last_call(compiled):
+    """The number of tokens that skip-padding has left."""
+    place = FAULT_WORDS + compiled._build.data_sizes.index("?tokens")
+    return compiled._idle[-1].report[place]
 
 
 def count_kernels(compiled):

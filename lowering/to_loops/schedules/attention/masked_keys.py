@@ -16,14 +16,13 @@ from xdsl.ir import SSAValue
 from .....dialects.index import Expr, Index, at_most, ceil_div, maximum
 from .....dialects.kernel import AttentionOp
 from ....kernel.axes import ProductAxes
+from ....kernel.rows.masks import MODERATE
 from ...builder import Cell, Lanes
 from ..body import VECTORS_IN_FLIGHT
 from ..combiners import Combiner
 from ..function import KernelFunction
 from ..tiles import block_length
 
-# A bound on the sum of squares of all those numbers, and so on each product of a query and a key.
-MODERATE = 1e30
 _MONOTONE = (arith.AddfOp, arith.SubfOp, arith.MulfOp, arith.ExtFOp, arith.TruncFOp, ops.TanhOp)
 
 
@@ -70,6 +69,7 @@ def visible_keys(
             point = roles.at(batch, column=v.position) | {key: b.let(seen + n, keys)}
             return f.at(point, v)[attention.rhs.result]
 
+        # The sum of all their squares bounds each product of a query and a key.
         width = VECTORS_IN_FLIGHT * f.target.lanes(attention.rhs.source_type.dtype)
         total = b.constant(0, VectorType(attention.result.type, [width]))
         total = _add_squares(f, total, width, present, similarity.extents[0], query_at)
