@@ -44,6 +44,10 @@ def accelerate(
             from ..huggingface.forward import adapt
 
             own_kinds = adapt(modules)
+        if "sentence_transformers" in sys.modules:
+            from . import sentence_transformers
+
+            own_kinds |= sentence_transformers.adapt(modules)
     hooks = frozenset(number for module in modules for number in forward_hooks(module))
     # The library's Python may call any module, as `generate` calls an encoder.
     for module in modules:

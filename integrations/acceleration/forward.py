@@ -98,7 +98,7 @@ class CompiledForward(Replacement):
         if len(kwargs) > 1:  # only the order of those that the signature does not name can matter
             places = self._places
             kwargs = dict(sorted(kwargs.items(), key=lambda x: places.get(x[0], len(places))))
-        form = form_of_call((args, kwargs), tensors := list[Any]())
+        form = form_of_call((args, kwargs), tensors := list[Any]()), self.purpose()
         refuse_training(self.module, tensors)
         shapes = tuple(tuple(x.shape) for x in tensors)
         if not isinstance(compiled := self._find(form, shapes), Compiled):
@@ -111,6 +111,10 @@ class CompiledForward(Replacement):
             filled.update(result)
             return filled
         return result
+
+    def purpose(self) -> Hashable:
+        """Whatever decides what `wrapped` computes, besides the call's arguments."""
+        return None
 
     def run(self, compiled: Compiled, /, *args: Any, **kwargs: Any) -> Any:
         if not compiled.state:

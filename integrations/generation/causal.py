@@ -16,7 +16,7 @@ from .decoder import TakeTokens
 
 
 def step_compiler_for(model: Any) -> StepCompiler:
-    """The `StepCompiler` for `model`. It builds the step that an accelerated `generate` runs."""
+    """The `StepCompiler` for `model`, as an accelerated `generate` has it, without padding."""
     make_scaling_traceable(model.modules())
     tokens, taken = torch.zeros(1, 1, dtype=torch.int64), Interface.of(model).parameters
     optional = {"attention_mask": tokens, "position_ids": tokens, "logits_to_keep": 1}

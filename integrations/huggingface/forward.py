@@ -15,7 +15,8 @@ from ..acceleration.gradients import refuse_backward, refuse_training
 from .caches import has_only_keys_and_values, parts_of, windows_of
 from .decoding import CompiledStep, Decoding
 from .generate import replace_methods
-from .interface import Interface
+from .interface import KEPT, Interface
+from .padding import is_private_encoder, kept_tokens, masks_its_source, zero_padding
 from .returned_caches import with_caches, with_contents
 from .rotary import make_scaling_traceable
 from .step_compiler import StepCompiler
@@ -48,13 +49,25 @@ class ModelForward(CompiledForward):
     def _forget(self) -> None:
         super()._forget()
         self._steps: dict[Hashable, CompiledStep] = {}
+        self._masks_its_source: bool | None = None
 
     @cached_property
     def _interface(self) -> Interface:
         return Interface.of(self.module)
 
+    def masks_its_source(self) -> bool:
+        if self._masks_its_source is None:
+            with self.compiling():
+                self._masks_its_source = masks_its_source(self.eager_module())
+        return self._masks_its_source
+
+    def purpose(self) -> Hashable:
+        return is_private_encoder(self.module)
+
     def wrapped(self, module: torch.nn.Module) -> torch.nn.Module:
         wrapper = super().wrapped(module)
+        if self.purpose():
+            wrapper.register_forward_hook(zero_padding, with_kwargs=True)
         wrapper.register_forward_hook(with_contents)
         return wrapper
 
@@ -118,6 +131,8 @@ class ModelForward(CompiledForward):
                 f"{interface.mask} has the shape {list(shape)}, but a cache of {known} positions "
                 f"and {count} new tokens need [{batch}, {known + count}].\nPass such a mask."
             )
+        if not interface.has_encoder and mask is not None and arguments.get("logits_to_keep") == 1:
+            arguments[KEPT] = kept_tokens(self.module, mask[:, known:])
         if (positions := arguments.get(interface.positions)) is not None:
             arguments[interface.positions] = positions.expand(*positions.shape[:-2], batch, -1)
         return dict(sorted(arguments.items()))

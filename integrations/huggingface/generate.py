@@ -15,7 +15,10 @@ from ...compiler.frontend.state.replacements import Replacement
 from ..acceleration.forward import checked_only_once
 from ..acceleration.openmp import pytorch_on_one_thread
 from .caches import Storage, parts_of
-from .greedy import greedy_search, takes_over
+from .greedy import greedy_search, is_unobserved, settings_of, takes_over
+from .padding import generating_privately
+
+_SHOW_THE_CACHE = "return_dict_in_generate", "past_key_values", "cache", "custom_generate"
 
 
 def replace_methods(model: Any) -> None:
@@ -28,9 +31,14 @@ class Generate(Replacement):
     NAME = "generate"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.own is None and len(args) <= 1 and takes_over(self.module, kwargs):
-            kwargs["custom_generate"] = greedy_search
-        with checked_only_once(), pytorch_on_one_thread():
+        is_private = False
+        if self.own is None and len(args) <= 1 and is_unobserved(self.module):
+            settings = settings_of(self.module, kwargs)
+            is_private = all(vars(settings).get(x) in (None, False) for x in _SHOW_THE_CACHE)
+            if takes_over(settings):
+                kwargs["custom_generate"] = greedy_search
+        privately = generating_privately(self.module if is_private else None)
+        with checked_only_once(), pytorch_on_one_thread(), privately:
             return self.__wrapped__(*args, **kwargs)
 
 

@@ -27,22 +27,30 @@ _LOST = (
 )
 
 
-def takes_over(model: Any, kwargs: Mapping[str, Any]) -> bool:
-    """Whether a `generate` call is a greedy search whose steps no hook or override observes."""
-    kind, has_hooks = type(model), forward_hooks(model) or global_forward_hooks()
-    if any(getattr(kind, x) is not getattr(GenerationMixin, x) for x in _MIRRORED):
-        return False
-    if (
-        has_hooks
-        or kind.__call__ is not torch.nn.Module.__call__
-        or vars(model).keys() & _MIRRORED[1:]
-    ):
-        return False
+def is_unobserved(model: Any) -> bool:
+    """Whether no hook or override sees the steps of `generate`."""
+    kind = type(model)
+    return (
+        all(getattr(kind, x) is getattr(GenerationMixin, x) for x in _MIRRORED)
+        and not (forward_hooks(model) or global_forward_hooks())
+        and kind.__call__ is torch.nn.Module.__call__
+        and not vars(model).keys() & _MIRRORED[1:]
+        and hasattr(model.forward, "decoding")
+    )
+
+
+def settings_of(model: Any, kwargs: Mapping[str, Any]) -> Any:
+    """The model's generation config, with all that a call of `generate` gives."""
     settings = copy.copy(model.generation_config)
     given = {**getattr(kwargs.get("generation_config"), "__dict__", {}), **kwargs}
     vars(settings).update({name: x for name, x in given.items() if x is not None})
+    return settings
+
+
+def takes_over(settings: Any) -> bool:
+    """Whether `greedy_search` can serve an unobserved call with these settings."""
     is_greedy = settings.get_generation_mode() is GenerationMode.GREEDY_SEARCH
-    return is_greedy and hasattr(model.forward, "decoding") and not any(map(given.get, _LOST))
+    return is_greedy and not any(map(vars(settings).get, _LOST))
 
 
 def greedy_search(

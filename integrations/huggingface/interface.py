@@ -8,6 +8,8 @@ from typing import Any
 from ...errors import InputError
 
 _FOR_EACH_TOKEN = "input_ids", "inputs_embeds", "token_type_ids", "mm_token_type_ids"
+# No argument of the model. It is false for the new tokens whose keys and values nobody will read.
+KEPT = "kept_mask"
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Interface:
             return {rank - 2: "batch", rank - 1: "seq"}
         if name == "cache_position":
             return {0: "seq"}
-        if name == "labels" or name in (self.prefix + x for x in _FOR_EACH_TOKEN):
+        if name in ("labels", KEPT) or name in (self.prefix + x for x in _FOR_EACH_TOKEN):
             return {0: "batch", 1: "seq"}
         if name.startswith("encoder_outputs_") and rank == 4:  # its attention weights
             return {0: "batch", 2: "source", 3: "source"}

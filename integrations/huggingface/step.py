@@ -12,7 +12,7 @@ builds its own masks as it does in transformers.
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate, islice, starmap
 from typing import Any
 
 import torch
@@ -20,16 +20,23 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
 
 from ...compiler.frontend.torch_compat import pytree
-from .interface import Interface
+from .interface import KEPT, Interface
 from .outputs import computed
 
 
 class _Layer(DynamicLayer):
-    def __init__(self, caches: Sequence[Tensor], known: int, first_seen: int | None = None) -> None:
+    def __init__(
+        self,
+        caches: Sequence[Tensor],
+        known: int,
+        first_seen: int | None = None,
+        kept: Tensor | None = None,
+    ) -> None:
         super().__init__()
         self.caches, self.filled, self.is_initialized = caches, known, True
         self.is_sliding = first_seen is not None
         self.first_seen = 0 if first_seen is None else first_seen
+        self.kept_tokens = kept
 
     def get_seq_length(self) -> int:
         return self.filled
@@ -41,6 +48,8 @@ class _Layer(DynamicLayer):
         start, count = self.filled, key_states.shape[2]
         self.filled = start + count
         for kept, new in zip(self.caches, (key_states, value_states), strict=True):
+            if self.kept_tokens is not None:
+                new = torch.where(self.kept_tokens[:, None, :, None], new, 0)
             kept.narrow(2, start, count).copy_(new)
         seen = self.filled - self.first_seen
         self.keys, self.values = (kept.narrow(2, self.first_seen, seen) for kept in self.caches)
@@ -98,6 +107,7 @@ class Call(nn.Module):
     def output(self, inputs: Mapping[str, Tensor], cache: Cache) -> Any:
         leaves = {**self.constants, **inputs}
         arguments = pytree.tree_unflatten([leaves[x] for x in self.leaf_names], self.structure)
+        arguments.pop(KEPT, None)
         # Its own hooks are left out, since they run round the call that this is made for.
         return self.model.forward(**arguments, **{self.interface.cache: cache})
 
@@ -121,6 +131,7 @@ class Step(Call):
         self.counts: list[int] = []
         """The number of cache tensors in each layer. One that shares another layer's has none."""
         self.cross_counts: list[int] | None = None
+        self.drops_padding = False
 
     def forward(
         self,
@@ -131,12 +142,13 @@ class Step(Call):
     ) -> list[Tensor]:
         *starts, known = accumulate(marker.shape[0] - 1 for marker in markers)
         first_seen, given = dict(zip(self.windows, starts, strict=True)), iter(caches)
-        cache: Cache = cache_of(
-            [
-                _Layer([*islice(given, count)], known, first_seen.get(self.layer_windows.get(n, 0)))
-                for n, count in enumerate(self.counts)
-            ]
-        )
+        kept = inputs.get(KEPT) if self.drops_padding else None
+
+        def layer(n: int, count: int) -> _Layer:
+            first = first_seen.get(self.layer_windows.get(n, 0))
+            return _Layer([*islice(given, count)], known, first, kept)
+
+        cache: Cache = cache_of(list(starmap(layer, enumerate(self.counts))))
         if self.cross_counts is not None:
             set_layers(of_encoder := DynamicCache(), self.cross_counts, cross)
             cache = EncoderDecoderCache(cache, of_encoder)

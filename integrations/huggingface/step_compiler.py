@@ -20,6 +20,7 @@ from ...runtime.call.arrays import from_torch
 from .buffers import SPARE, Layout, forgotten_at, markers_of
 from .caches import empty_cache, has_only_keys_and_values
 from .identity import identity_of
+from .interface import KEPT
 from .outputs import Output, computed
 from .pretrained import quiet
 from .step import CrossAttention, Step, held_by, tensors_of
@@ -122,7 +123,18 @@ class StepCompiler:
             ours = step(*self._example(known, self._sizes["seq"]))
         if not _are_close(ours, computed(theirs, inputs)):
             raise self.refusal("its results change with a cache of a fixed size")
+        if KEPT in inputs and self.takes_any_sizes:
+            self._drop_padding_if_masked()
         return output
+
+    def _drop_padding_if_masked(self) -> None:
+        """A model that takes a mask promises not to attend where it is 0. Not all keep that."""
+        inputs, *rest = self._example(_KNOWN, self._sizes["seq"])
+        inputs[self._interface.mask][:, _KNOWN] = inputs[KEPT][:, 0] = 0
+        with self.running("with padding"):
+            kept = self.step(inputs, *rest)
+            self.step.drops_padding = True
+            self.step.drops_padding = all(map(torch.equal, self.step(inputs, *rest), kept))
 
     def _example(self, known: int, count: int) -> tuple[Any, ...]:
         inputs, mask = self._inputs(known, count), self._interface.mask

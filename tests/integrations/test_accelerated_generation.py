@@ -10,12 +10,13 @@ import pytest
 import torch
 import transformers as hf
 from causal_models import GROUPED, SMALL, byte_tokenizer
-from support import assert_close_overall, in_sweep, randomised
+from support import assert_close_overall, in_sweep, randomised, rows_in_last_call
 
 import stepwell
 from stepwell import CompileError, InputError
 from stepwell.integrations.generation.agreement import in_pytorch
 from stepwell.integrations.huggingface.buffers import Buffers
+from stepwell.integrations.huggingface.step import held_by
 from stepwell.integrations.huggingface.step_compiler import StepCompiler
 
 NTK = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
@@ -117,6 +118,34 @@ def test_each_search_runs_the_same_step(name, functions, search, request):
     for lengths in [(5,), (9, 2, 4), (1,)]:
         check(model, fast, prompts(*lengths), **SEARCHES[search])
     assert len(fast.forward.functions) == functions
+
+
+def test_the_padding_of_prompts_is_computed_only_if_the_cache_is_handed_out(llama):
+    (model, fast), inputs = llama, prompts(9, 2, 4)
+    check(model, fast, inputs, count=1)
+    assert rows_in_last_call(*fast.forward.functions) == 15
+    options = {"max_new_tokens": 1, "return_dict_in_generate": True}
+    ours, theirs = (held_by(x.generate(**inputs, **options).past_key_values) for x in (fast, model))
+    assert_close_overall(ours, theirs)
+    for _ in range(3):  # holes, padding on the right, and no token at all
+        inputs["attention_mask"] = torch.randint(2, (3, 9)) * torch.tensor([[1], [1], [0]])
+        check(model, fast, inputs, count=4)
+
+
+def test_an_encoder_skips_the_padding_of_its_prompts(bart):
+    check(*bart, prompts(9, 2, 4))
+    assert rows_in_last_call(bart[1].get_encoder().forward.functions[0]) == 15
+
+
+@pytest.mark.parametrize("kind", ["llama", "bart"])
+def test_a_model_that_ignores_its_mask_keeps_its_padding(kind, uncompiled):
+    model, _ = built(kind)
+    for name, module in model.named_modules():
+        if name.endswith("encoder_attn" if kind == "bart" else "self_attn"):
+            module.register_forward_pre_hook(
+                lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
+            )
+    check(model, stepwell.accelerate(model), prompts(9, 2, 4))
 
 
 DECODERS = ["gemma4_text", "gemma2", "gpt2", "bloom"]

@@ -9,7 +9,7 @@ from causal_models import GROUPED, saved, word_tokenizer, words
 from PIL import Image
 from published_models import TEXTS, saved_bert, saved_embedder, timm_importable
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from support import assert_close_overall, randomised
+from support import assert_close_overall, randomised, rows_in_last_call
 
 import stepwell
 
@@ -45,16 +45,31 @@ def test_sentence_transformer(tmp_path):
     fast.max_seq_length = model.max_seq_length = 4
     assert_alike(fast.encode(TEXTS), model.encode(TEXTS))
     assert fast.forward.functions == [function]
+    assert rows_in_last_call(function) == model.preprocess(TEXTS)["attention_mask"].sum()
     copy = pickle.loads(pickle.dumps(fast))
     assert copy.forward.module is copy and copy.max_seq_length == 4
     fast.save(str(tmp_path / "saved"))
     assert_alike(SentenceTransformer(str(tmp_path / "saved")).encode(TEXTS), model.encode(TEXTS))
 
 
+def test_who_reads_the_embeddings_of_tokens_gets_them(tmp_path):
+    fast = stepwell.accelerate(model := SentenceTransformer(str(saved_embedder(tmp_path))))
+    for ours, theirs in zip(
+        *(x.encode(TEXTS, output_value=None) for x in (fast, model)), strict=True
+    ):
+        assert_alike(ours["token_embeddings"], theirs["token_embeddings"])
+    fast.register_forward_hook(lambda _, __, features: seen.update(features))
+    seen = {}
+    assert_alike(fast.encode(TEXTS), model.encode(TEXTS))
+    assert "token_embeddings" in seen and len(fast.forward.functions) == 1
+
+
 def test_cross_encoder(tmp_path):
     model = CrossEncoder(str(saved_bert(tmp_path, hf.BertForSequenceClassification, num_labels=1)))
     fast, pairs = stepwell.accelerate(model), [(TEXTS[1], text) for text in TEXTS]
     assert_alike(fast.predict(pairs), model.predict(pairs))
+    mask = model.preprocess(pairs)["attention_mask"]
+    assert rows_in_last_call(*fast.forward.functions) == mask.sum() < mask.numel()
     assert_alike(fast.rank(TEXTS[0], TEXTS[1:]), model.rank(TEXTS[0], TEXTS[1:]))
     assert len(fast.forward.functions) == 1
 
