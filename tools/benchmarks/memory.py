@@ -5,28 +5,43 @@ import tempfile
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
+import numpy as np
 import resident
 import torch
 import workloads
 from engines import ENGINES, READ_ONNX, Job, Run
 from live_set import arena_and_live_bytes
 from measure import in_a_fresh_process
+from startup import output_of, scripts
 
 import stepwell
+from stepwell.compiler.compiled import CompiledFunction
 from stepwell.runtime.threads.quotas import usable_cores
 
-HEADINGS = "weights", "arena", "alive", "compiling", "running", "ONNX Runtime"
+HEADINGS = (
+    "weights",
+    "arena",
+    "alive",
+    "compiling",
+    "running",
+    "loaded",
+    "peer running",
+    "peer loaded",
+)
+_PEAK = "\nprint(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
 
 
 @dataclass(frozen=True)
 class Usage:
-    """In bytes. The last two are on top of the loaded model."""
+    """In bytes. `compiling` and `running` are on top of PyTorch's model."""
 
     weights: int
     arena: int
     alive: int
     compiling: int
     running: int
+    loaded: int
+    """The peak of a new process that opens the engine's file and makes a call."""
 
 
 def usage(workload: str, engine: str, threads: int) -> Usage:
@@ -44,26 +59,32 @@ def _usage(workload: str, engine: str, threads: int) -> Usage:
             torch.export.export(job.model, job.inputs).run_decompositions()
         if (before := resident.reset_peak()) is None:
             raise SystemExit("This system keeps no peak of resident memory that can be reset.")
-        run, plan = _with_stepwell(job) if engine == "stepwell" else (ENGINES[engine](job), None)
+        run, function = (
+            _with_stepwell(job) if engine == "stepwell" else (ENGINES[engine](job), None)
+        )
         compiling = resident.peak() - before
         resident.reset_peak()
         for _ in range(3):
             run()
         weights = sum(parameter.nbytes for parameter in job.model.parameters())
         running = resident.peak() - before
-        arena, alive = arena_and_live_bytes(plan) if plan else (0, 0)
-        return Usage(weights, arena, alive, compiling, running)
+        arena, alive = 0, 0
+        if function is not None:
+            arena, alive = arena_and_live_bytes(function.stages["plan-memory"])
+            function.save(job.folder / "model.stepwell")
+        np.savez(job.folder / "inputs.npz", *job.arrays)
+        loaded = 1024 * int(output_of(scripts(threads)[engine] + _PEAK, job.folder))
+        return Usage(weights, arena, alive, compiling, running, loaded)
 
 
-def _with_stepwell(job: Job) -> tuple[Run, str]:
+def _with_stepwell(job: Job) -> tuple[Run, CompiledFunction]:
     function = stepwell.compile(job.model, job.inputs, threads=job.threads, cache=False)
-    return lambda: function(*job.arrays), function.stages["plan-memory"]
+    return lambda: function(*job.arrays), function
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    usual = workloads.BUILDERS | workloads.LENGTHS | workloads.CONVOLUTIONS | workloads.PIXELS
-    parser.add_argument("workloads", nargs="*", default=list(usual))
+    parser.add_argument("workloads", nargs="*", default=list(workloads.BUILDERS | workloads.WIDER))
     parser.add_argument("--threads", type=int, default=usable_cores())
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(workloads.ALL):
@@ -73,10 +94,11 @@ def main() -> None:
 
     print(f"{'MB':<20}", *(f"{heading:>13}" for heading in HEADINGS))
     for workload in options.workloads:
-        figures = astuple(in_a_fresh_process(usage, workload, "stepwell", options.threads))
+        ours = in_a_fresh_process(usage, workload, "stepwell", options.threads)
+        figures = astuple(ours)
         if workload not in workloads.LENGTHS:  # the peer would take 10 GB for the longer one
             peer = in_a_fresh_process(usage, workload, "onnxruntime", options.threads)
-            figures += (peer.running,)
+            figures += peer.running, peer.loaded
         print(f"{workload:<20}", *(f"{figure / 1e6:>13.1f}" for figure in figures), flush=True)
 
 

@@ -3,11 +3,12 @@
 import argparse
 import sys
 from pathlib import Path
+from statistics import geometric_mean
 
 from engines import ENGINES
 from measure import Measurement, in_a_fresh_process, measure
 from plot import draw
-from workloads import ALL, BUILDERS, CONVOLUTIONS, SWEEP
+from workloads import ALL, BUILDERS, SWEEP, WIDER
 
 from stepwell.lowering.target.cpu import host
 from stepwell.runtime.threads.quotas import usable_cores
@@ -48,7 +49,7 @@ def _print_row(engine: str, *cells: str) -> None:
 def main() -> int:
     peers = [name for name in ENGINES if name != "stepwell"]
     parser = argparse.ArgumentParser(description=__doc__)
-    usual = BUILDERS | CONVOLUTIONS
+    usual = BUILDERS | WIDER
     parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(usual)}")
     parser.add_argument("--sweep", action="store_true", help=f"run {', '.join(SWEEP)}")
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
@@ -74,6 +75,8 @@ def main() -> int:
             wrong |= (measured.results["stepwell"].failure or "").startswith("WRONG")
             if lead := measured.lead("stepwell"):
                 leads.setdefault(threads, {})[workload] = lead
+        if len(some := leads.get(threads, {})) > 1:
+            print(f"\nThe geometric mean of {len(some)} leads: {geometric_mean(some.values()):.2f}")
     if plot and leads:
         draw(leads, host().cpu, plot)
     return int(wrong)

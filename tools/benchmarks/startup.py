@@ -47,9 +47,13 @@ def scripts(threads: int) -> dict[str, str]:
     }
 
 
+def output_of(script: str, folder: Path) -> bytes:
+    return subprocess.check_output([sys.executable, "-c", _INPUTS + script], cwd=folder)
+
+
 def seconds_of(script: str, folder: Path) -> float:
     start = perf_counter()
-    subprocess.run([sys.executable, "-c", _INPUTS + script], cwd=folder, check=True)
+    output_of(script, folder)
     return perf_counter() - start
 
 

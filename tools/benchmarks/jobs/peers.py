@@ -26,12 +26,13 @@ from inputs import (
 )
 
 
-def _ctranslate2(name: str, kind: str, precision: str, library: str) -> Any:
+def ctranslate2_model(name: str, kind: str, precision: str, library: str) -> Any:
     """`library` is that for products. On its own, CTranslate2 takes MKL only on Intel's CPUs."""
     os.environ["CT2_USE_MKL"] = str(int(library == "MKL"))
     import ctranslate2
 
-    load = ctranslate2.Translator if kind == "text" else ctranslate2.models.Whisper
+    kinds = {"text": ctranslate2.Translator, "speech": ctranslate2.models.Whisper}
+    load = kinds.get(kind, ctranslate2.Encoder)
     compute_type = {"f32": "float32", "int8": "int8"}[precision]
     with tempfile.TemporaryDirectory() as folder:
         ctranslate2.converters.TransformersConverter(name).convert(folder, force=True)
@@ -39,7 +40,7 @@ def _ctranslate2(name: str, kind: str, precision: str, library: str) -> Any:
 
 
 def translate(precision: str, library: str) -> Work:
-    translator = _ctranslate2(T5, "text", precision, library)
+    translator = ctranslate2_model(T5, "text", precision, library)
     tokenizer = transformers.AutoTokenizer.from_pretrained(T5)
     source = [tokenizer.convert_ids_to_tokens(x) for x in prompts(T5, 1, T5_SOURCE)]
     lengths = {"min_decoding_length": T5_NEW, "max_decoding_length": T5_NEW}
@@ -52,7 +53,7 @@ def translate(precision: str, library: str) -> Work:
 
 
 def transcribe(precision: str, library: str) -> Work:
-    model, sound = _ctranslate2(WHISPER, "speech", precision, library), recording()
+    model, sound = ctranslate2_model(WHISPER, "speech", precision, library), recording()
     from ctranslate2 import StorageView
 
     extractor = transformers.AutoFeatureExtractor.from_pretrained(WHISPER)

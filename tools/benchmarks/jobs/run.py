@@ -30,6 +30,20 @@ def _beside_ctranslate2(job: str, precision: str) -> dict[str, list[Any]]:
     return {"Stepwell": ["ours", job, precision], **peers, **eager}
 
 
+def _padded(precision: str) -> dict[str, list[Any]]:
+    def engine(name: str, size: int = 32, *more: str) -> list[Any]:
+        return ["padded", f"with_{name}", precision, size, *more]
+
+    return {
+        "Stepwell": engine("stepwell"),
+        "Stepwell, one by one": engine("stepwell", 1),
+        "ONNX Runtime": engine("onnxruntime"),
+        "ONNX Runtime, one by one": engine("onnxruntime", 1),
+        "OpenVINO": engine("openvino"),
+        **{f"CTranslate2, {x}": engine("ctranslate2", 32, x) for x in ("oneDNN", "MKL")},
+    }
+
+
 JOBS = {
     "flan-t5-f32": _beside_ctranslate2("translate", "f32"),
     "flan-t5-int8": _beside_ctranslate2("translate", "int8"),
@@ -44,6 +58,8 @@ JOBS = {
         "OpenVINO": ["peers", "encode", "openvino"],
         "PyTorch": ["ours", "encode", "eager"],
     },
+    "padded-f32": _padded("f32"),
+    "padded-int8": _padded("int8"),
     "whisper-f32": _beside_ctranslate2("transcribe", "f32"),
     "whisper-int8": _beside_ctranslate2("transcribe", "int8"),
 }
@@ -85,7 +101,7 @@ def measure(engines: Mapping[str, Sequence[Any]], rounds: int) -> None:
         )
         lead = f"{middle:.2f} ({low:.2f} to {high:.2f})"
         print(
-            f"  {name:<24}{1e3 * seconds:>7.0f} ms  {lead}  {rate}{_likeness(worker.result, ours)}"
+            f"  {name:<26}{1e3 * seconds:>7.0f} ms  {lead}  {rate}{_likeness(worker.result, ours)}"
         )
 
 
