@@ -105,7 +105,7 @@ PIPELINE = (
     ),
     Step(
         ExpandMath(),
-        "exp, erf, tanh and half conversions -> arithmetic",
+        "elementary functions and half conversions -> arithmetic",
         optional=False,
         makes_loops=True,
     ),

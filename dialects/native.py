@@ -51,7 +51,7 @@ SCALAR_ONLY = {
 }
 # The C functions that may be called, and how many operands each takes.
 LIBM = {
-    **dict.fromkeys(("erfc", "lgamma", "logb", "j0", "j1", "y0", "y1"), 1),
+    **dict.fromkeys(("erfc", "lgamma", "logb", "j0", "j1", "y0", "y1", "sin", "cos", "tan"), 1),
     **dict.fromkeys(("fmod", "hypot", "nextafter"), 2),
 }
 
@@ -312,6 +312,23 @@ class NormalCdfOp(IRDLOperation):
 
 
 @irdl_op_definition
+class ErfInvOp(IRDLOperation):
+    """The inverse of the error function, which neither `math` nor the C library has."""
+
+    name = "native.erfinv"
+
+    T: ClassVar = VarConstraint("T", arith.floatingPointLike)
+
+    input = operand_def(T)
+    result = result_def(T)
+    traits = traits_def(Pure())
+    assembly_format = "$input attr-dict `:` type($result)"
+
+    def __init__(self, input: SSAValue) -> None:
+        super().__init__(operands=[input], result_types=[input.type])
+
+
+@irdl_op_definition
 class FailIfOp(IRDLOperation):
     """If the condition holds, the function returns `status` at once.
 
@@ -361,6 +378,7 @@ Native = Dialect(
         WeightOp,
         LibmOp,
         NormalCdfOp,
+        ErfInvOp,
         FailIfOp,
     ],
 )

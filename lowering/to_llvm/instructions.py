@@ -139,27 +139,39 @@ _table(
     "maximumf=maximum minimumf=minimum maxsi=smax minsi=smin maxui=umax minui=umin",
     Builder.intrinsic,
 )
-# LLVM turns those that the CPU lacks into calls to the C library, a lane at a time.
-_table(
-    "math",
-    "absf=fabs copysign sqrt floor ceil trunc roundeven exp log sin cos tanh powf=pow",
-    Builder.intrinsic,
-)
+_table("math", "absf=fabs copysign sqrt floor ceil trunc roundeven", Builder.intrinsic)
 
 
 def _libm(b: Builder, name: str, type: Any, operands: Sequence[Any]) -> Any:
     if not isinstance(type, ir.VectorType):
         return b.external(name + "f" * isinstance(type, ir.FloatType), type, operands)
-    result = operands[0]
+    symbol = f"{name}.{_mangled(type)}"
+    if symbol not in b.module.globals:
+        function = ir.Function(b.module, ir.FunctionType(type, [type] * len(operands)), symbol)
+        _define_by_lanes(Builder(function.append_basic_block(), b.target), name, type)
+    return b.external(symbol, type, operands)
+
+
+def _define_by_lanes(b: Builder, name: str, type: Any) -> None:
+    """Fills in a function that calls the C library for each lane.
+
+    It is cold, so that a caller which seldom needs it saves its registers only then.
+    """
+    b.function.linkage = "internal"
+    for attribute in ("cold", "noinline", "nounwind"):
+        b.function.attributes.add(attribute)
+    result = b.function.args[0]
     for lane in map(I32, range(type.count)):
-        scalars = [b.extract_element(operand, lane) for operand in operands]
+        scalars = [b.extract_element(operand, lane) for operand in b.function.args]
         result = b.insert_element(result, _libm(b, name, type.element, scalars), lane)
-    return result
+    b.ret(result)
 
 
+# expand-math replaces these, unless it is asked to keep the C library.
 _table(
     "math",
-    "acos acosh asin asinh atan atan2 atanh cosh sinh tan erf exp2 expm1 log10 log1p log2",
+    """exp exp2 expm1 log log2 log10 log1p powf=pow sin cos tan asin acos atan atan2
+    sinh cosh tanh asinh acosh atanh erf""",
     _libm,
 )
 

@@ -179,8 +179,7 @@ class _Function:
                 case scf.WhileOp():
                     self._while(op)
                 case scf.IfOp():
-                    with b.if_then(operands[0]):
-                        self._block(op.true_region.block, [])
+                    results = self._branch(op, operands[0])
                 case native.FailIfOp():
                     with b.if_then(operands[0]):
                         b.ret(I64(op.status.value.data))
@@ -218,6 +217,18 @@ class _Function:
             latch.set_metadata("llvm.loop", _loop_hint(b.module, "llvm.loop.unroll.full"))
         b.position_at_end(done)
         return carried
+
+    def _branch(self, op: scf.IfOp, condition: Any) -> list[Any]:
+        """Emits an `if`. Its `else` can only pass on values that exist already."""
+        b, before = self.b, self.b.block
+        with b.if_then(condition):
+            taken, last = self._block(op.true_region.block, []), b.block
+        phis = [b.phi(value.type) for value in taken]
+        skipped = self._block(op.false_region.block, []) if phis else []
+        for phi, if_true, if_false in zip(phis, taken, skipped, strict=True):
+            phi.add_incoming(if_true, last)
+            phi.add_incoming(if_false, before)
+        return phis
 
     def _while(self, op: scf.WhileOp) -> None:
         b = self.b

@@ -33,6 +33,10 @@ def erf(array: np.ndarray) -> np.ndarray:
     return torch.from_numpy(np.array(array)).erf_().numpy()
 
 
+def erfinv(array: np.ndarray) -> np.ndarray:
+    return torch.from_numpy(np.array(array)).erfinv_().numpy()
+
+
 def check_shapes(function: FuncOp) -> None:
     """Lowerings believe the types of their results, which only export has derived itself."""
     sizes = typical_sizes(function)

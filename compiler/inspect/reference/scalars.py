@@ -15,7 +15,7 @@ from xdsl.ir import Operation
 from ....dialects import native
 from ....dialects.tensor import DType
 from ...analysis.rounding import rounded, widened
-from ...frontend.comparison.in_pytorch import erf
+from ...frontend.comparison.in_pytorch import erf, erfinv
 
 
 def converted(array: Any, dtype: DType) -> np.ndarray:
@@ -91,6 +91,7 @@ _MATH: dict[str, Callable[..., Any]] = {
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"arith.{name}": function for name, function in _ARITH.items()},
     **{f"math.{name}": _in_float64(function) for name, function in _MATH.items()},
+    native.ErfInvOp.name: _in_float64(erfinv),
     native.NormalCdfOp.name: _in_float64(lambda x: (1 + erf(x / math.sqrt(2))) / 2),
 }
 

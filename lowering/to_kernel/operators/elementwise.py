@@ -9,7 +9,7 @@ from xdsl.ir import Operation
 
 from ....dialects.aten.call import AtenOp
 from ....dialects.index import Expr
-from ....dialects.native import NormalCdfOp
+from ....dialects.native import ErfInvOp, NormalCdfOp
 from ....dialects.tensor import DType
 from ..builder import KernelBuilder, Tensor
 from ..scalar import Scalar
@@ -46,6 +46,9 @@ for function in (
     *(ops.SinhOp, ops.CoshOp, ops.TanhOp, ops.AsinhOp, ops.AcoshOp, ops.AtanhOp),
 ):
     unary(function.name.removeprefix("math."), _on_floats(function))
+unary("erfc", lambda x: x.libm("erfc"))
+unary("lgamma", lambda x: x.libm("lgamma"))
+unary("erfinv", _on_floats(ErfInvOp))
 unary("sigmoid", sigmoid)
 unary("silu", lambda x: x / (1 + (-x).apply(ops.ExpOp)))
 unary("relu", relu)

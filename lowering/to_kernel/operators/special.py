@@ -79,9 +79,7 @@ def _inverse_erf(y: Scalar, tail: Scalar) -> Scalar:
     return tail.equals(0).select(math.inf, x).apply(ops.CopySignOp, y)
 
 
-_special(lambda b, x: x.libm("erfc"), "erfc")
 _special(_erfcx, "special_erfcx")
-_special(lambda b, y: _inverse_erf(y, 1 - abs(y)), "erfinv")
 _special(lambda b, p: _inverse_erf(2 * p - 1, 2 * p.minimum(1 - p)) * math.sqrt(2), "special_ndtri")
 
 
@@ -126,7 +124,6 @@ def _zeta(b: KernelBuilder, s: Scalar, q: Scalar) -> Scalar:
     return (s < 1).select(math.nan, is_pole.select(math.inf, value))
 
 
-_special(lambda b, x: x.libm("lgamma"), "lgamma")
 _special(_digamma, "digamma")
 
 

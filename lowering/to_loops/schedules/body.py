@@ -26,7 +26,7 @@ from ....dialects.tensor import TensorType
 from ...kernel import axes
 from ...target.cpu import Target
 from ..builder import INDEX, Lanes, LoopBuilder
-from ..math.polynomials import EXPANSIONS
+from ..math.expansion import is_polynomial
 from .combiners import Accumulator
 
 # An instruction takes about four cycles. So a reduction, or a polynomial, in which each waits for
@@ -58,7 +58,7 @@ class KernelScope:
     @property
     def group(self) -> int:
         """How many vectors of results to compute at once. Short formulas overlap by themselves."""
-        has_polynomial = any(type(op) in EXPANSIONS for op in self.kernel.block.ops)
+        has_polynomial = any(map(is_polynomial, self.kernel.block.ops))
         return VECTORS_IN_FLIGHT if has_polynomial else 1
 
     def result_offset(self, point: Mapping[SSAValue, Expr]) -> Expr:

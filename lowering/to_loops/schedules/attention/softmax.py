@@ -13,7 +13,7 @@ from xdsl.ir import Attribute, SSAValue
 
 from .....dialects.index import Expr, Index, ceil_div
 from ...builder import LoopBuilder
-from ...math.polynomials import exp_of_nonpositive
+from ...math.activations import exp_of_nonpositive
 from ..combiners import Combiner
 
 

@@ -1,18 +1,17 @@
-"""float32 exp, erf, tanh and the normal CDF as branch-free polynomials, which run on vectors.
+"""exp, erf, tanh and the normal CDF on float32 lanes, as branch-free polynomials.
 
 The coefficients are minimax fits, rounded to float32 one at a time, on the ranges given beside
 them. docs/numerics.md states the errors, and the tests hold them to it.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from xdsl.dialects import arith
 from xdsl.dialects import math as ops
 from xdsl.dialects.builtin import f32, i32
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
-from ....dialects.native import NormalCdfOp
 from ..emitter import Emitter
 
 # (exp(r) - 1 - r) / r², for |r| <= log(2) / 2
@@ -123,11 +122,3 @@ def normal_cdf(b: Emitter, x: SSAValue) -> SSAValue:
     """The normal CDF. It is half the work of erf, which needs a second polynomial near 0."""
     tail = _exp2_of_nonpositive(b, _polynomial(b, b.apply(ops.AbsFOp, x), LOG2_TAIL))
     return b.select(b.compare("olt", x, 0), tail, b.sub(1, tail))
-
-
-EXPANSIONS: dict[type[Operation], Callable[[Emitter, SSAValue], SSAValue]] = {
-    ops.ExpOp: exp,
-    ops.ErfOp: erf,
-    ops.TanhOp: tanh,
-    NormalCdfOp: normal_cdf,
-}
