@@ -22,7 +22,9 @@ from .reductions import Combiner
 
 ScanMode: TypeAlias = Literal[Combiner, "logsumexp"]
 ScatterMode: TypeAlias = Literal[Combiner, "set", "distinct"]
-SortMode: TypeAlias = Literal["stable", "stable_if_long", "unstable", "unordered", "nth"]
+SortMode: TypeAlias = Literal[
+    "stable", "stable_if_long", "unstable", "unordered", "nth", "stable_nth"
+]
 
 
 def _require_mode(mode: StringAttr, modes: object) -> None:
@@ -110,7 +112,7 @@ class SortOp(TensorOp):
     """An argsort along the last axis, in ascending order of the integers that the body yields.
 
     The mode says which of PyTorch's sorts it breaks ties like. With `first`, only so many positions
-    count. If `unordered` they may be in any order, and if `nth`, all but the last of them.
+    count. If `unordered` they may be in any order, and in the `nth` modes only the last counts.
     """
 
     name = "kernel.sort"

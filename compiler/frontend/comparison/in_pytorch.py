@@ -195,8 +195,11 @@ def sorted_positions(keys: np.ndarray, mode: str, first: int | None) -> np.ndarr
     """`kernel.sort` is defined by how PyTorch breaks ties. Positions that do not count are 0."""
     rows, positions = _as_tensor(keys), np.zeros(keys.shape, np.int64)
     if first is None:  # only a tensor of rank 1 goes to PyTorch's radix sort
-        rows = rows if mode == "stable_if_long" else rows[None]
-        positions[...] = rows.sort(stable=mode == "stable").indices.reshape(keys.shape).numpy()
+        batches = rows.reshape(-1, rows.shape[-1]) if mode == "stable_if_long" else [rows[None]]
+        orders = [batch.sort(stable=mode == "stable").indices for batch in batches]
+        positions[...] = torch.stack(orders).reshape(keys.shape).numpy()
+    elif mode == "stable_nth":
+        positions[..., first - 1] = rows.sort(stable=True).indices[..., first - 1].numpy()
     elif mode == "nth":
         positions[..., first - 1] = rows.kthvalue(first).indices.numpy()
     else:

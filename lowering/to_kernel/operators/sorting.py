@@ -1,6 +1,7 @@
 """Operators that sort, or search in what is sorted. NaN counts as the greatest number."""
 
 import math
+from collections.abc import Callable
 
 from ....dialects.aten.call import Number
 from ....dialects.index import Expr, Index, at_most, maximum
@@ -33,7 +34,11 @@ def _order(
     b = rows.builder
     dtype = rows.dtype.computed.as_integer if rows.dtype.bits > 8 else DType.i16
     keys = b.map(rows.shape, lambda *i: ~_key(rows[i]) if descending else _key(rows[i]), dtype)
-    return b.sort(keys, mode, first)
+    if mode not in ("stable", "stable_if_long"):
+        return b.sort(keys, mode, first)
+    # Asking for the order twice gives a radix sort the room to move its items back and forth.
+    twice = b.sort(b.map([2, *keys.shape], keys.broadcast, dtype), mode)
+    return b.map(keys.shape, lambda *i: twice[0, *i], DType.i64)
 
 
 def _along(rows: Tensor, position: Scalar, *i: Expr) -> Scalar:
@@ -107,21 +112,34 @@ def mode(b: KernelBuilder, input: Tensor, dim: int = -1, keepdim: bool = False) 
     return _picked(rows, 1, lambda *i: _along(order, end[i], *i), dim)
 
 
-def _medians(name: str, skips_nan: bool) -> None:
+def _middle(rows: Tensor) -> Formula:
+    """The position of each row's median, or else of its first NaN."""
+    b, length, nth = rows.builder, rows.shape[-1], maximum(rows.shape[-1] - 1, 0) // 2
+    order = _order(rows, "stable_nth", first=nth + 1)
+    if not rows.dtype.is_float:
+        return lambda *i: order[*i[:-1], nth]
+    nan = Rows.of(rows, -1).first_where(lambda *i: rows[i].is_nan)
+    return lambda *i: (nan[i] < b.integer(length)).select(nan[i], order[*i[:-1], nth])
+
+
+def _middle_of_numbers(rows: Tensor) -> Formula:
+    """The position of the median of what is not NaN. Its rank differs from row to row."""
+    order, length = _order(rows, "stable"), rows.shape[-1]
+    numbers = Rows.of(rows, -1).sum(lambda *i: ~rows[i].is_nan, DType.i64)
+
+    def position(*i: Expr) -> Scalar:
+        count = numbers[i].select(numbers[i], rows.builder.integer(length))
+        return _along(order, (count - 1) >> 1, *i)
+
+    return position
+
+
+def _medians(name: str, middle: Callable[[Tensor], Formula]) -> None:
     @lowers(f"{name}.dim")
     def along(b: KernelBuilder, input: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
         rows = as_rows(input, dim)
         Rows.of(rows, -1).require_elements()
-        order = _order(rows, "stable")
-        numbers = Rows.of(rows, -1).sum(lambda *i: ~rows[i].is_nan, DType.i64)
-
-        def position(*i: Expr) -> Scalar:
-            count, length = numbers[i], b.integer(rows.shape[-1])
-            if skips_nan:
-                return _along(order, (count.select(count, length) - 1) >> 1, *i)
-            return _along(order, (count < length).select(count, (length - 1) >> 1), *i)
-
-        return _picked(rows, 1, position, dim)
+        return _picked(rows, 1, middle(rows), dim)
 
     @lowers(name)
     def of_all(b: KernelBuilder, input: Tensor) -> Tensor:
@@ -131,8 +149,8 @@ def _medians(name: str, skips_nan: bool) -> None:
         return along(b, row, 0)[0]
 
 
-_medians("median", skips_nan=False)
-_medians("nanmedian", skips_nan=True)
+_medians("median", _middle)
+_medians("nanmedian", _middle_of_numbers)
 
 
 @lowers("searchsorted")

@@ -7,7 +7,7 @@ from .logarithms import log_of_positive
 from .values import Value
 from .wide import Wide
 
-# Below this, a polynomial has the zeros at 1 and 2 as factors. From it on, Stirling's formula holds.
+# Up to this, a polynomial times the zeros at 1 and 2 serves. Beyond it, Stirling's formula does.
 LARGE = 4
 HALF_LOG_TAU = PRECISE.divide(PRECISE.ln(PRECISE.multiply(PI, 2)), 2)
 

@@ -13,7 +13,7 @@ from .products.winograd import Winograd
 from .rows import AcrossRows, AlongRows
 from .schedule import SCHEDULES, Schedule
 from .sequential import Scan, Scatter
-from .sort import Sort
+from .sorting.sort import Sort
 
 ScheduleType = TypeVar("ScheduleType", bound=type[Schedule])
 

@@ -1,94 +1,85 @@
-"""The schedule for sorts. Each row is a task, and is sorted in place, as positions.
+"""Sorts a row's positions in place, by comparing their keys.
 
-It is an introsort: quicksort, with insertion sort for short ranges, and heapsort where the pivots
+An introsort is quicksort, with insertion sort for short ranges, and heapsort where the pivots
 keep being bad. PyTorch's `sort` and `topk` leave equal values as GNU's C++ library does.
 So the pivots, the thresholds and the heap's moves are chosen as they are there.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Self
 
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import i64
 from xdsl.ir import SSAValue
 
-from ....dialects.index import Expr, Index, at_most, maximum, minimum
-from ....dialects.kernel import SortOp, TensorOp
-from ...kernel.axes import count_points, unflatten
-from ...target.cpu import Target
-from ..builder import INDEX, Cell
-from ..tasks import Tasks
-from .function import KernelFunction
-from .schedule import Schedule
+from .....dialects.index import Expr, Index, maximum, minimum
+from ...builder import INDEX, Cell
+from .row import Row, parts_of_a_row
 
 LONGEST_INSERTION_SORT, LONGEST_INSERTION_SELECT = 16, 3
 # If at most one element in this many is wanted, a heap of them is quicker than partitioning.
 HEAP_SELECTS_ONE_IN = 64
 # From this length on, PyTorch gives a row of integers to a radix sort, which is stable.
-SHORTEST_RADIX_SORT = 32768
+SHORTEST_STABLE_ROW = 32768
 # Two levels of pivots for each bit of the length.
 DEEPEST = 128
-CYCLES_PER_ELEMENT = 50
+# Threads share the ranges that so many levels of pivots leave. They differ widely in length.
+SHARED_LEVELS = 8
+RANGES = 1 << SHARED_LEVELS
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sort(Schedule):
-    name = "sort"
+class Introsort:
+    """The items of one row. They are positions, and compare by the keys at them."""
 
-    @classmethod
-    def applies_to(cls, kernel: TensorOp) -> bool:
-        return isinstance(kernel, SortOp)
-
-    @classmethod
-    def select(cls, kernel: TensorOp, target: Target, width: int | None) -> tuple[Self, str]:
-        return cls(), "an introsort of each row breaks ties as PyTorch does"
-
-    def tasks(self, kernel: TensorOp, target: Target) -> Tasks:
-        return Tasks((count_points(kernel.axes[:-1]),), kernel.extents[-1] * CYCLES_PER_ELEMENT)
-
-    def emit(self, f: KernelFunction) -> None:
-        sort = f.kernel
-        assert isinstance(sort, SortOp)
-        b, length = f.b, sort.extents[-1]
-        with f.each_task() as (row,):
-            items = _Row(f, sort, row)
-            with b.loop(length) as i:
-                items[i] = i
-            if sort.first is None:
-                items.sort(length)
-                return
-            (wanted,) = sort.first.data
-            with b.when(b.compare("sgt", b.index(wanted), 0)):
-                items.put_first(wanted)
-
-
-class _Row:
-    """One row of the result. Its items are positions, and compare by the keys at them."""
-
-    def __init__(self, f: KernelFunction, sort: SortOp, row: Expr) -> None:
-        self.f, self.b, self.op, self.row, self.length = f, f.b, sort, row, sort.extents[-1]
+    def __init__(self, row: Row) -> None:
+        self.row, self.b, self.length, self.mode = row, row.b, row.length, row.sort.mode.data
 
     def __getitem__(self, at: Index) -> Expr:
-        item = self.b.load(self.f.output, self.row * self.length + at)
+        item = self.b.load(self.row.f.output, self.row.offset(at))
         return self.b.bind(self.b.apply(arith.IndexCastOp, item, result=INDEX), self.length)
 
     def __setitem__(self, at: Index, item: Expr) -> None:
         stored = self.b.apply(arith.IndexCastOp, self.b.index(item), result=i64)
-        self.b.store(stored, self.f.output, self.row * self.length + at)
+        self.b.store(stored, self.row.f.output, self.row.offset(at))
 
     def put_first(self, count: Expr) -> None:
-        if self.op.mode.data == "nth":
+        if self.mode == "nth":
             return self.select_as_kthvalue(count - 1)
-        for _ in self.if_at_most(count * HEAP_SELECTS_ONE_IN, self.length):
+        if self.mode == "stable_nth":
+            return self.select(count - 1)
+        for _ in self.row.if_at_most(count * HEAP_SELECTS_ONE_IN, self.length):
             self.sort_heap(0, self.heap_of_least(0, count, self.length))
-        for _ in self.if_at_most(self.length + 1, count * HEAP_SELECTS_ONE_IN):
+        for _ in self.row.if_at_most(self.length + 1, count * HEAP_SELECTS_ONE_IN):
             self.select(count - 1)
-            if self.op.mode.data != "unordered":
+            if self.mode != "unordered":
                 self.sort(count - 1)
 
     def sort(self, count: Expr) -> None:
+        self.sort_range(Expr(), count, self._depth_limit(count))
+
+    def sort_on_all_threads(self) -> None:
+        """Makes the moves of `sort`, but takes the first pivots level by level, as tasks.
+
+        Range n of a level lies between the cuts n * stride and (n + 1) * stride.
+        """
+        b, row = self.b, self.row
+        cuts = b.as_parameter(b.scratch(INDEX, RANGES + 1, "cuts"))
+        b.store(b.index(0), cuts, 0)
+        b.store(b.index(self.length), cuts, RANGES)
+        levels = minimum(parts_of_a_row(row.sort) - 1, 1) * SHARED_LEVELS
+        stride = Cell(b, "stride", RANGES, RANGES)
+        with b.loop(levels, "level"):
+            step = stride.get()
+            row.in_tasks(
+                "partition", Expr.of(RANGES) // step, _partition_range, cuts, b.index(step)
+            )
+            stride.set(step // 2)
+        step, depth = stride.get(), self._depth_limit(self.length) - levels
+        row.in_tasks(
+            "finish", Expr.of(RANGES) // step, _finish_range, cuts, *map(b.index, (step, depth))
+        )
+
+    def sort_range(self, start: Expr, stop: Expr, levels: Expr) -> None:
         b, waiting = self.b, Cell(self.b, "waiting", 0, DEEPEST)
         stack = b.scratch(INDEX, 3 * DEEPEST, "ranges")
 
@@ -98,7 +89,7 @@ class _Row:
                 b.store(b.index(word), stack, top * 3 + slot)
             waiting.set(top + 1)
 
-        push(0, count, self._depth_limit(count))
+        push(start, stop, levels)
         with b.as_long_as(lambda: self._below(0, waiting.get())):
             waiting.set(top := waiting.get() - 1)
             first, end, limit = (
@@ -111,7 +102,7 @@ class _Row:
                 push(cut, last.get(), depth.get())
                 last.set(cut)
             end = last.get()
-            for _ in self.if_at_most(first + LONGEST_INSERTION_SORT + 1, end):
+            for _ in self.row.if_at_most(first + LONGEST_INSERTION_SORT + 1, end):
                 self.sort_heap(first, self._make_heap(first, end - first))
             self._insertion_sort(first, end)
 
@@ -124,10 +115,10 @@ class _Row:
             first.set(self._either(is_left, first.get(), cut))
             last.set(self._either(is_left, cut, last.get()))
         start, end = first.get(), last.get()
-        for _ in self.if_at_most(start + LONGEST_INSERTION_SELECT + 1, end):
+        for _ in self.row.if_at_most(start + LONGEST_INSERTION_SELECT + 1, end):
             self.heap_of_least(start, nth + 1 - start, end)
             self._swap(start, nth)
-        for _ in self.if_at_most(end, start + LONGEST_INSERTION_SELECT):
+        for _ in self.row.if_at_most(end, start + LONGEST_INSERTION_SELECT):
             self._insertion_sort(start, end)
 
     def select_as_kthvalue(self, nth: Expr) -> None:
@@ -142,7 +133,7 @@ class _Row:
             self._swap(left, high)
             first.set(self._either(self._below(nth, high), left, low))
             last.set(self._either(self._below(high, nth), right + 1, high))
-        for _ in self.if_at_most(first.get() + 2, last.get()):
+        for _ in self.row.if_at_most(first.get() + 2, last.get()):
             self._put_in_order(first.get(), first.get() + 1)
 
     # Quicksort
@@ -164,9 +155,9 @@ class _Row:
 
         with self.b.as_long_as(goes_on):
             depth.set(depth.get() - 1)
-            yield self._partition(first.get(), last.get())
+            yield self.partition(first.get(), last.get())
 
-    def _partition(self, first: Expr, end: Expr) -> Expr:
+    def partition(self, first: Expr, end: Expr) -> Expr:
         self._swap(first, self._median(first + 1, (first + end) // 2, end - 1))
         return self._exchange_around(self[first], first + 1, end - 1, meeting=0)[0]
 
@@ -263,22 +254,14 @@ class _Row:
 
     # Comparisons and moves
 
-    def if_at_most(self, a: Index, b: Index) -> Iterator[None]:
-        """Emits the body of the `for` statement under `a <= b`, unless that never holds."""
-        if not at_most(b + 1, a):
-            with self.b.when(self._below(a, b + 1)):
-                yield
-
     def _less(self, *items: Expr) -> SSAValue:
-        *rows, along = self.op.axes
-        points = (unflatten(self.row, rows) | {along: item} for item in items)
-        keys = [self.f.at(point)[self.op.yielded[0]] for point in points]
+        keys = [self.row.key(item) for item in items]
         is_less = self.b.compare("slt", *keys)
-        if self.op.mode.data not in ("stable", "stable_if_long"):
+        if self.mode not in ("stable", "stable_if_long", "stable_nth"):
             return is_less
         is_earlier = self._below(*items)
-        if self.op.mode.data == "stable_if_long":
-            is_earlier = self._both(is_earlier, self._below(SHORTEST_RADIX_SORT - 1, self.length))
+        if self.mode == "stable_if_long":
+            is_earlier = self._both(is_earlier, self._below(SHORTEST_STABLE_ROW - 1, self.length))
         return self.b.select(self.b.compare("eq", *keys), is_earlier, is_less)
 
     def _below(self, a: Index, b: Index) -> SSAValue:
@@ -300,3 +283,22 @@ class _Row:
 
     def _cell(self, name: str, initial: Index) -> Cell:
         return Cell(self.b, name, initial, self.length)
+
+
+def _range(row: Row, n: Expr, cuts: SSAValue, stride: SSAValue) -> list[Expr]:
+    b, step = row.b, row.b.bind(stride, RANGES + 1)
+    return [b.bind(b.load(cuts, (n + side) * step), row.length + 1) for side in (0, 1)]
+
+
+def _partition_range(row: Row, n: Expr, cuts: SSAValue, stride: SSAValue) -> None:
+    """Sets the cut in the middle of a range. One that is too short for a pivot stays whole."""
+    b, (first, end) = row.b, _range(row, n, cuts, stride)
+    middle = (2 * n + 1) * (b.bind(stride, RANGES + 1) // 2)
+    b.store(b.index(end), cuts, middle)
+    for _ in row.if_at_most(first + LONGEST_INSERTION_SORT + 1, end):
+        b.store(b.index(Introsort(row).partition(first, end)), cuts, middle)
+
+
+def _finish_range(row: Row, n: Expr, cuts: SSAValue, stride: SSAValue, depth: SSAValue) -> None:
+    first, end = _range(row, n, cuts, stride)
+    Introsort(row).sort_range(first, end, row.b.bind(depth, DEEPEST))

@@ -1,0 +1,1 @@
+"""The schedule for sorts, and its two algorithms."""
