@@ -24,6 +24,7 @@ from .loops import LoopOp, YieldOp
 from .ordered import ScanMode, ScanOp, ScatterMode, ScatterOp, SortMode, SortOp
 from .reductions import AttentionOp, Combiner, ContractOp, DotOp, ProductOp, ReduceOp
 from .schedule import ScheduleAttr
+from .transforms import EliminateOp, EliminationMode, FourierMode, FourierOp
 
 __all__ = [
     "AttentionOp",
@@ -32,6 +33,10 @@ __all__ = [
     "Combiner",
     "ContractOp",
     "DotOp",
+    "EliminateOp",
+    "EliminationMode",
+    "FourierMode",
+    "FourierOp",
     "IndexOp",
     "IndexingOp",
     "Kernel",
@@ -54,6 +59,6 @@ __all__ = [
     "kernel_of",
 ]
 
-_KERNELS = MapOp, ScanOp, ScatterOp, SortOp, BandsOp, CheckOp
+_KERNELS = MapOp, ScanOp, ScatterOp, SortOp, FourierOp, EliminateOp, BandsOp, CheckOp
 _IN_A_BODY = ReduceOp, ContractOp, DotOp, AttentionOp, LoadOp, IndexOp, PositionOp, YieldOp
 Kernel = Dialect("kernel", [*_KERNELS, *_IN_A_BODY], [AllocationAttr, ScheduleAttr])

@@ -138,6 +138,27 @@ class KernelBuilder:
         op.first = None if first is None else ExprsAttr((Expr.of(first),))
         return Tensor(self, self._outer.insert(op).result)
 
+    def fourier(
+        self, mode: kernel.FourierMode, extents: Shape, parts: Callable[..., Sequence[Scalar]]
+    ) -> Tensor:
+        """The transform along the second of three axes. Its parts lie along a new first axis."""
+        shape, dtype = kernel.FourierOp.result_shape(mode, extents), self.result.dtype
+        if product(extents) == 0:
+            return self.fill(shape, 0, dtype)
+        block, _ = self._block(extents, parts, "i")
+        type = TensorType.of(dtype, shape)
+        op = kernel.FourierOp.over(extents, block, [type], mode=StringAttr(mode))
+        return Tensor(self, self._outer.insert(op).result)
+
+    def eliminate(self, mode: kernel.EliminationMode, extents: Shape, formula: Formula) -> Tensor:
+        """Gaussian elimination along the last two axes, in float64."""
+        if product(extents) == 0:
+            return self.fill(extents, 0, DType.f64)
+        block, _ = self._block(extents, lambda *index: [formula(*index).to(DType.f64)], "i")
+        type = TensorType.of(DType.f64, extents)
+        op = kernel.EliminateOp.over(extents, block, [type], mode=StringAttr(mode))
+        return Tensor(self, self._outer.insert(op).result)
+
     def scatter(
         self, mode: kernel.ScatterMode, base: Tensor | TensorType, extents: Shape, update: Update
     ) -> Tensor:

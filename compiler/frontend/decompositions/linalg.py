@@ -1,4 +1,4 @@
-"""Determinants, inverses and linear systems, from factorisations in float64."""
+"""Determinants and the older forms of linear systems, from factorisations in float64."""
 
 import torch
 from torch import Tensor
@@ -40,39 +40,6 @@ def slogdet(A: Tensor) -> tuple[Tensor, ...]:
 @decomposes("linalg_lu.default")
 def lu(A: Tensor, pivot: bool = True) -> tuple[Tensor, ...]:
     return tuple(torch.lu_unpack(*torch.linalg.lu_factor_ex(A, pivot=pivot)[:2]))
-
-
-@decomposes("linalg_lu_solve.default")
-def lu_solve(
-    LU: Tensor, pivots: Tensor, B: Tensor, left: bool = True, adjoint: bool = False
-) -> Tensor:
-    p, lower, upper = torch.lu_unpack(LU.double(), pivots)
-    x = B.double() if left else B.double().mT
-    if adjoint == left:
-        x = _solve_triangular(upper.mT, x, upper=False)
-        x = p @ _solve_triangular(lower.mT, x, upper=True, unitriangular=True)
-    else:
-        x = _solve_triangular(lower, p.mT @ x, upper=False, unitriangular=True)
-        x = _solve_triangular(upper, x, upper=True)
-    return _like(x if left else x.mT, B)
-
-
-@decomposes("_linalg_solve_ex.default")
-def solve(
-    A: Tensor, B: Tensor, left: bool = True, check_errors: bool = False
-) -> tuple[Tensor, ...]:
-    LU, pivots, info = torch.linalg.lu_factor_ex(A.double())
-    if check_errors:
-        aten._assert_async.msg((info == 0).all(), "the matrix is singular")
-    if B.ndim == 1 or (B.ndim == A.ndim - 1 and B.shape == A.shape[:-1]):
-        return lu_solve(LU, pivots, B.unsqueeze(-1), left).squeeze(-1), _like(LU, A), pivots, info
-    return lu_solve(LU, pivots, B, left), _like(LU, A), pivots, info
-
-
-@decomposes("linalg_inv_ex.default")
-def inv(A: Tensor, check_errors: bool = False) -> tuple[Tensor, Tensor]:
-    inverse, _, _, info = solve(A, _identity(A), check_errors=check_errors)
-    return _like(inverse, A), info
 
 
 @decomposes("triangular_solve.default")

@@ -9,6 +9,7 @@ from ....dialects.tensor import DType
 from ...frontend.comparison.in_pytorch import sorted_positions
 from .bodies import COMBINERS, Scope, widest
 from .scalars import converted
+from .transforms import eliminated, fourier
 
 
 def evaluate_kernel(op: kernel.TensorOp, scope: Scope) -> np.ndarray:
@@ -27,6 +28,10 @@ def evaluate_kernel(op: kernel.TensorOp, scope: Scope) -> np.ndarray:
         case kernel.SortOp():
             first = op.first and scope.number(op.first.data[0])
             elements = sorted_positions(scope.yielded(op)[0], op.mode.data, first)
+        case kernel.FourierOp():
+            elements = fourier(op.mode.data, *scope.yielded(op))
+        case kernel.EliminateOp():
+            elements = eliminated(op.mode.data, *scope.yielded(op))
         case _:
             (elements,) = scope.yielded(op)
     return np.array(converted(elements, dtype), order="C")

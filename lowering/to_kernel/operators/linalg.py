@@ -1,25 +1,77 @@
-"""Factorisations and triangular systems, in float64, one column per iteration.
+"""Factorisations and triangular systems, by Gaussian elimination in float64.
 
-The frontend writes determinants, inverses and general systems in terms of these.
+The frontend writes determinants in terms of these.
 """
 
 from xdsl.dialects import math as ops
 
-from ....dialects.index import Expr, Shape, minimum
+from ....dialects.index import Expr, Shape, at_most, minimum, product, unbroadcast
 from ....dialects.tensor import DType, shape_of
 from ..builder import Formula, KernelBuilder, Tensor
 from ..scalar import Scalar
 from .reductions import Rows
 from .table import lowers
-from .views import moved
+from .views import moved, reshaped
 
-F64, I64 = DType.f64, DType.i64
+F64, I32, I64 = DType.f64, DType.i32, DType.i64
 
 
-def _exchanged(b: KernelBuilder, row: Expr, k: Expr, other: Scalar) -> Scalar:
-    """The source row of `row`, when the rows `k` and `other` are swapped."""
-    at = b.integer(row)
-    return at.equals(b.integer(k)).select(other, at.equals(other).select(b.integer(k), at))
+def _read(matrices: Tensor, *i: Expr) -> Scalar:
+    """An element of matrices that are broadcast to the batch in `i`, or 0 outside them."""
+    b, batch = matrices.builder, unbroadcast(i[:-2], matrices.shape[:-2])
+    if matrices.shape[-1] * matrices.shape[-2] == 0:
+        return b.scalar(0, F64)
+    return b.load(matrices, [*batch, *i[-2:]], padded=True).to(F64)
+
+
+def _order(pivots: Tensor, rows: Expr, undone: bool = False) -> Tensor:
+    """The source of each row after LAPACK's exchanges, or after they have been undone."""
+    b, steps = pivots.builder, pivots.shape[-1]
+
+    def exchange(round: Expr, order: Tensor) -> list[Tensor]:
+        k = steps - 1 - round if undone else round
+
+        def element(*i: Expr) -> Scalar:
+            *n, row = i
+            at, other = b.integer(row).to(I32), pivots[*n, k].to(I32) - 1
+            value = at.equals(other).select(order[*n, k], order[i])
+            return at.equals(b.integer(k)).select(order[*n, b.position(other, rows)], value)
+
+        return [b.map(order.shape, element, I32)]
+
+    b.check(pivots, 1, rows + 1, "a pivot")
+    unchanged = b.map([*pivots.shape[:-1], rows], lambda *i: b.integer(i[-1]), I32)
+    return unchanged if steps == 0 else b.repeat(steps, [unchanged], exchange)[0]
+
+
+def _side_by_side(a: Tensor, y: Tensor, unitriangular: bool = False) -> Formula:
+    """The formula for the augmented matrix of the system a @ x = y."""
+    b, count = a.builder, a.shape[-1]
+
+    def element(*i: Expr) -> Scalar:
+        *n, row, column = i
+        left, right = _read(a, *i), _read(y, *n, row, column - count)
+        if unitriangular:
+            left = b.integer(column - row).select(left, 1)
+        return (b.integer(column - count) < 0).select(left, right)
+
+    return element
+
+
+def _substituted(b: KernelBuilder, augmented: Formula, shape: Shape, upper: bool) -> Tensor:
+    """The solutions, of this shape, of triangular systems."""
+    *batch, rows, columns = shape
+    both = b.eliminate("upper" if upper else "lower", (*batch, rows, rows + columns), augmented)
+    return b.map(shape, lambda *i: both[*i[:-1], rows + i[-1]], F64)
+
+
+def _solved(a: Tensor, y: Tensor, upper: bool, unitriangular: bool) -> Tensor:
+    """The x for which a @ x = y, where only one triangle of `a` counts."""
+    return _substituted(a.builder, _side_by_side(a, y, unitriangular), y.shape, upper)
+
+
+def _broadcast(b: KernelBuilder, B: Tensor, transposed: bool) -> Tensor:
+    return _transposed(b.map(b.result.shape, B.broadcast, B.dtype), transposed)
 
 
 def _first_failure(b: KernelBuilder, diagonal: Shape, fails: Formula, is_error: bool) -> Tensor:
@@ -39,26 +91,11 @@ def lu_factor(b: KernelBuilder, A: Tensor, check_errors: bool = False) -> list[T
     *batch, rows, columns = A.shape
     diagonal = *batch, minimum(rows, columns)
 
-    def eliminate(k: Expr, a: Tensor, pivots: Tensor) -> list[Tensor]:
-        sizes = b.map(
-            [*batch, rows], lambda *i: (b.integer(i[-1] - k) < 0).select(-1, abs(a[*i, k])), F64
-        )
-        _, best = Rows.of(sizes, -1).extreme_and_position("max", sizes)
-
-        def element(*i: Expr) -> Scalar:
-            *n, row, column = i
-            source, top = (b.position(_exchanged(b, x, k, best[*n, 0]), rows) for x in (row, k))
-            value, lead = a[*n, source, column], a[*n, top, k]
-            factor = a[*n, source, k] / lead.select(lead, 1)
-            updated = b.integer(column - k).select(value - factor * a[*n, top, column], factor)
-            return ((b.integer(row - k) > 0) & (b.integer(column - k) >= 0)).select(updated, value)
-
-        noted = b.scatter("distinct", pivots, tuple(batch), lambda *n: ([*n, k], best[*n, 0] + 1))
-        return [b.map(A.shape, element, F64), noted]
-
     if A.shape[-1] * A.shape[-2] == 0:
         return [A, b.fill(diagonal, 0, I64), b.fill(batch, 0, I64)]
-    lu, pivots = b.repeat(diagonal[-1], [A.copy(F64), b.fill(diagonal, 0, I64)], eliminate)
+    both = b.eliminate("pivoted", (*batch, rows + 1, columns), lambda *i: _read(A, *i))
+    lu = b.map(A.shape, lambda *i: both[i], F64)
+    pivots = b.map(diagonal, lambda *i: both[*i[:-1], rows, i[-1]] + 1, I32)
     return [
         lu,
         pivots,
@@ -78,17 +115,7 @@ def lu_unpack(
     p, lower, upper = map(shape_of, b.origin.results)
     rows, dtype = LU_data.shape[-2], b.result.dtype
 
-    def exchange(k: Expr, order: Tensor) -> list[Tensor]:
-        def element(*i: Expr) -> Scalar:
-            other = LU_pivots[*i[:-1], k].to(I64) - 1
-            return order[*i[:-1], b.position(_exchanged(b, i[-1], k, other), rows)]
-
-        return [b.map(order.shape, element, I64)]
-
-    order = b.map(LU_data.shape[:-1], lambda *i: b.integer(i[-1]), I64)
-    if unpack_pivots:
-        b.check(LU_pivots, 1, rows + 1, "a pivot")
-        (order,) = b.repeat(LU_pivots.shape[-1], [order], exchange)
+    order = _order(LU_pivots, rows) if unpack_pivots else b.fill(LU_data.shape[:-1], 0, I32)
 
     def depth(*i: Expr) -> Scalar:
         return b.integer(i[-2] - i[-1])
@@ -104,23 +131,20 @@ def lu_unpack(
 def cholesky(
     b: KernelBuilder, input: Tensor, upper: bool = False, check_errors: bool = False
 ) -> list[Tensor]:
-    def eliminate(k: Expr, a: Tensor) -> list[Tensor]:
-        def element(*i: Expr) -> Scalar:
-            *n, row, column = i
-            lead, below = a[*n, k, k], a[*n, row, k]
-            finished, later = below / lead.apply(ops.SqrtOp), a[i] - below * a[*n, column, k] / lead
-            return (b.integer(column - k) < 0).select(
-                a[i], b.integer(column - k).select(later, finished)
-            )
-
-        return [b.map(a.shape, element, F64)]
-
     if input.shape[-1] == 0:
         return [input, b.fill(input.shape[:-2], 0, I64)]
-    (a,) = b.repeat(input.shape[-1], [_transposed(input, upper).copy(F64)], eliminate)
-    lower = b.map(a.shape, lambda *i: (b.integer(i[-2] - i[-1]) < 0).select(0, a[i]), F64)
+    a = b.eliminate("symmetric", input.shape, _transposed(input, not upper).broadcast)
+    roots = b.map(a.shape[:-1], lambda *i: a[*i, i[-1]].apply(ops.SqrtOp), F64)
+
+    def element(*i: Expr) -> Scalar:
+        """Above the diagonal, `a` has the factor times its roots, and below it, over them."""
+        *n, row, column = i
+        root = roots[*n, row if upper else column]
+        inside = b.integer(column - row if upper else row - column)
+        return (inside < 0).select(0, inside.select(a[i] / root if upper else a[i] * root, root))
+
     return [
-        _transposed(lower, upper),
+        b.map(a.shape, element, F64),
         _first_failure(b, a.shape[:-1], lambda *i: ~(a[*i, i[-1]] > 0), check_errors),
     ]
 
@@ -135,26 +159,64 @@ def solve_triangular(
     unitriangular: bool = False,
 ) -> Tensor:
     # x @ a = y is a.T @ x.T = y.T
-    a, y = (
-        _transposed(input, not left),
-        _transposed(b.map(b.result.shape, B.broadcast, F64), not left),
-    )
-    count, goes_up = a.shape[-1], upper == left
+    y = _broadcast(b, B, not left)
+    x = _solved(_transposed(input, not left), y, upper == left, unitriangular)
+    return _transposed(x, not left)
 
-    def substitute(round: Expr, x: Tensor) -> list[Tensor]:
-        k = count - 1 - round if goes_up else round
 
+@lowers("linalg_lu_solve")
+def lu_solve(
+    b: KernelBuilder,
+    LU: Tensor,
+    pivots: Tensor,
+    B: Tensor,
+    left: bool = True,
+    adjoint: bool = False,
+) -> Tensor:
+    y, is_transposed = _broadcast(b, B, not left), adjoint == left
+    a, rows = _transposed(LU, is_transposed), LU.shape[-1]
+    order = _order(pivots, rows, undone=is_transposed)
+
+    def permuted(x: Tensor) -> Tensor:
         def element(*i: Expr) -> Scalar:
-            *n, row, column = i
-            solved = x[*n, k, column] / (1 if unitriangular else a.broadcast(*n, k, k))
-            ahead = b.integer(k - row if goes_up else row - k)
-            return (ahead < 0).select(
-                x[i], ahead.select(x[i] - solved * a.broadcast(*n, row, k), solved)
-            )
+            return x[*i[:-2], b.position(order.broadcast(*i[:-1]), rows), i[-1]]
 
-        return [b.map(x.shape, element, F64)]
+        return b.map(x.shape, element, x.dtype)
 
-    return _transposed(b.repeat(count, [y], substitute)[0], not left)
+    half = _solved(a, y if is_transposed else permuted(y), False, unitriangular=not is_transposed)
+    x = _solved(a, half, True, unitriangular=is_transposed)
+    return _transposed(permuted(x) if is_transposed else x, not left)
+
+
+def _solved_by_pivoting(a: Tensor, y: Tensor, check_errors: bool) -> list[Tensor]:
+    """The x for which a @ x = y, and LAPACK's `info`."""
+    b, (*batch, rows, columns), own = a.builder, y.shape, a.shape[:-2]
+    reduced = b.eliminate("pivoted", (*batch, rows + 1, rows + columns), _side_by_side(a, y))
+    if rows == 0 or not at_most(1, product(batch)):  # then `reduced` may lack a's pivots
+        info = lu_factor(b, a, check_errors)[2]
+    else:
+        first = [0] * (len(batch) - len(own))
+        info = _first_failure(
+            b, (*own, rows), lambda *i: reduced[*first, *i, i[-1]].equals(0), check_errors
+        )
+    return [_substituted(b, lambda *i: reduced[i], y.shape, upper=True), info]
+
+
+@lowers("_linalg_solve_ex")
+def solve(
+    b: KernelBuilder, A: Tensor, B: Tensor, left: bool = True, check_errors: bool = False
+) -> list[Tensor]:
+    shape, is_vector = b.result.shape, b.result.rank < max(A.rank, B.rank, 2)
+    y = b.map(shape, B.broadcast, B.dtype)
+    y = reshaped(y, [*shape, 1]) if is_vector else y
+    x, info = _solved_by_pivoting(_transposed(A, not left), _transposed(y, not left), check_errors)
+    return [reshaped(_transposed(x, not left), shape), *lu_factor(b, A)[:2], info]
+
+
+@lowers("linalg_inv_ex")
+def inverse(b: KernelBuilder, A: Tensor, check_errors: bool = False) -> list[Tensor]:
+    identity = b.define(lambda *i: b.integer(i[-1] - i[-2]).equals(0))
+    return _solved_by_pivoting(A, identity, check_errors)
 
 
 def _transposed(matrices: Tensor, wanted: bool) -> Tensor:

@@ -7,6 +7,8 @@ from ....errors import CompileError
 from .attention.blockwise import Attention
 from .attention.decode import DecodeAttention
 from .bands import Bands
+from .elimination import Elimination
+from .fourier.fourier import Fourier
 from .products.contraction import Contraction
 from .products.depthwise import Depthwise
 from .products.winograd import Winograd
@@ -21,6 +23,7 @@ ScheduleType = TypeVar("ScheduleType", bound=type[Schedule])
 BUILT_IN: tuple[type[Schedule], ...] = (
     *(AcrossRows, AlongRows, Scan, Scatter, Sort, Bands),
     *(Contraction, Depthwise, Winograd, Attention, DecodeAttention),
+    *(Fourier, Elimination),
 )
 SCHEDULES.update({schedule.name: schedule for schedule in BUILT_IN})
 

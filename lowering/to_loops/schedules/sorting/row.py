@@ -13,6 +13,7 @@ from ....kernel.axes import count_points, unflatten
 from ...builder import Lanes, LoopBuilder
 from ...tasks import GRAIN_CYCLES, TASKS_PER_THREAD, THREADS, Tasks, tasks_wanted
 from ..function import KernelFunction
+from ..nested import run_nested
 
 # A row is shared among threads in up to so many parts, each of at least so many elements.
 MOST_PARTS, SHORTEST_PART = 64, 4096
@@ -63,22 +64,15 @@ class Row:
     def in_tasks(
         self, name: str, count: Expr, emit: Callable[..., None], *values: SSAValue
     ) -> None:
-        """Runs `emit(row, task, *values)` for `count` tasks, in which idle threads may join.
+        """Runs `emit(row, task, *values)` for `count` tasks, in which idle threads may join."""
 
-        There are no more of them than the row has items.
-        """
+        def fill(f: KernelFunction, task: Expr, number: SSAValue, *values: SSAValue) -> None:
+            row = replace(self, f=f, number=f.b.bind(number, count_points(row_axes(self.sort))))
+            emit(row, task, *values)
 
-        def fill(f: KernelFunction, number: Expr) -> None:
-            passed = [f.b.entry.insert_arg(x.type, len(f.b.entry.args)) for x in values]
-            with f.b.tasks((Expr.of(count.constant or self.length),)) as (task,):
-                emit(replace(self, f=f, number=number), task, *passed)
-
-        f, rows = self.f, count_points(row_axes(self.sort))
         tasks = Tasks((count,), Expr.of(GRAIN_CYCLES))
-        callee = f.module.outline(self.sort, f"{f.name}.{name}", tasks, fill, indices=(rows,))
-        operands = [*(f.buffers[x] for x in self.sort.inputs()), f.output, *values]
         threads = minimum(THREADS, parts_of_a_row(self.sort))
-        callee.call(f.b, operands, GRAIN_CYCLES, [self.number], threads)
+        run_nested(self.f, name, tasks, threads, fill, self.b.index(self.number), *values)
 
     def if_at_most(self, a: Index, b: Index) -> Iterator[None]:
         """Emits the body of the `for` statement under `a <= b`, unless that never holds."""

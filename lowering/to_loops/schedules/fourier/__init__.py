@@ -1,0 +1,1 @@
+"""The schedule for Fourier transforms."""
