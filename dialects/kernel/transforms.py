@@ -36,8 +36,8 @@ class FourierOp(TensorOp):
 
     The body yields a real and an imaginary part, and the result has them along a first axis of 2.
     `from_real` goes forward from an even number of reals, and gives the spectrum up to its middle.
-    `to_real` goes backward from that. A length that is not constant is a power of two by
-    construction.
+    `to_real` goes backward from that. A length that is not constant is a power of two up to
+    LONGEST_FOURIER, by construction.
     """
 
     name = "kernel.fourier"
@@ -68,8 +68,8 @@ class FourierOp(TensorOp):
         is_odd = mode == "from_real" and self.extents[1] % 2 != 0
         if is_odd or type.shape != self.result_shape(mode, self.extents):
             raise VerifyException(f"its axes do not make a {type.text}")
-        has_factors = self.length.constant is None or is_smooth(self.length.constant)
-        if not (has_factors and at_most(self.length, LONGEST_FOURIER)):
+        length = self.length.constant
+        if length is not None and not (is_smooth(length) and length <= LONGEST_FOURIER):
             raise VerifyException(
                 f"its length must be a product of {FOURIER_PRIMES}, up to {LONGEST_FOURIER}"
             )

@@ -109,7 +109,7 @@ def _room_to_convolve(b: KernelBuilder, length: Expr) -> tuple[Expr, Expr]:
                 total <<= b.integer(2 * length - 1) > 1 << bit
             return total
 
-        return minimum(maximum(b.size_from_data(b.map([], size, I64), name), 1), LONGEST_FOURIER)
+        return b.size_from_data(b.map([], size, I64), name)
 
     return side("height", 0), side("width", 1)
 

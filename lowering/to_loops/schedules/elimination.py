@@ -11,6 +11,7 @@ A triangular system is the second step alone. Nearly all the work is in the tile
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Self
 
 from xdsl.dialects import arith
@@ -31,6 +32,7 @@ from .schedule import Schedule
 
 # The width of a panel, a strip and a tile. A tile's sums take three quarters of the registers.
 VECTORS = 4
+PER_LINE = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -236,6 +238,10 @@ class _Matrix:
             solved = self._load(k := self._in_order(first + n), lanes)
             return [less(total, row, k, solved) for total, row in zip(sums, rows, strict=True)]
 
+        if end is not None:  # the next tile's rows are too far apart for the CPU to foresee
+            for row, column in product(rows, range(0, self.width, PER_LINE)):
+                start = lanes.position - lanes.lane + column
+                b.prefetch(self.f.output, self._offset(row + height, start))
         steps = (top if end is None else end) - first
         sums = list(b.fold(steps, [self._load(row, lanes) for row in rows], step))
         for n, row in enumerate(rows):

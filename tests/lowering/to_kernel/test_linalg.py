@@ -15,17 +15,21 @@ def r(*shape):
     return torch.randn(shape, dtype=torch.float64)
 
 
+def identity(a):
+    return torch.ones(a.shape[-1]).diag()
+
+
 def systems(a, y):
-    spoilt = a @ a.mT + torch.eye(a.shape[-1]) + torch.full_like(a, NAN).triu(1)
+    spoilt = a @ a.mT + identity(a) + torch.full_like(a, NAN).triu(1)
     return linalg.solve(a, y), linalg.cholesky(spoilt), linalg.lu_factor(y)
 
 
 def variations(a, y):
-    factors, near_identity = linalg.lu_factor(a), a / a.shape[-1] + torch.eye(a.shape[-1]) * 3
+    factors, near_identity = linalg.lu_factor(a), a / a.shape[-1] + identity(a) * 3
     return [
         linalg.inv(a),
         linalg.solve(a, y.mT, left=False),
-        linalg.cholesky(a @ a.mT + torch.eye(a.shape[-1]), upper=True),
+        linalg.cholesky(a @ a.mT + identity(a), upper=True),
         *(linalg.lu_solve(*factors, y, adjoint=x) for x in (False, True)),
         *(linalg.lu_solve(*factors, y.mT, left=False, adjoint=x) for x in (False, True)),
         linalg.solve_triangular(near_identity, y, upper=False),
@@ -46,7 +50,7 @@ def test_dynamic_sizes(model, target):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("model", [systems, variations])
-@pytest.mark.parametrize(("n", "m"), [*SIZES, (0, 2), (3, 0)])
+@pytest.mark.parametrize(("n", "m"), [(1, 1), (7, 3), (33, 32), (0, 2), (3, 0)])
 def test_constant_sizes_and_the_reference_evaluator(model, n, m):
     a, y = r(n, n), r(3, n, m)
     assert check(model, a, y).verify(a, y)
