@@ -42,6 +42,7 @@ def systems(a, b):
         *each("det slogdet inv cholesky lu_factor", torch.linalg)(square),
         torch.linalg.lu(a[..., :3]),
         torch.linalg.solve(a, b),
+        torch.linalg.lu_solve(*torch.linalg.lu_factor(square), b, adjoint=True),
         torch.linalg.solve_triangular(square, b.mT, upper=True, left=False),
         torch.cholesky_solve(b, square.tril()),
     )

@@ -52,6 +52,12 @@ class Elimination(Schedule):
         cycles = rows * rows * ceil_div(columns, 2 * target.lanes(DType.f64)) + rows * 50
         return Tasks((count_points(kernel.axes[:-2]),), cycles)
 
+    def parallelism(self, kernel: TensorOp, target: Target) -> Expr:
+        rows, columns = kernel.extents[-2:]
+        width = VECTORS * target.lanes(DType.f64)
+        strips = ceil_div(columns - (rows if _is_triangular(kernel) else width), width)
+        return super().parallelism(kernel, target) * maximum(strips, 1)
+
     def emit(self, f: KernelFunction) -> None:
         with f.each_task() as (number,):
             matrix = _Matrix(f, number)
@@ -60,6 +66,10 @@ class Elimination(Schedule):
                 matrix.in_strips(matrix.rows, Expr(), matrix.rows)
             else:
                 matrix.factorise()
+
+
+def _is_triangular(kernel: TensorOp) -> bool:
+    return isinstance(kernel, EliminateOp) and kernel.mode.data in ("lower", "upper")
 
 
 @dataclass(frozen=True)
@@ -88,7 +98,7 @@ class _Matrix:
 
     @property
     def is_triangular(self) -> bool:
-        return self.mode in ("lower", "upper")
+        return _is_triangular(self.f.tensor)
 
     @property
     def changed_columns(self) -> Expr:
