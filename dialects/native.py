@@ -52,7 +52,7 @@ SCALAR_ONLY = {
 # The C functions that may be called, and how many operands each takes.
 LIBM = {
     **dict.fromkeys(("erfc", "lgamma", "logb", "j0", "j1", "y0", "y1", "sin", "cos", "tan"), 1),
-    **dict.fromkeys(("fmod", "hypot", "nextafter"), 2),
+    **dict.fromkeys(("fmod", "hypot"), 2),
 }
 
 

@@ -121,3 +121,19 @@ graph.func @main(%x: f32[4, 900]) {
   %values, %y = aten.sort %x, dim = 1 : f32[4, 900], i64[4, 900]
   graph.return %y
 }
+
+// -----
+// CHECK: schedule fourier(
+// CHECK: remark: {{.*}} applied: fourier: an FFT runs on one signal in each lane
+graph.func @main(%x: f32[200, 400]) {
+  %real, %imag = aten._fft_r2c %x, dim = [1], normalization = 0, onesided = true : f32[200, 201], f32[200, 201]
+  graph.return %real
+}
+
+// -----
+// CHECK: schedule elimination(
+// CHECK: remark: {{.*}} applied: elimination: {{.*}}; 12 tasks
+graph.func @main(%x: f64[200, 200]) {
+  %lu, %pivots, %info = aten.linalg_lu_factor_ex %x : f64[200, 200], i32[200], i32[]
+  graph.return %lu
+}

@@ -36,7 +36,16 @@ def _of_halves(op: AtenOp) -> str | None:
     return "a half type" if op.result.type.dtype.is_half else None
 
 
-binary("nextafter", lambda x, y: x.libm("nextafter", y), refusal=_of_halves)
+def _next_after(x: Scalar, y: Scalar) -> Scalar:
+    """Neighbouring floats of one sign have neighbouring bits."""
+    bits = abs(x).reinterpreted(x.dtype.as_integer)
+    grows = x.equals(0) | (y > x).equals(x > 0)
+    size = grows.select(bits + 1, bits - 1).reinterpreted(x.dtype)
+    moved = size.apply(ops.CopySignOp, x.select(x, y))
+    return (x.is_nan | y.is_nan).select(x + y, x.equals(y).select(y, moved))
+
+
+binary("nextafter", _next_after, refusal=_of_halves)
 
 
 def _times_power_of_two(x: Scalar, exponent: Scalar) -> Scalar:

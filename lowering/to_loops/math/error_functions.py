@@ -4,8 +4,8 @@ import math
 from decimal import Decimal
 from statistics import NormalDist
 
+from ...to_kernel.fitting import PI, fit, series
 from .exponentials import Exponential
-from .fitting import PI, fit, series
 from .logarithms import log_of_positive
 from .values import Value
 from .wide import Wide

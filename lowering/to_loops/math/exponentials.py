@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from decimal import Decimal
 
-from .fitting import PRECISE, fit, series
+from ...to_kernel.fitting import PRECISE, fit, series
 from .values import EXPONENT_BIAS, MANTISSA_BITS, ROUNDER, Value
 from .wide import Wide
 

@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 
-from .fitting import PI, PRECISE, fit, series
+from ...to_kernel.fitting import PI, PRECISE, fit, series
 from .logarithms import log_of_positive
 from .values import Value
 from .wide import Wide

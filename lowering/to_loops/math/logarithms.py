@@ -3,8 +3,8 @@
 import math
 from decimal import Decimal
 
+from ...to_kernel.fitting import PRECISE, fit, series
 from .exponentials import LOG_2, Exponential
-from .fitting import PRECISE, fit, series
 from .values import EXPONENT_BIAS, MANTISSA_BITS, ROUNDER, Value, bits_of
 from .wide import Wide
 

@@ -4,7 +4,7 @@ import math
 from decimal import Decimal
 from fractions import Fraction
 
-from .fitting import PI, PRECISE, fit, series
+from ...to_kernel.fitting import PI, PRECISE, fit, series
 from .values import ROUNDER, Value
 from .wide import Wide
 
