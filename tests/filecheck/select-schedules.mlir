@@ -132,8 +132,8 @@ graph.func @main(%x: f32[200, 400]) {
 
 // -----
 // CHECK: schedule elimination(
-// CHECK: remark: {{.*}} applied: elimination: {{.*}}; 12 tasks
-graph.func @main(%x: f64[200, 200]) {
-  %lu, %pivots, %info = aten.linalg_lu_factor_ex %x : f64[200, 200], i32[200], i32[]
+// CHECK: remark: {{.*}} applied: elimination: {{.*}}; 24 tasks
+graph.func @main(%x: f64[400, 400]) {
+  %lu, %pivots, %info = aten.linalg_lu_factor_ex %x : f64[400, 400], i32[400], i32[]
   graph.return %lu
 }

@@ -3,6 +3,7 @@
 Softmax, layer norm and RMS norm each become one kernel this way.
 """
 
+from xdsl.dialects.builtin import f64
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
 from ....dialects.index import at_most
@@ -15,6 +16,7 @@ from .inlining import (
     fits_into,
     inline,
     loads_of,
+    product_fed_by,
     reads_once,
     sole_consumer,
 )
@@ -46,9 +48,17 @@ class FuseIntoRow(Rewrite):
             pays = once_per_row and row_axes(producer) == proper_axes(producer)
         else:
             repeatable = copies <= MOST_PASSES_OVER_A_ROW and all(map(reads_once, loads))
+            if copies > 1 and _is_costly(producer):  # fuse-attention needs its softmax whole
+                repeatable &= any(map(product_fed_by, loads_of(consumer)))
             pays = bool(consumer.reductions) and (once_per_row or repeatable)
         if pays:
             inline(producer, loads, rewriter)
+
+
+def _is_costly(producer: MapOp) -> bool:
+    """Whether it has a function of float64, which takes longer than a trip to memory."""
+    ops = producer.block.ops
+    return any(op.dialect_name() == "math" and op.result_types == (f64,) for op in ops)
 
 
 class FuseRows(FusionPass):

@@ -56,7 +56,8 @@ class Elimination(Schedule):
         rows, columns = kernel.extents[-2:]
         width = VECTORS * target.lanes(DType.f64)
         strips = ceil_div(columns - (rows if _is_triangular(kernel) else width), width)
-        return super().parallelism(kernel, target) * maximum(strips, 1)
+        shared = maximum(strips, 1) if _threads(kernel, target) != 1 else 1
+        return super().parallelism(kernel, target) * shared
 
     def emit(self, f: KernelFunction) -> None:
         with f.each_task() as (number,):
@@ -70,6 +71,19 @@ class Elimination(Schedule):
 
 def _is_triangular(kernel: TensorOp) -> bool:
     return isinstance(kernel, EliminateOp) and kernel.mode.data in ("lower", "upper")
+
+
+def _threads(kernel: TensorOp, target: Target) -> Expr:
+    """How many threads may share the strips of one matrix.
+
+    A factorisation that fits in one core's cache stays there: to move its strips between cores,
+    again for each panel, can take longer than their arithmetic.
+    """
+    if _is_triangular(kernel):
+        return THREADS
+    rows, columns = kernel.extents[-2:]
+    overflows = minimum(rows * columns * f64.size // target.machine.l2_share, 1)
+    return overflows * (THREADS - 1) + 1
 
 
 @dataclass(frozen=True)
@@ -160,7 +174,7 @@ class _Matrix:
         strips = ceil_div(maximum(self.columns - left, 0), self.width)
         tasks = Tasks((strips,), (end - first) * height * VECTORS)
         values = map(self.b.index, (self.number, left, first, end))
-        run_nested(self.f, name, tasks, THREADS, emit, *values)
+        run_nested(self.f, name, tasks, _threads(self.f.tensor, self.f.target), emit, *values)
 
     # A panel
 

@@ -5,7 +5,7 @@
 // CHECK: native.parallel @elimination_[[N]].strips
 // CHECK: func.func private @elimination_[[N]].strips
 // CHECK: math.fma {{.*}} : vector<16xf64>
-graph.func @main(%x: f64[200, 200]) {
-  %lu, %pivots, %info = aten.linalg_lu_factor_ex %x : f64[200, 200], i32[200], i32[]
+graph.func @main(%x: f64[400, 400]) {
+  %lu, %pivots, %info = aten.linalg_lu_factor_ex %x : f64[400, 400], i32[400], i32[]
   graph.return %lu
 }

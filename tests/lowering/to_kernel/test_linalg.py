@@ -66,6 +66,6 @@ def test_a_singular_matrix_is_refused():
 
 @pytest.mark.sweep
 def test_threads_change_no_bit():
-    a, y = r(300, 300), r(300, 100)
+    a, y = r(600, 600), r(600, 500)
     one, three = (stepwell.compile(systems, (a, y), threads=n)(a, y) for n in (1, 3))
     torch.testing.assert_close(one, three, rtol=0, atol=0)
