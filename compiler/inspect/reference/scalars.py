@@ -38,6 +38,19 @@ def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands: function(*map(widened, operands))
 
 
+def _fma(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """x * y + z with the errors of both roundings added back, by Dekker's and Knuth's methods.
+
+    A folded table of pixel positions must round as the compiled code would.
+    """
+    x_high, y_high = ((scaled := n * (2.0**27 + 1)) - (scaled - n) for n in (x, y))
+    x_low, y_low, product = x - x_high, y - y_high, x * y
+    error = x_high * y_high - product + x_high * y_low + x_low * y_high + x_low * y_low
+    total = product + z
+    error = error + ((product - (total - (total - product))) + (z - (total - product)))
+    return np.where(np.isfinite(error) & (error != 0), total + error, total)
+
+
 @cache
 def _libm(name: str, dtype: DType) -> Callable[..., Any]:
     """A libm function, vectorised over arrays. NumPy lacks some, such as the Bessel functions."""
@@ -86,7 +99,7 @@ _MATH: dict[str, Callable[..., Any]] = {
     "roundeven": np.rint,
     "powf": np.power,
     "erf": erf,
-    "fma": lambda x, y, z: x * y + z,
+    "fma": _fma,
 }
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"arith.{name}": function for name, function in _ARITH.items()},

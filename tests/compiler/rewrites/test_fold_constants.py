@@ -1,11 +1,15 @@
 """fold-constants: what depends only on weights and fixed sizes is computed once."""
 
+from fractions import Fraction
+
+import numpy as np
 import pytest
 import torch
 from support import Model, check, check_on_and_off, count_kernels, in_sweep, remarks_of
 from torch import nn
 
 import stepwell
+from stepwell.compiler.inspect.reference.scalars import FUNCTIONS
 
 FORMULAS = {
     "product": lambda m: m.fc(m.table.softmax(0)),
@@ -26,6 +30,12 @@ def test_any_formula_of_weights_becomes_a_weight(name):
     model = model_of(lambda m, x: x + FORMULAS[name](m))
     compiled = check_on_and_off("fold-constants", model, torch.randn(6, 6))
     assert count_kernels(compiled) == 1 and remarks_of(compiled, "fold-constants", applied=True)
+
+
+def test_a_fused_multiply_add_rounds_once():
+    x, y = np.random.default_rng(0).standard_normal((2, 99))
+    exact = [float(Fraction(a) * Fraction(b) - Fraction(a * b)) for a, b in zip(x, y, strict=True)]
+    assert FUNCTIONS["math.fma"](x, y, -x * y).tolist() == exact
 
 
 def test_what_changes_between_calls_is_not_folded():
