@@ -27,7 +27,7 @@ from ..bfloat16 import BFLOAT16
 from ..errors import ArtifactError, InputError
 from . import jit
 from .artifact import pickling, serialisation
-from .call.arrays import as_array, describe, like_inputs
+from .call.arrays import PlainTensors, as_array, describe, like_inputs
 from .call.faults import Fault
 from .call.seeds import Seeds
 from .call.signature import Size
@@ -110,6 +110,9 @@ class Function:
             and program.signature.outputs[0].dtype != BFLOAT16
         )
         self._written = [n for n, input in enumerate(program.signature.inputs) if input.written]
+        inputs = program.signature.inputs
+        only_reads = inputs and not any(input.written or input.addressed for input in inputs)
+        self._tensors = PlainTensors(inputs) if only_reads else None
         self._data_dependent = [
             n for n, output in enumerate(program.signature.outputs) if output.is_data_dependent
         ]
@@ -151,9 +154,17 @@ class Function:
         signature, words, shapes = self._signature, [], ()
         is_usual = len(args) == self._usual_count and not kwargs
         leaves = args if is_usual else signature.leaves(args, kwargs)
-        inputs, is_plain = [*leaves], True
+        inputs, is_plain, pending = [*leaves], True, self._numbered_inputs
+        if self._tensors and type(inputs[0]) is not np.ndarray:
+            if addresses := self._tensors.addresses(inputs):
+                words, shapes, is_usual, pending = (
+                    addresses,
+                    tuple([x.shape for x in inputs]),
+                    False,
+                    (),
+                )
         try:
-            for n, input in self._numbered_inputs:
+            for n, input in pending:
                 array = inputs[n]
                 if type(array) is np.ndarray and array.dtype is input.dtype and array.flags.carray:
                     words.append(addressof(first_byte(array)) if array.size else 0)
@@ -162,7 +173,7 @@ class Function:
                     inputs[n] = array
                     words.append(address_of(array))
                 shapes += (array.shape,)
-            layout = self._layouts.get(shapes) or self._lay_out(shapes)
+            layout = self._layouts.get(shapes) or self._lay_out(tuple(map(tuple, shapes)))
             if layout.variant:
                 return self._variants[layout.variant - 1](*args, **kwargs)
             if self._written and not (is_plain and are_apart(inputs, words)):

@@ -14,11 +14,12 @@ from ...dialects.index import Expr, ceil_div, minimum, product
 from ...dialects.source import Source, sources_within
 from ...dialects.syntax import short_name
 from ...dialects.tensor import type_of
-from ...lowering.kernel.axes import axes_behind, count_points, extent_of
+from ...lowering.kernel.axes import axes_behind, count_points, extent_of, usual_steps
 from ...lowering.kernel.winograd.transforms import TAPS
 from ...lowering.target.cpu import Target
+from ...lowering.to_loops.schedules.check import screening_tasks
 from ...lowering.to_loops.schedules.schedule import schedule_of
-from ...lowering.to_loops.tasks import MOST_THREADS, with_threads
+from ...lowering.to_loops.tasks import GRAIN_CYCLES, MOST_THREADS, with_threads
 
 _NO_ARITHMETIC = (
     *(arith.ConstantOp, arith.SelectOp, arith.BitcastOp, arith.ExtFOp, arith.TruncFOp),
@@ -51,8 +52,9 @@ class Kernel:
 
     def tasks(self, target: Target, threads: int) -> Expr:
         """The number of parallel tasks on `threads`. Tasks too small to share count as one."""
-        if not isinstance(self.op, kernel.TensorOp):
-            return Expr.of(1)
+        if isinstance(self.op, kernel.CheckOp):
+            return screening_tasks(self.op, target).chunks(GRAIN_CYCLES)
+        assert isinstance(self.op, kernel.TensorOp)
         parallelism = schedule_of(self.op).parallelism(self.op, target)
         return with_threads(parallelism, min(threads, MOST_THREADS))
 
@@ -76,7 +78,13 @@ def _bytes(tensor: SSAValue, elements: Expr) -> Expr:
 
 
 def _runs(value: SSAValue) -> Expr:
-    return count_points(axes_behind(value))
+    """How often a value is computed."""
+    axes, steps = axes_behind(value), Expr.of(1)
+    for axis in list(axes):
+        if isinstance(loop := axis.owner.parent_op(), kernel.ReduceOp) and loop.first is not None:
+            axes.remove(axis)
+            steps *= usual_steps(loop)
+    return count_points(axes) * steps
 
 
 def _flops_of(op: Operation) -> Expr:
@@ -90,7 +98,7 @@ def _flops_of(op: Operation) -> Expr:
         return _runs(op.results[0])
     steps = product(op.extents)
     if isinstance(op, kernel.ReduceOp):
-        return _runs(op.result) * steps
+        return _runs(op.result) * usual_steps(op)
     if isinstance(op, kernel.AttentionOp):
         return _runs(op.result) * steps * 2 + _runs(op.yielded[0]) * _FLOPS_OF_SOFTMAX
     if isinstance(op, kernel.DotOp):

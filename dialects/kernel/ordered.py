@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar, Literal, Self, TypeAlias, get_args
 
-from xdsl.dialects.builtin import IntegerType, StringAttr, i64
+from xdsl.dialects.builtin import IntAttr, IntegerType, StringAttr, i64
 from xdsl.ir import Attribute, Block, SSAValue
 from xdsl.irdl import irdl_op_definition, opt_operand_def, opt_prop_def, prop_def
 from xdsl.parser import Parser
@@ -32,17 +32,35 @@ def _require_mode(mode: StringAttr, modes: object) -> None:
 
 @irdl_op_definition
 class ScanOp(TensorOp):
-    """The running sums, or other reductions, along the last axis of what the body yields."""
+    """The running sums, or other reductions, of what the body yields.
+
+    They run `along` an axis, by default the last. Those of float32 are kept in float64.
+    """
 
     name = "kernel.scan"
 
     mode = prop_def(StringAttr)
+    along = opt_prop_def(IntAttr)
+
+    @property
+    def dimension(self) -> int:
+        return len(self.axes) - 1 if self.along is None else self.along.data
 
     def verify_body(self) -> None:
         super().verify_body()
         _require_mode(self.mode, ScanMode)
-        if not self.axes:
+        if not 0 <= self.dimension < len(self.axes):
             raise VerifyException("a scan needs an axis")
+
+    def print_clauses(self, printer: Printer) -> None:
+        if self.along is not None:
+            printer.print_string(f" along {self.along.data}")
+        super().print_clauses(printer)
+
+    @staticmethod
+    def parse_clauses(parser: Parser) -> dict[str, Attribute]:
+        is_given = parser.parse_optional_keyword("along")
+        return {"along": IntAttr(parser.parse_integer())} if is_given else {}
 
 
 @irdl_op_definition

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar, Literal, Self, TypeAlias, get_args
 
-from xdsl.dialects.builtin import AnyFloat, IndexType, IntegerType, StringAttr, UnitAttr, f32
+from xdsl.dialects.builtin import AnyFloat, IndexType, IntegerType, StringAttr, UnitAttr, f32, i64
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
+    opt_operand_def,
     opt_prop_def,
     prop_def,
     result_def,
@@ -20,7 +21,7 @@ from xdsl.printer import Printer
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
-from ..syntax import parse_values
+from ..syntax import parse_value, parse_values
 from ..tensor import DType
 from .indexing import LoadOp
 from .loops import LoopOp, first_yielded, parse_axes, parse_body
@@ -30,10 +31,15 @@ Combiner: TypeAlias = Literal["sum", "prod", "max", "min"]
 
 @irdl_op_definition
 class ReduceOp(LoopOp):
-    """The sum, product, maximum or minimum of what the body yields. Integers count as signed."""
+    """The sum, product, maximum or minimum of what the body yields. Integers count as signed.
+
+    With `first %n`, it is segmented: only so many points of its one axis count. Floats are then
+    summed in their own dtype, as a scatter sums them.
+    """
 
     name = "kernel.reduce"
 
+    first = opt_operand_def(i64)
     combiner = prop_def(StringAttr)
     result = result_def(IntegerType | AnyFloat)
     traits = traits_def(Pure())
@@ -43,18 +49,26 @@ class ReduceOp(LoopOp):
             raise VerifyException(f"unknown reduction {self.combiner.data}")
         if self.result.type != self.yielded[0].type:
             raise VerifyException("a reduction has the type of what it yields")
+        if self.first is not None and len(self.axes) != 1:
+            raise VerifyException("a segmented reduction has one axis")
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" {self.combiner.data}")
         self.print_axes(printer)
+        if self.first is not None:
+            printer.print_string(" first ")
+            printer.print_ssa_value(self.first)
         self.print_body(printer)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         combiner = StringAttr(parser.parse_identifier())
         axes, extents = parse_axes(parser)
+        first = [parse_value(parser)] if parser.parse_optional_keyword("first") else []
         block = parse_body(parser, axes)
-        return cls.over(extents, block, [first_yielded(block).type], combiner=combiner)
+        op = cls.over(extents, block, [first_yielded(block).type], combiner=combiner)
+        op.operands = first
+        return op
 
 
 class ProductOp(LoopOp):

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from xdsl.dialects import arith
+from xdsl.dialects.builtin import IntegerAttr
 from xdsl.ir import Block, BlockArgument, SSAValue
 
-from ...dialects import index
+from ...dialects import index, native
 from ...dialects.index import Expr, Index, Shape, Var
-from ...dialects.kernel import AttentionOp, KernelOp, LoadOp, LoopOp, PositionOp
+from ...dialects.kernel import AttentionOp, IndexOp, KernelOp, LoadOp, LoopOp, PositionOp, ReduceOp
 
 # The attention schedule keeps a block of queries and of results on the stack.
 LARGEST_FUSED_HEAD = 512
@@ -83,12 +85,40 @@ def axes_behind(value: SSAValue) -> set[SSAValue]:
             continue
         if isinstance(owner, LoopOp):
             reduced.update(owner.axes)
-            sources = owner.yielded
+            sources = (*owner.yielded, *(owner.operands if isinstance(owner, ReduceOp) else ()))
         else:
             sources = owner.axes if isinstance(owner, LoadOp) else owner.operands
         pending += [source for source in sources if source not in seen]
         seen.update(sources)
     return found - reduced
+
+
+def compared_indices(condition: SSAValue, point: Point) -> tuple[Expr, Expr] | None:
+    """`a` and `b`, if the condition is `a < b` on expressions over sizes and axes."""
+
+    def expression(value: SSAValue) -> Expr | None:
+        match value.owner:
+            case IndexOp(axes=axes) as op if all(isinstance(x, BlockArgument) for x in axes):
+                return op.index(point)[0]
+            case arith.ConstantOp(value=IntegerAttr(value=number)):
+                return Expr.of(number.data)
+        return None
+
+    test = condition.owner
+    if not isinstance(test, arith.CmpiOp):
+        return None
+    if native.PREDICATES[test.name][test.predicate.value.data] != "slt":
+        return None
+    lhs, rhs = expression(test.lhs), expression(test.rhs)
+    return None if lhs is None or rhs is None else (lhs, rhs)
+
+
+def usual_steps(reduction: ReduceOp) -> Expr:
+    """How many values a reduction combines. Segments are taken to share their axis equally."""
+    steps = index.product(reduction.extents)
+    if reduction.first is None:
+        return steps
+    return index.ceil_div(steps, count_points(axes_behind(reduction.first)))
 
 
 def row_axes(kernel: KernelOp) -> list[SSAValue]:

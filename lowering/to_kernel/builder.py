@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeAlias, cast
 
 from xdsl.builder import Builder
-from xdsl.dialects.builtin import IndexType, ModuleOp, StringAttr, UnitAttr, f32, i64
+from xdsl.dialects.builtin import IndexType, IntAttr, ModuleOp, StringAttr, UnitAttr, f32, i64
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint
 
@@ -101,14 +101,17 @@ class KernelBuilder:
     def fill(self, shape: Sequence[Index], number: Number, dtype: DType) -> Tensor:
         return self.map(shape, lambda *_: self.scalar(number, dtype), dtype)
 
-    def scan(self, mode: kernel.ScanMode, extents: Shape, formula: Formula, dtype: DType) -> Tensor:
-        """Running sums, or other reductions, along the last axis."""
+    def scan(
+        self, mode: kernel.ScanMode, extents: Shape, formula: Formula, dtype: DType, along: int = -1
+    ) -> Tensor:
+        """Running sums, or other reductions, along one axis."""
         if product(extents) == 0:
             return self.fill(extents, 0, dtype)
         block, _ = self._block(extents, lambda *index: [formula(*index).to(dtype)], "i")
         op = kernel.ScanOp.over(
             extents, block, [TensorType.of(dtype, extents)], mode=StringAttr(mode)
         )
+        op.along = IntAttr(along % len(extents)) if (along + 1) % len(extents) else None
         return Tensor(self, self._outer.insert(op).result)
 
     def sort(self, keys: Tensor, mode: kernel.SortMode, first: Index | None = None) -> Tensor:
@@ -180,9 +183,16 @@ class KernelBuilder:
         }
         return data_size_name(name, taken)
 
-    def reduce(self, combiner: kernel.Combiner, extents: Shape, formula: Formula) -> Scalar:
+    def reduce(
+        self,
+        combiner: kernel.Combiner,
+        extents: Shape,
+        formula: Formula,
+        first: Scalar | None = None,
+    ) -> Scalar:
         block, (value,) = self._block(extents, lambda *index: [formula(*index)], "k")
         op = kernel.ReduceOp.over(extents, block, [value.value.type], combiner=StringAttr(combiner))
+        op.operands = [] if first is None else [first.value]
         return self._scalar(op, value.dtype.computed)
 
     def sum(self, extents: Sequence[Index], formula: Formula, dtype: DType) -> Scalar:

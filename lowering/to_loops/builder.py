@@ -35,6 +35,8 @@ HALVES = f16, bf16
 UNROLL = "unroll"
 # A longer sum is computed from one that is known, if there is such.
 MOST_TERMS = 8
+# Up to this stride, to load all that lies between the lanes and shuffle it beats a gather.
+LONGEST_SHUFFLED_STRIDE = 4
 
 
 @cache
@@ -77,6 +79,7 @@ class LoopBuilder(Emitter):
         values = self.entry.args[len(parameters) :]
         self._variables: dict[Var, SSAValue] = dict(zip(variables, values, strict=True))
         self._known: dict[Expr, SSAValue] = {}
+        self._definitions: dict[Var, Expr] = {}
         self._on_request, self._long_sums = on_request, deque[Expr](maxlen=4)
         self.requested: dict[Expr, SSAValue] = {}
         """The parameters added on demand, by expression. They follow those for `sizes`."""
@@ -95,6 +98,14 @@ class LoopBuilder(Emitter):
     def let(self, expr: Expr, extent: Index) -> Expr:
         """Binds `expr` to a new variable, which hides how it was computed and keeps its range."""
         return expr if expr.constant is not None else self.bind(self.index(expr), extent)
+
+    def within(self, expr: Expr, extent: Index) -> Expr:
+        """Like `let`, but a vector access still sees how `expr` steps from lane to lane."""
+        if index.lies_within(expr, Expr.of(extent)):
+            return expr
+        bound = self.bind(self.index(expr), extent)
+        self._definitions.update(dict.fromkeys(bound.variables, expr))
+        return bound
 
     def index(self, expr: Index) -> SSAValue:
         expr = Expr.of(expr)
@@ -307,13 +318,16 @@ class LoopBuilder(Emitter):
     def _varies(self, offset: Expr) -> bool:
         return any(not x.is_size and lanes_of(self._variables[x]) for x in offset.variables)
 
-    def _start_if_contiguous(self, offset: Expr, lanes: Lanes) -> SSAValue | None:
-        start = offset - lanes.lane
-        return None if self._varies(start) else self.index(start)
+    def _start_and_stride(self, offset: Expr, lanes: Lanes) -> tuple[Expr, int | None]:
+        """The offset of the first lane, and the constant step to the next, if there is one."""
+        offset = offset.substitute(self._definitions)
+        stride = (offset.stride(lanes.lane) or Expr()).constant or 0
+        start = offset - lanes.lane * stride
+        return start, None if self._varies(start) else stride
 
     def load(self, buffer: SSAValue, offset: Index, lanes: Lanes | None = None) -> SSAValue:
         """Loads a scalar if all lanes share `offset`, or else a vector. Halves widen to float32."""
-        value = self._load(buffer, Expr.of(offset), lanes)
+        value = self.load_stored(buffer, Expr.of(offset), lanes)
         is_half = element_type(value) in HALVES
         return self.apply(arith.ExtFOp, value, result=f32) if is_half else value
 
@@ -343,22 +357,38 @@ class LoopBuilder(Emitter):
         tests = (self.compare("ult", self.index(at[n]), self.index(shape[n])) for n in dimensions)
         return reduce(partial(self.apply, arith.AndIOp), tests)
 
-    def _load(self, buffer: SSAValue, offset: Expr, lanes: Lanes | None) -> SSAValue:
+    def load_stored(self, buffer: SSAValue, offset: Expr, lanes: Lanes | None) -> SSAValue:
+        """Like `load`, but halves stay as they are."""
         assert isinstance(buffer.type, MemRefType)
         if lanes is None or not self._varies(offset):
             return self.create(
                 memref.LoadOp, [buffer, self.index(offset)], buffer.type.element_type
             )
         type = with_lanes(buffer.type.element_type, lanes.width)
-        start = self._start_if_contiguous(offset, lanes)
-        if start is None:
+        first, stride = self._start_and_stride(offset, lanes)
+        if stride != 1:
+            if stride and abs(stride) <= LONGEST_SHUFFLED_STRIDE and lanes.mask is None:
+                return self._load_strided(buffer, first, stride, lanes.width)
             operands = [buffer, self.index(offset), lanes.mask]
             return self.emit(native.GatherOp(operands=operands, result_types=[type])).result
+        start = self.index(first)
         if lanes.mask is None:
             return self.create(vector.LoadOp, [buffer, start], type)
         return self.emit(
             vector.MaskedLoadOp(buffer, [start], lanes.mask, self.constant(0, type))
         ).result
+
+    def _load_strided(self, buffer: SSAValue, first: Expr, stride: int, width: int) -> SSAValue:
+        """Shuffles the lanes out of two vectors, which overlap so as to end with the last lane."""
+        assert isinstance(buffer.type, MemRefType)
+        steps = [lane * stride for lane in range(width)]
+        lowest, span, half = min(steps), abs(steps[-1]) + 1, width * ((abs(stride) + 1) // 2)
+        half = min(half, span)
+        type = with_lanes(buffer.type.element_type, half)
+        starts = (self.index(first + lowest + skipped) for skipped in (0, span - half))
+        low, high = (self.create(vector.LoadOp, [buffer, start], type) for start in starts)
+        places = (step - lowest for step in steps)
+        return self.shuffle(low, high, [n if n < half else n + 2 * half - span for n in places])
 
     def store(
         self, value: SSAValue, buffer: SSAValue, offset: Index, lanes: Lanes | None = None
@@ -368,13 +398,16 @@ class LoopBuilder(Emitter):
         if lanes is None or not self._varies(offset):  # then only the first lane exists
             self.emit(memref.StoreOp.get(self.first_lane(value), buffer, [self.index(offset)]))
             return
-        value, start = self.splat(value, lanes.width), self._start_if_contiguous(offset, lanes)
-        if start is None:
+        value, (start, stride) = (
+            self.splat(value, lanes.width),
+            self._start_and_stride(offset, lanes),
+        )
+        if stride != 1:
             self.emit(native.ScatterOp(operands=[value, buffer, self.index(offset), lanes.mask]))
         elif lanes.mask is None:
-            self.emit(vector.StoreOp(value, buffer, [start]))
+            self.emit(vector.StoreOp(value, buffer, [self.index(start)]))
         else:
-            self.emit(vector.MaskedStoreOp(buffer, [start], lanes.mask, value))
+            self.emit(vector.MaskedStoreOp(buffer, [self.index(start)], lanes.mask, value))
 
     def _as_stored(self, value: SSAValue, element: Attribute) -> SSAValue:
         if element_type(value) == i1:

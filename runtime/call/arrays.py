@@ -1,7 +1,9 @@
 """Turns what the caller passes, tensors or NumPy arrays, into memory that the code can read."""
 
+import math
 import sys
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ from ...bfloat16 import BFLOAT16
 from ...errors import InputError
 from ..memory import require_room
 from .signature import Input
+
+LARGEST_ELEMENT = 8
 
 
 def as_view(value: Any, input: Input) -> np.ndarray:
@@ -38,6 +42,33 @@ def as_array(value: Any, input: Input) -> np.ndarray:
         return view
     require_room(view.nbytes)  # an expanded one can be of any size
     return np.array(view, order="C")
+
+
+class PlainTensors:
+    """Finds the memory of dense CPU tensors without making arrays, which takes far longer."""
+
+    def __init__(self, inputs: Sequence[Input]) -> None:
+        self._inputs = inputs
+
+    @cached_property
+    def _dtypes(self) -> list[Any]:
+        return [getattr(sys.modules["torch"], dtype_name(input.dtype)) for input in self._inputs]
+
+    def addresses(self, values: Sequence[Any]) -> list[int] | None:
+        """The address of each value, or None if any has to go through `as_array`."""
+        if (plain := getattr(sys.modules.get("torch"), "Tensor", None)) is None:
+            return None
+        try:
+            found = [
+                x.data_ptr()
+                for x, dtype in zip(values, self._dtypes, strict=True)
+                if type(x) is plain and x.dtype is dtype and x.is_cpu and not x.is_nested
+                if x.is_contiguous() and not x.is_neg()
+            ]
+        except RuntimeError:  # it is sparse, or has no memory of its own
+            return None
+        is_aligned = math.gcd(*found) % LARGEST_ELEMENT == 0
+        return found if len(found) == len(values) and all(found) and is_aligned else None
 
 
 def has_own_operators(kind: type) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from ...errors import InputError
@@ -64,6 +65,10 @@ class Branch:
     name: str = ""
     """The name of the original class, if `type` only stands in for it."""
 
+    @cached_property
+    def _holds_only_tensors(self) -> bool:
+        return all(isinstance(child, Leaf) for child in self.children)
+
     def gather(self, value: Any, path: str, leaves: list[Any]) -> None:
         if self.keys is not None:
             if not isinstance(value, Mapping) or set(value) != set(self.keys):
@@ -86,6 +91,8 @@ class Branch:
             raise InputError(
                 f"{path} must hold {len(self.children)} items, but holds {len(items)}."
             )
+        if self._holds_only_tensors:
+            return leaves.extend(items)
         for key, child, item in zip(
             self.keys or range(len(items)), self.children, items, strict=True
         ):

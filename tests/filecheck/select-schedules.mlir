@@ -121,3 +121,11 @@ graph.func @main(%x: f32[4, 900]) {
   %values, %y = aten.sort %x, dim = 1 : f32[4, 900], i64[4, 900]
   graph.return %y
 }
+
+// -----
+// CHECK: schedule transpose(block = [64, 64],
+// CHECK: remark: {{.*}} applied: transpose: it reads across the rows that it writes
+graph.func @main(%x: f32[128, 200]) {
+  %y = aten.permute %x, dims = [1, 0] : f32[200, 128]
+  graph.return %y
+}

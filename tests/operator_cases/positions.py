@@ -60,7 +60,14 @@ def bags(weight, indices, offsets):
     )
 
 
+def extended(x):
+    modes = "reflect", "replicate"
+    padded = [F.pad(x[(0,) * (3 - n)], (2, 1) * n, mode) for n in (1, 2, 3) for mode in modes]
+    return padded, x.roll(7), x.roll((1, -9, 2), (1, 3, 1))
+
+
 CASES = {
+    "extended": lambda: (extended, r(2, 3, 4, 5)),
     "extremes": lambda: (extremes, ties(5, 37)),
     "extremes-with-nan": lambda: (extremes, with_nans(ties(5, 9))),
     "running-extremes": lambda: (lambda x: (x.cummax(1), x.cummin(0)), ties(5, 37)),

@@ -123,6 +123,19 @@ def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type
     return weight.index_put([indices.flatten()], shrunk)
 
 
+LIBRARY.define(
+    "embedding_bag(Tensor weight, Tensor indices, Tensor offsets, int mode, "
+    "Tensor? per_sample_weights, bool include_last_offset, int padding_idx) -> Tensor"
+)
+
+
+@torch.library.register_fake("stepwell::embedding_bag", lib=LIBRARY)
+@torch.library.impl(LIBRARY, "embedding_bag", "CPU")
+def _bags(weight: Tensor, indices: Tensor, offsets: Tensor, mode: int, *options: Any) -> Tensor:
+    """The first result of PyTorch's operator."""
+    return aten._embedding_bag(weight, indices, offsets, False, mode, False, *options)[0]
+
+
 # It has no lowering, so a model that uses what only the backward pass needs is refused.
 LIBRARY.define("embedding_bag_records(Tensor indices) -> Tensor")
 LIBRARY.impl("embedding_bag_records", torch.empty_like, "Meta")
@@ -140,13 +153,6 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int = -1,
 ) -> tuple[Tensor, ...]:
-    count, rows = offsets.shape[0] - include_last_offset, torch.embedding(weight, indices)
-    if per_sample_weights is not None:
-        rows = rows * per_sample_weights[:, None]
-    bags = torch.searchsorted(offsets, torch.arange(indices.shape[0]), right=True) - 1
-    bags = bags.masked_fill(indices == padding_idx, count)  # a spare bag takes the padding
-    reduced = rows.new_zeros(count + 1, rows.shape[1]).scatter_reduce(
-        0, bags[:, None].expand_as(rows), rows, ("sum", "mean", "amax")[mode], include_self=False
-    )
+    options = mode, per_sample_weights, include_last_offset, padding_idx
     records = (torch.ops.stepwell.embedding_bag_records(indices) for _ in range(3))
-    return reduced[:count].clone(), *records
+    return torch.ops.stepwell.embedding_bag(weight, indices, offsets, *options), *records

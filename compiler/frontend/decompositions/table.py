@@ -23,11 +23,14 @@ def overloads(names: Iterable[str]) -> list[Any]:
     return found
 
 
+_PADS = "reflection", "replication"
 WHOLE = {
     # Their pieces would hide these from the fusions and the folding that take them.
     *overloads(
         ["scaled_dot_product_attention.default", "silu.default", "linalg_vector_norm.default"]
     ),
+    # PyTorch's decompositions of these gather by a tensor of indices.
+    *overloads(["roll.default", *(f"{x}_pad{n}d.default" for x in _PADS for n in (1, 2, 3))]),
     # PyTorch's decompositions of these round differently from its own kernels.
     *overloads(["linspace", *(x.removeprefix("aten.") for x in LOWERINGS if "upsample" in x)]),
 }

@@ -120,6 +120,9 @@ class Scope:
         Floats are summed in float64 (for a product, if `is_exact`), so that order does not matter.
         """
         extents = list(map(self.number, op.extents))
+        counts = self.values[op.first] if isinstance(op, kernel.ReduceOp) and op.first else None
+        if counts is not None:
+            extents = [min(extents[0], int(counts.max(initial=0)))]
         widen = widest if self.is_exact or isinstance(op, kernel.ReduceOp) else np.asarray
         first, *rest = (
             np.broadcast_to(widen(value), (*extents, *value.shape[len(extents) :]))
@@ -129,6 +132,9 @@ class Scope:
             name, own = op.combiner.data, tuple(range(len(extents)))
             least, greatest = dtype_of(op.result.type).limits
             initial = {"sum": 0, "prod": 1, "max": least, "min": greatest}[name]
+            if counts is not None:
+                is_counted = _along(np.arange(extents[0]), 0, first.ndim) < counts
+                first = np.where(is_counted, first, first.dtype.type(initial))
             return COMBINERS[name].reduce(first, own, first.dtype, initial=initial)
         if isinstance(op, kernel.DotOp):
             return _dot(op, first, *rest)

@@ -22,7 +22,7 @@ def evaluate_kernel(op: kernel.TensorOp, scope: Scope) -> np.ndarray:
             elements = _scatter(op, scope, base)
         case kernel.ScanOp():
             values = widest(scope.yielded(op)[0])
-            elements = COMBINERS[op.mode.data].accumulate(values, -1, values.dtype)
+            elements = COMBINERS[op.mode.data].accumulate(values, op.dimension, values.dtype)
         case kernel.SortOp():
             first = op.first and scope.number(op.first.data[0])
             elements = sorted_positions(scope.yielded(op)[0], op.mode.data, first)

@@ -89,7 +89,7 @@ def _input_of_softmax(kernel: MapOp) -> LoadOp | None:
         match op := value.owner:
             case LoadOp():
                 return op.source, op.index(axes)
-            case ReduceOp() if op.parent is kernel.block:
+            case ReduceOp(first=None) if op.parent is kernel.block:
                 return op.combiner.data, spelled(op.yielded[0])
             case arith.ConstantOp(value=FloatAttr(value=number)):
                 return number.data

@@ -39,7 +39,7 @@ class FuseIntoSoleReader(Rewrite):
             return
         if any(map(product_fed_by, loads)):
             return
-        if is_part_of_concatenation(consumer):
+        if producer.next_op is consumer and is_part_of_concatenation(consumer):
             return  # write-in-place does better: it takes the producer's own producers along
         if producer.reductions:
             if not isinstance(consumer, MapOp) or consumer.product or consumer.reductions:

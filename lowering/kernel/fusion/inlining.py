@@ -185,6 +185,8 @@ class BodyCopy:
                 self.meaning[old] = self.axes.declare(new, extent)
             body.add_ops(self.block(op.block))
             copy = op.over(op.extents, body, op.result_types, **op.properties)
+            if isinstance(op, ReduceOp):
+                copy.operands = [self.values[x] for x in op.operands]
         else:
             copy = op.clone_without_regions(self.values)
         copy.location = op.location

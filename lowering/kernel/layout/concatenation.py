@@ -7,12 +7,11 @@ kernel behind each part takes the place of its scatter.
 from itertools import pairwise
 
 from xdsl.dialects import arith
-from xdsl.dialects.builtin import IntegerAttr, i64
+from xdsl.dialects.builtin import i64
 from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint
 
-from ....dialects import native
 from ....dialects.index import Expr, flatten, product, unflatten
 from ....dialects.kernel import (
     AttentionOp,
@@ -28,7 +27,7 @@ from ....dialects.tensor import TensorType
 from ...rewriting import Rewrite, RewritePass
 from ...to_kernel.builder import KernelBuilder, Tensor
 from ...to_kernel.scalar import Scalar
-from ..axes import Axes
+from ..axes import Axes, compared_indices
 
 # More than one kernel can select from. Other chains of scatters may be thousands long.
 _MOST_PARTS = 64
@@ -87,13 +86,8 @@ def _parts(kernel: MapOp) -> list[tuple[LoadOp, int, int]]:
 
 def _threshold(condition: SSAValue, axis: SSAValue) -> int:
     """`n` if the condition is `axis < n`, and otherwise 0."""
-    test, axes = condition.owner, Axes()
-    if not isinstance(test, arith.CmpiOp):
-        return 0
-    match native.PREDICATES[test.name][test.predicate.value.data], test.lhs.owner, test.rhs.owner:
-        case "slt", IndexOp() as position, arith.ConstantOp(value=IntegerAttr(value=limit)):
-            return limit.data if position.index(axes) == (axes[axis],) else 0
-    return 0
+    sides = compared_indices(condition, axes := Axes())
+    return sides[1].constant or 0 if sides and sides[0] == axes[axis] else 0
 
 
 def is_part_of_concatenation(kernel: object) -> bool:

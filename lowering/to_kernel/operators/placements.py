@@ -86,7 +86,7 @@ def cat(b: KernelBuilder, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts = [part for part in tensors if product(part.shape) != 0]
     firsts = list(accumulate((part.shape[dim] for part in parts), initial=Expr()))
     if len(parts) > MOST_PARTS_TO_SELECT or not all(at_most(1, part.shape[dim]) for part in parts):
-        joined = b.fill(b.result.shape, 0, b.result.dtype)
+        joined = b.result if parts else b.fill(b.result.shape, 0, b.result.dtype)
         for part, first in zip(parts, firsts, strict=False):
             joined = b.scatter(
                 "distinct",
@@ -94,6 +94,7 @@ def cat(b: KernelBuilder, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
                 part.shape,
                 lambda *i: (replaced(i, dim, i[dim] + first), part[i]),
             )
+        assert isinstance(joined, Tensor)
         return joined
 
     def element(*i: Expr) -> Scalar:
@@ -119,6 +120,33 @@ def copy(b: KernelBuilder, input: Tensor, src: Tensor) -> Tensor:
 def pad(b: KernelBuilder, input: Tensor, pad: Sequence[Index], value: Number = 0) -> Tensor:
     starts = [0] * (input.rank - len(pad) // 2) + list(pad[::2])[::-1]
     return padded(input, b.result.shape, starts, value)
+
+
+def _extended(input: Tensor, padding: Sequence[Index], reflects: bool) -> Tensor:
+    """`input` with its borders repeated, or else with what lies inside them mirrored."""
+    b, first = input.builder, input.rank - len(padding) // 2
+    for n, width in enumerate(padding):
+        extent = input.shape[-1 - n // 2]
+        b.require(extent - 1 - reflects * width, f"a length of {extent} to be enough to pad from")
+
+    def source(at: Expr, extent: Expr, before: Index) -> Expr:
+        nearest = maximum(minimum(at - before, extent - 1), 0)
+        return 2 * nearest - (at - before) if reflects else nearest
+
+    befores = padding[::2][::-1]
+    return b.define(
+        lambda *i: input[[*i[:first], *map(source, i[first:], input.shape[first:], befores)]]
+    )
+
+
+@lowers("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
+def reflection_pad(b: KernelBuilder, input: Tensor, padding: Sequence[Index]) -> Tensor:
+    return _extended(input, padding, reflects=True)
+
+
+@lowers("replication_pad1d", "replication_pad2d", "replication_pad3d")
+def replication_pad(b: KernelBuilder, input: Tensor, padding: Sequence[Index]) -> Tensor:
+    return _extended(input, padding, reflects=False)
 
 
 @lowers("slice_scatter")

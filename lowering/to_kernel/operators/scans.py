@@ -10,7 +10,7 @@ from .views import at_least_1d, moved, reshaped
 
 
 def as_rows(input: Tensor, dim: int) -> Tensor:
-    """`input` with the axis `dim` moved last, where scans and sorts work."""
+    """`input` with the axis `dim` moved last, where sorts work."""
     return moved(at_least_1d(input), dim, -1)
 
 
@@ -19,28 +19,33 @@ def from_rows(rows: Tensor, dim: int) -> Tensor:
     return reshaped(moved(rows, -1, dim), rows.builder.result.shape)
 
 
-def _running(mode: ScanMode, rows: Tensor) -> Tensor:
-    b, dtype = rows.builder, rows.builder.result.dtype
-    wide = DType.f64 if dtype.is_float else DType.i64
-    return b.scan(mode, rows.shape, lambda *i: rows[i].to(dtype), wide)
+def _running(mode: ScanMode, input: Tensor, dim: int) -> Tensor:
+    b, dtype = input.builder, input.builder.result.dtype
+    wide = dtype.computed if dtype.is_float else DType.i64
+    return b.scan(mode, input.shape, lambda *i: input[i].to(dtype), wide, dim)
+
+
+def _as_result(scanned: Tensor) -> Tensor:
+    """Undoes `at_least_1d`."""
+    return scanned if scanned.builder.result.rank else reshaped(scanned, [])
 
 
 def _cumulative(name: str, mode: ScanMode) -> None:
     @lowers(name)
     def build(b: KernelBuilder, input: Tensor, dim: int) -> Tensor:
-        return from_rows(_running(mode, as_rows(input, dim)), dim)
+        return _as_result(_running(mode, at_least_1d(input), dim))
 
 
 def _cumulative_extreme(combiner: Combiner) -> None:
     @lowers(f"cum{combiner}")
     def build(b: KernelBuilder, input: Tensor, dim: int) -> list[Tensor]:
-        rows = as_rows(input, dim)
-        best = _running(combiner, rows)
+        x = at_least_1d(input)
+        best = _running(combiner, x, dim)
 
         def candidate(*i: Expr) -> Scalar:  # of several that are equal, or NaN, the last counts
-            return (best[i].equals(rows[i]) | rows[i].is_nan).select(b.integer(i[-1]), 0)
+            return (best[i].equals(x[i]) | x[i].is_nan).select(b.integer(i[dim]), 0)
 
-        return [from_rows(x, dim) for x in (best, b.scan("max", rows.shape, candidate, DType.i64))]
+        return [_as_result(best), _as_result(b.scan("max", x.shape, candidate, DType.i64, dim))]
 
 
 _cumulative("cumsum", "sum")

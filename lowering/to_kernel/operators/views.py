@@ -96,6 +96,21 @@ def flip(b: KernelBuilder, input: Tensor, dims: Sequence[int]) -> Tensor:
     )
 
 
+@lowers("roll")
+def roll(
+    b: KernelBuilder, input: Tensor, shifts: Sequence[Index], dims: Sequence[int] = ()
+) -> Tensor:
+    source = input if dims and input.rank else flattened(input)
+
+    def element(*i: Expr) -> Scalar:
+        index = list(i)
+        for shift, dim in zip(shifts, dims or [0], strict=True):
+            index[dim] = (index[dim] + Expr.of(-shift) % source.shape[dim]) % source.shape[dim]
+        return source[index]
+
+    return reshape(b, b.map(source.shape, element, input.dtype))
+
+
 @lowers("unfold")
 def unfold(b: KernelBuilder, input: Tensor, dimension: int, size: Index, step: Index) -> Tensor:
     if input.rank == 0:

@@ -26,8 +26,9 @@ from ....dialects.tensor import TensorType
 from ...kernel import axes
 from ...target.cpu import Target
 from ..builder import INDEX, Lanes, LoopBuilder
+from ..emitter import lanes_of
 from ..math.polynomials import EXPANSIONS
-from .combiners import Accumulator
+from .combiners import Accumulator, Combiner
 
 # An instruction takes about four cycles. So a reduction, or a polynomial, in which each waits for
 # the one before, works on this many vectors at once.
@@ -62,7 +63,7 @@ class KernelScope:
         return VECTORS_IN_FLIGHT if has_polynomial else 1
 
     def result_offset(self, point: Mapping[SSAValue, Expr]) -> Expr:
-        return self.start + _result_offset(self.tensor, point)
+        return self.start + result_offset(self.tensor, point)
 
     def at(self, point: Mapping[SSAValue, Expr], lanes: Lanes | None = None) -> Body:
         return Body(self, {**dict.fromkeys(self.kernel.axes, Expr()), **self.band, **point}, lanes)
@@ -85,6 +86,12 @@ class Body:
         self.values[value] = emitted
         return self
 
+    def given_as_stored(self, load: LoadOp, value: SSAValue) -> SSAValue:
+        """Takes the value of a load as it was read from a buffer, where a bool is a byte."""
+        is_bool = load.result.type == i1
+        self.values[load.result] = self.scope.b.compare("ne", value, 0) if is_bool else value
+        return self.values[load.result]
+
     def __getitem__(self, value: SSAValue) -> SSAValue:
         pending = [value]  # no recursion: joining a thousand tensors is a chain of a thousand ops
         while pending:
@@ -93,12 +100,26 @@ class Body:
                 continue
             assert isinstance(current.owner, Operation)
             operands = () if isinstance(current.owner, IndexingOp) else current.owner.operands
+            if chosen := self._chosen_by(current.owner):
+                operands = [chosen]
             if missing := [operand for operand in operands if operand not in self.values]:
                 pending += [current, *reversed(missing)]
+            elif chosen:
+                self.values[current] = self.values[chosen]
             else:
                 with self.scope.b.on_behalf_of(current.owner):
                     self.values[current] = self._emit(current.owner)
         return self.values[value]
+
+    def _chosen_by(self, op: Operation) -> SSAValue | None:
+        """The operand that a select on indices is known to choose, as in a piece of a row."""
+        if isinstance(op, arith.SelectOp) and (sides := axes.compared_indices(op.cond, self.point)):
+            position, limit = sides
+            if at_most(position + 1, limit):
+                return op.lhs
+            if at_most(limit, position):
+                return op.rhs
+        return None
 
     def store_result(self) -> None:
         value = self[self.scope.kernel.yielded[-1]]
@@ -109,7 +130,12 @@ class Body:
         f = self.scope
         if load is not None:
             return f.buffers[load.source], flatten(self._index(load), load.source_type.shape)
-        return f.output, f.result_offset(self.point)
+        if not isinstance(f.kernel, ScatterOp) or f.kernel.mode.data == "distinct":
+            return f.output, f.result_offset(self.point)
+        if isinstance(place := f.kernel.yielded[0].owner, IndexOp):
+            return f.output, self._index(place)[0]
+        offset = f.b.apply(arith.IndexCastOp, self[f.kernel.yielded[0]], result=INDEX)
+        return f.output, f.b.bind(offset, f.kernel.result.type.elements)
 
     def load(self, op: LoadOp, index: Shape) -> SSAValue:
         b, buffer, shape = self.scope.b, self.scope.buffers[op.source], op.source_type.shape
@@ -123,8 +149,7 @@ class Body:
             case arith.ConstantOp(value=FloatAttr(value=number) | IntegerAttr(value=number)):
                 return b.constant(number.data, op.result.type)
             case LoadOp():
-                value = self.load(op, tuple(self._index(op)))
-                return b.compare("ne", value, 0) if op.result.type == i1 else value
+                return self.given_as_stored(op, self.load(op, tuple(self._index(op))))
             case IndexOp():
                 return b.apply(arith.IndexCastOp, b.index(self._index(op)[0]), result=i64)
             case PositionOp():
@@ -146,24 +171,42 @@ class Body:
         return op.index(self.point | gathered)
 
     def _reduce(self, op: ReduceOp) -> SSAValue:
-        b, element = self.scope.b, op.yielded[0]
-        if self.lanes is not None:  # the lanes are taken, so each runs a reduction of its own
-            steps = product(op.extents)
-            total = Accumulator(b, op.combiner.data, op.result.type, steps)
-            state = b.fold(
-                steps,
-                total.start(self.lanes.width),
-                lambda k, state: total.include(state, self.at(axes.unflatten(k, op.axes))[element]),
-            )
-            return total.finish(state, across_lanes=False)
+        if self.lanes is None:
+            return self._reduce_across_lanes(op)
+        return self._reduce_in_each_lane(op, self.lanes.width)
 
+    def _segment_length(self, op: ReduceOp) -> Expr | None:
+        """The steps of a segmented reduction, in the lane that has the most."""
+        if op.first is None:
+            return None
+        b, (extent,) = self.scope.b, op.extents
+        longest = Combiner.of("max", i64).join_lanes(b, self[op.first])
+        steps = b.apply(arith.IndexCastOp, b.apply(arith.MaxSIOp, longest, 0), result=INDEX)
+        return b.bind(b.apply(arith.MinSIOp, steps, b.index(extent)), extent + 1)
+
+    def _reduce_in_each_lane(self, op: ReduceOp, width: int) -> SSAValue:
+        b, length = self.scope.b, self._segment_length(op)
+        total = Accumulator(b, op, product(op.extents))
+
+        def step(k: Expr, state: Sequence[SSAValue]) -> list[SSAValue]:
+            is_counted = None
+            if op.first is not None and lanes_of(lengths := self[op.first]):
+                done = b.apply(arith.IndexCastOp, b.index(k), result=i64)
+                is_counted = b.compare("slt", done, lengths)
+            value = self.at(axes.unflatten(k, op.axes))[op.yielded[0]]
+            return total.include(state, value, is_counted)
+
+        state = b.fold(length or product(op.extents), total.start(width), step)
+        return total.finish(state, across_lanes=False)
+
+    def _reduce_across_lanes(self, op: ReduceOp) -> SSAValue:
+        b, element, width = self.scope.b, op.yielded[0], self.scope.target.lanes()
         outer, inner = split_for_vectors(op, list(op.axes))
-        count, width = axes.count_points(inner), self.scope.target.lanes()
+        count = self._segment_length(op) or axes.count_points(inner)
         if at_most(2 * VECTORS_IN_FLIGHT * width, count):
             width *= VECTORS_IN_FLIGHT
         whole, rest = divmod(count, width)
-        steps = axes.count_points(outer) * ceil_div(count, width)
-        total = Accumulator(b, op.combiner.data, op.result.type, steps)
+        total = Accumulator(b, op, axes.count_points(outer) * ceil_div(count, width))
 
         def sweep(position: Expr, state: Sequence[SSAValue]) -> Sequence[SSAValue]:
             def step(state: Sequence[SSAValue], first: Expr, present: Index) -> list[SSAValue]:
@@ -188,7 +231,7 @@ def stored_type(kernel: TensorOp) -> TensorType:
     return kernel.result.type
 
 
-def _result_offset(kernel: TensorOp, point: Mapping[SSAValue, Expr]) -> Expr:
+def result_offset(kernel: TensorOp, point: Mapping[SSAValue, Expr]) -> Expr:
     if isinstance(kernel, ScatterOp):
         position = kernel.yielded[0].owner
         assert isinstance(position, IndexOp)
@@ -207,7 +250,7 @@ def split_for_vectors(
     offsets = [names.offset(op) for op in loop.walk() if isinstance(op, LoadOp)]
     offsets += [op.index(names)[0] for op in loop.walk() if isinstance(op, IndexOp)]
     if isinstance(loop, TensorOp):
-        offsets.append(_result_offset(loop, names))
+        offsets.append(result_offset(loop, names))
 
     def continues(outer: SSAValue, inner: SSAValue, offset: Expr) -> bool:
         step = offset.stride(names[inner])

@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import AnyFloat, IntegerType, f32, f64, i1
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from ....dialects.index import Expr, at_most
+from ....dialects.kernel import ReduceOp
 from ..emitter import Emitter, element_type, lanes_of, with_lanes
 
 # Adding n floats one after another loses up to n roundings. PyTorch sums in a tree.
@@ -66,9 +67,10 @@ class Accumulator:
     A long float32 sum is kept in float64. A long float64 sum keeps its rounding errors beside it.
     """
 
-    def __init__(self, b: Emitter, name: str, type: Attribute, steps: Expr) -> None:
+    def __init__(self, b: Emitter, op: ReduceOp, steps: Expr) -> None:
+        name, type = op.combiner.data, op.result.type
         self.b, self.type, self.combiner = b, type, Combiner.of(name, type)
-        is_long_sum = name == "sum" and not at_most(steps, LONGEST_PLAIN_CHAIN)
+        is_long_sum = name == "sum" and op.first is None and not at_most(steps, LONGEST_PLAIN_CHAIN)
         self.widens, self.compensates = is_long_sum and type == f32, is_long_sum and type == f64
 
     def start(self, lanes: int) -> list[SSAValue]:

@@ -10,7 +10,7 @@ from xdsl.dialects import func
 from xdsl.ir import Attribute
 
 from ....dialects.index import Shape
-from ....dialects.kernel import KernelOp, TensorOp
+from ....dialects.kernel import KernelOp
 from ...target.cpu import Target
 from ..builder import INDEX, LoopBuilder, buffer_for
 from ..callee import Callee
@@ -67,7 +67,7 @@ class Functions:
 
     def outline(
         self,
-        kernel: TensorOp,
+        kernel: KernelOp,
         name: str,
         tasks: Tasks,
         emit: Callable[..., None],
@@ -79,7 +79,7 @@ class Functions:
         `indices` has the extent of each further index that it takes.
         """
         leading, place = ["begin", "end", *["at"] * len(indices)], len(self.made)
-        f = self.begin(kernel, name, leading, output or buffer_for(kernel.result), tasks)
+        f = self.begin(kernel, name, leading, output or buffer_for(kernel.results[0]), tasks)
         emit(f, *map(f.b.bind, f.b.entry.args[2:], indices))
         if (stack_bytes := f.b.own_stack_bytes + f.b.callee_stack_bytes) > MOST_STACK_BYTES:
             raise ImpossibleSchedule(

@@ -11,15 +11,17 @@ from .products.contraction import Contraction
 from .products.depthwise import Depthwise
 from .products.winograd import Winograd
 from .rows import AcrossRows, AlongRows
+from .scan import Scan
+from .scatter import Scatter
 from .schedule import SCHEDULES, Schedule
-from .sequential import Scan, Scatter
 from .sort import Sort
+from .transpose import Transpose
 
 ScheduleType = TypeVar("ScheduleType", bound=type[Schedule])
 
 # select-schedules asks them from the last to the first, so the general ones come first.
 BUILT_IN: tuple[type[Schedule], ...] = (
-    *(AcrossRows, AlongRows, Scan, Scatter, Sort, Bands),
+    *(AcrossRows, AlongRows, Transpose, Scan, Scatter, Sort, Bands),
     *(Contraction, Depthwise, Winograd, Attention, DecodeAttention),
 )
 SCHEDULES.update({schedule.name: schedule for schedule in BUILT_IN})

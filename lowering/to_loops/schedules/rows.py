@@ -1,19 +1,30 @@
 """The schedules for element-wise kernels, reductions and scatters to distinct positions."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 from typing import Self
 
 from xdsl.ir import SSAValue
 
-from ....dialects.index import Call, Expr, at_most, ceil_div, maximum, minimum, product
+from ....dialects.index import Expr, at_most, ceil_div, maximum, minimum
 from ....dialects.kernel import KernelOp, LoadOp, LoopOp, MapOp, ScatterOp, TensorOp
-from ...kernel.axes import Axes, count_points, proper_axes, row_axes, unflatten
+from ...kernel.axes import (
+    Axes,
+    axes_behind,
+    count_points,
+    proper_axes,
+    row_axes,
+    unflatten,
+    usual_steps,
+)
 from ...target.cpu import Target
+from ..builder import Lanes
 from ..tasks import Tasks
 from .body import VECTORS_IN_FLIGHT, Body, split_for_vectors
 from .errors import require
 from .function import KernelFunction
+from .pieces import pieces_of
 from .schedule import Schedule
 from .tiles import block_length
 
@@ -21,8 +32,6 @@ from .tiles import block_length
 BLOCK = 2048
 # Up to this length, gathering from many rows beats a masked load and a sum across its lanes.
 SHORT = 4
-# The most vectors of a row that each get code of their own.
-MOST_SPELLED_OUT = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,23 +109,39 @@ class AcrossRows(_Rows):
         return Tasks((count_points(outer), ceil_div(length, self.block)), cycles)
 
     def emit(self, f: KernelFunction) -> None:
-        b, kernel, width, (outer, inner, rest) = (
-            f.b,
-            f.kernel,
-            f.target.lanes(),
-            self._split(f.tensor),
-        )
-        length, group = count_points(inner), VECTORS_IN_FLIGHT if kernel.reductions else f.group
+        b, kernel, (outer, inner, rest) = f.b, f.kernel, self._split(f.tensor)
         with f.each_task() as (i, block):
-            vectors = b.vectors(block_length(length, block, self.block, width), width, group)
-            if _joins_short_parts(kernel, inner, min(self.block, MOST_SPELLED_OUT * width)):
-                starts = range(0, length.evaluate({}), width)
-                vectors = (b.lanes(n, width, length - n) for n in starts)
-            for lanes in vectors:
-                point = unflatten(i, outer) | unflatten(block * self.block + lanes.position, inner)
-                body = _reduce(f.at(point, lanes), kernel)
+            for position, lanes in self._vectors(f, inner, block):
+                body = _reduce(
+                    f.at(unflatten(i, outer) | unflatten(position, inner), lanes), kernel
+                )
                 with b.loop(count_points(rest), "j") as j:
                     body.at(unflatten(j, rest)).store_result()
+
+    def _vectors(
+        self, f: KernelFunction, inner: list[SSAValue], block: Expr
+    ) -> Iterator[tuple[Expr, Lanes | None]]:
+        """The loops over a block of rows. Each gives a position along `inner`, and its lanes."""
+        b, width, length = f.b, f.target.lanes(), count_points(inner)
+        group, pieces = f.group, pieces_of(f.kernel, inner)
+        if f.kernel.reductions:  # a short block is still taken at once
+            group = VECTORS_IN_FLIGHT // (2 if at_most(length + 1, self.block) else 1)
+        if len(pieces) == 1:
+            for lanes in b.vectors(block_length(length, block, self.block, width), width, group):
+                yield block * self.block + lanes.position, lanes
+            return
+        for start, extent in pieces:
+            first, count = Expr(), extent
+            if not at_most(length, self.block):
+                first = b.let(maximum(block * self.block - start, 0), length)
+                end = minimum((block + 1) * self.block - start, extent)
+                count = b.let(maximum(end - first, 0), self.block + 1)
+            if at_most(extent, SHORT):
+                with b.loop(count, unroll=True) as n:
+                    yield start + b.within(first + n, extent), None
+                continue
+            for lanes in b.vectors(count, width, group, unroll=at_most(count, 4 * width)):
+                yield start + b.within(first + lanes.position, extent), lanes
 
     @staticmethod
     def _split(kernel: TensorOp) -> tuple[list[SSAValue], list[SSAValue], list[SSAValue]]:
@@ -129,22 +154,6 @@ def _axes_of(kernel: KernelOp) -> tuple[list[SSAValue], list[SSAValue]]:
     """The axes that number the rows, and the others."""
     rows = row_axes(kernel) if kernel.reductions else proper_axes(kernel)
     return rows, [axis for axis in proper_axes(kernel) if axis not in rows]
-
-
-def _joins_short_parts(kernel: KernelOp, inner: list[SSAValue], longest: int) -> bool:
-    """Whether a short row is a concatenation, as in a rotary embedding.
-
-    Then a vector at a known place reads one part, and needs no gather.
-    """
-    if len(inner) != 1 or not 0 < (count_points(inner).constant or 0) <= longest:
-        return False
-    axes = Axes()
-    along = axes[inner[0]]
-    return not kernel.reductions and any(
-        isinstance(x, Call) and x.function in ("min", "max") and Expr.of(x).depends_on(along)
-        for load in kernel.loads()
-        for x in axes.offset(load).atoms()
-    )
 
 
 def _reduce(body: Body, kernel: KernelOp) -> Body:
@@ -171,15 +180,18 @@ def _neighbouring_rows_are_adjacent(kernel: KernelOp, rows: list[SSAValue]) -> b
     for reduction in kernel.reductions:
         along = proper_axes(reduction)[-1:]
         for load in (op for op in reduction.walk() if isinstance(op, LoadOp)):
-            offset = axes.offset(load)
-            votes += sum(offset.stride(axes[axis]) == 1 for axis in rows[-1:])
-            votes -= sum(offset.stride(axes[axis]) == 1 for axis in along)
+            if axes_behind(load.result).issuperset([*rows[-1:], *along]):  # or either way suits it
+                offset = axes.offset(load)
+                votes += sum(offset.stride(axes[axis]) == 1 for axis in rows[-1:])
+                votes -= sum(offset.stride(axes[axis]) == 1 for axis in along)
     return votes > 0
 
 
-def _ops_per_row(kernel: KernelOp, rest: list[SSAValue]) -> Expr:
-    def ops(loop: LoopOp) -> int:
-        return sum(20 if op.dialect_name() in ("math", "native") else 1 for op in loop.block.ops)
+def ops_in(loop: LoopOp) -> int:
+    """The rough number of instructions in a body, without those of its inner loops."""
+    return sum(20 if op.dialect_name() in ("math", "native") else 1 for op in loop.block.ops)
 
-    reduced = (product(reduction.extents) * ops(reduction) for reduction in kernel.reductions)
-    return sum(reduced, count_points(rest) * ops(kernel))
+
+def _ops_per_row(kernel: KernelOp, rest: list[SSAValue]) -> Expr:
+    reduced = (usual_steps(reduction) * ops_in(reduction) for reduction in kernel.reductions)
+    return sum(reduced, count_points(rest) * ops_in(kernel))

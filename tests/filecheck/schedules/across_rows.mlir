@@ -19,3 +19,14 @@ graph.func @main(%x: f32[1000, 1024]) {
   %y = aten.relu %x : f32[1000, 1024]
   graph.return %y
 }
+
+// -----
+// A reflection is cut into its borders and its middle, which is read in order.
+// CHECK: func.func private @map_0
+// CHECK-NOT: native.gather
+// CHECK: vector.load
+// CHECK-NOT: native.gather
+graph.func @main(%x: f32[4, 64]) {
+  %y = aten.reflection_pad1d %x, padding = [3, 3] : f32[4, 70]
+  graph.return %y
+}
