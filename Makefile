@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST_ARGS := tests --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo classify test test-versions lint sweep fuzz soak conformance zoo bench bench-rewrites bench-dynamic bench-generation bench-jobs bench-precision bench-memory bench-scaling bench-tiles bench-compile bench-size bench-report bench-startup bench-ways-in
+.PHONY: demo classify test test-versions lint sweep fuzz soak conformance zoo bench bench-rewrites bench-dynamic bench-generation bench-jobs bench-operators bench-precision bench-memory bench-scaling bench-tiles bench-compile bench-size bench-report bench-startup bench-ways-in
 
 demo: .venv/demo
 	$(BIN)/python examples/semantic_search.py
@@ -61,6 +61,10 @@ bench-generation: .venv/bench .venv/llama
 # For one job: ARGS=whisper-f32
 bench-jobs: .venv/bench .venv/llama .venv/media build/encode-peers
 	$(BIN)/python tools/benchmarks/jobs/run.py $(ARGS)
+
+# Every operator against eager. For some: ARGS="gather 'linalg.*'"
+bench-operators: .venv/dev
+	PYTHONPATH=tools/conformance $(BIN)/python tools/benchmarks/operators.py $(ARGS)
 
 bench-precision: .venv/bench
 	$(BIN)/python tools/benchmarks/precision.py $(ARGS)
