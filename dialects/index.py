@@ -479,8 +479,8 @@ _NUMERIC: dict[Function, Any] = {
 _SYMBOLIC: dict[Function, Callable[[Index, Index], Expr]] = {
     "div": lambda a, b: Expr.of(a) // b,
     "mod": lambda a, b: Expr.of(a) % b,
-    "min": minimum,
-    "max": maximum,
+    "min": lambda a, b: minimum(_recombine(Expr.of(a)), _recombine(Expr.of(b))),
+    "max": lambda a, b: maximum(_recombine(Expr.of(a)), _recombine(Expr.of(b))),
 }
 VERBATIM: dict[Function, Callable[[Index, Index], Expr]] = {
     function: lambda a, b, function=function: _call(function, a, b) for function in _SYMBOLIC

@@ -156,13 +156,8 @@ class Function:
         leaves = args if is_usual else signature.leaves(args, kwargs)
         inputs, is_plain, pending = [*leaves], True, self._numbered_inputs
         if self._tensors and type(inputs[0]) is not np.ndarray:
-            if addresses := self._tensors.addresses(inputs):
-                words, shapes, is_usual, pending = (
-                    addresses,
-                    tuple([x.shape for x in inputs]),
-                    False,
-                    (),
-                )
+            if located := self._tensors.locate(inputs):
+                (words, shapes), is_usual, pending = located, False, ()
         try:
             for n, input in pending:
                 array = inputs[n]

@@ -37,6 +37,8 @@ UNROLL = "unroll"
 MOST_TERMS = 8
 # Up to this stride, to load all that lies between the lanes and shuffle it beats a gather.
 LONGEST_SHUFFLED_STRIDE = 4
+# A mask has to fit in one word on its way to LLVM.
+WIDEST_MASK = 64
 
 
 @cache
@@ -367,8 +369,11 @@ class LoopBuilder(Emitter):
         type = with_lanes(buffer.type.element_type, lanes.width)
         first, stride = self._start_and_stride(offset, lanes)
         if stride != 1:
-            if stride and abs(stride) <= LONGEST_SHUFFLED_STRIDE and lanes.mask is None:
-                return self._load_strided(buffer, first, stride, lanes.width)
+            if stride and abs(stride) <= LONGEST_SHUFFLED_STRIDE:
+                if lanes.mask is None:
+                    return self._load_strided(buffer, first, stride, lanes.width)
+                if abs(stride) * lanes.width <= WIDEST_MASK:
+                    return self._load_strided_under(lanes.mask, buffer, first, stride, lanes.width)
             operands = [buffer, self.index(offset), lanes.mask]
             return self.emit(native.GatherOp(operands=operands, result_types=[type])).result
         start = self.index(first)
@@ -389,6 +394,21 @@ class LoopBuilder(Emitter):
         low, high = (self.create(vector.LoadOp, [buffer, start], type) for start in starts)
         places = (step - lowest for step in steps)
         return self.shuffle(low, high, [n if n < half else n + 2 * half - span for n in places])
+
+    def _load_strided_under(
+        self, mask: SSAValue, buffer: SSAValue, first: Expr, stride: int, width: int
+    ) -> SSAValue:
+        """Shuffles the lanes out of one wide vector, of which only they are read."""
+        assert isinstance(buffer.type, MemRefType)
+        lowest = min(stride * (width - 1), 0)
+        lane_at = {lane * stride - lowest: lane for lane in range(width)}
+        span = range(1 << max(lane_at).bit_length())
+        spread = self.shuffle(
+            mask, self.constant(0, mask.type), [lane_at.get(n, width) for n in span]
+        )
+        zeros = self.constant(0, with_lanes(buffer.type.element_type, len(span)))
+        wide = self.emit(vector.MaskedLoadOp(buffer, [self.index(first + lowest)], spread, zeros))
+        return self.shuffle(wide.result, wide.result, list(lane_at))
 
     def store(
         self, value: SSAValue, buffer: SSAValue, offset: Index, lanes: Lanes | None = None
@@ -412,7 +432,7 @@ class LoopBuilder(Emitter):
     def _as_stored(self, value: SSAValue, element: Attribute) -> SSAValue:
         if element_type(value) == i1:
             return self.apply(arith.ExtUIOp, value, result=element)
-        if element not in HALVES:
+        if element not in HALVES or element_type(value) == element:
             return value
         if isinstance(value.owner, arith.ExtFOp) and element_type(value.owner.input) == element:
             return value.owner.input

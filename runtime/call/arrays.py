@@ -54,21 +54,22 @@ class PlainTensors:
     def _dtypes(self) -> list[Any]:
         return [getattr(sys.modules["torch"], dtype_name(input.dtype)) for input in self._inputs]
 
-    def addresses(self, values: Sequence[Any]) -> list[int] | None:
-        """The address of each value, or None if any has to go through `as_array`."""
+    def locate(self, values: Sequence[Any]) -> tuple[list[int], tuple[Any, ...]] | None:
+        """The addresses and the shapes of the values, or None if any needs `as_array`."""
         if (plain := getattr(sys.modules.get("torch"), "Tensor", None)) is None:
             return None
         try:
             found = [
                 x.data_ptr()
                 for x, dtype in zip(values, self._dtypes, strict=True)
-                if type(x) is plain and x.dtype is dtype and x.is_cpu and not x.is_nested
+                if type(x) is plain and x.dtype is dtype and x.is_cpu
                 if x.is_contiguous() and not x.is_neg()
             ]
-        except RuntimeError:  # it is sparse, or has no memory of its own
+            if len(found) < len(values) or not all(found) or math.gcd(*found) % LARGEST_ELEMENT:
+                return None
+            return found, tuple([x.shape for x in values])
+        except RuntimeError:  # it is sparse or nested, or has no memory of its own
             return None
-        is_aligned = math.gcd(*found) % LARGEST_ELEMENT == 0
-        return found if len(found) == len(values) and all(found) and is_aligned else None
 
 
 def has_own_operators(kind: type) -> bool:

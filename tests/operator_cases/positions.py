@@ -67,6 +67,14 @@ def extended(x):
 
 
 CASES = {
+    "large-identity": lambda: (lambda x: torch.eye(300, 3) + x, r(3)),
+    "labels-that-end-early": lambda: (
+        lambda x, labels: [
+            F.multilabel_margin_loss(x, labels, reduction=how) for how in ("none", "mean", "sum")
+        ],
+        r(3, 4),
+        torch.tensor([[3, 0, -1, 1], [2, 2, 1, 0], [-1, 0, 0, 0]]),
+    ),
     "extended": lambda: (extended, r(2, 3, 4, 5)),
     "extremes": lambda: (extremes, ties(5, 37)),
     "extremes-with-nan": lambda: (extremes, with_nans(ties(5, 9))),

@@ -140,7 +140,7 @@ TABLE: dict[str, Callable[[str], tuple[Any, ...]]] = {
     "meshgrid.list_of_tensors": lambda _: ([r(M), r(N)], Keywords(indexing="ij")),
     "meshgrid.variadic_tensors": lambda _: (r(M), r(N), Keywords(indexing="ij")),
     "cartesian_prod outer": lambda _: (r(M), r(N)),
-    "combinations": lambda _: (r(M),),
+    "combinations": lambda _: (r(M * N), 1),
     "constant_pad_nd pad.constant": lambda _: (image(""), (1, 1, 1, 1)),
     "pad.replicate_negative": lambda _: (image(""), (-2, 3, 1, -1), "replicate"),
     "pad.*": lambda name: (image(""), (1, 1, 1, 1), name.rpartition(".")[2]),

@@ -79,13 +79,13 @@ class _Run:
         strides, offset = list(map(self._number, example.stride())), example.storage_offset()
         if list(tensor.stride()) != strides:
             tensor = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-        *others, start = args
-        if name_of(node) == "aten.as_strided":
-            return node.target(
-                tensor, *others, start - self._number(offset) + tensor.storage_offset()
-            )
+        scatters = name_of(node) == "aten.as_strided_scatter"
+        others, given = args[: 2 + scatters], args[2 + scatters :]
+        start = given[0] - self._number(offset) if given and given[0] is not None else 0
+        if not scatters:
+            return node.target(tensor, *others, start + tensor.storage_offset())
         result = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-        result.as_strided(others[1], others[2], start - self._number(offset)).copy_(others[0])
+        result.as_strided(others[1], others[2], start).copy_(others[0])
         return result
 
     def _learn(self, example: Any, value: Any) -> None:

@@ -95,6 +95,38 @@ def new_empty_strided(input: Tensor, size: Any, stride: Any, dtype: Any = None, 
     return torch.empty_strided(size, stride, dtype=dtype or input.dtype)
 
 
+@decomposes("pad.default")
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
+    """Circular padding as a slice of a tiling, which is one index map and no chain of copies."""
+    if mode != "circular" or not all(statically_known_true(width >= 0) for width in pad):
+        return NotImplemented
+    for n, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
+        length, copies = input.shape[-1 - n], [3] + [1] * n
+        tiled = input.repeat([1] * (input.ndim - len(copies)) + copies)
+        input = tiled.narrow(-1 - n, length - before, before + length + after)
+    return input.contiguous()
+
+
+@decomposes("eye.default", "eye.m")
+def eye(n: int, m: int | None = None, dtype: Any = None, **_: Any) -> Tensor:
+    """PyTorch's own decomposition counts past 255 in uint16, which is not supported."""
+    is_diagonal = torch.arange(n)[:, None] == torch.arange(n if m is None else m)
+    return is_diagonal.to(dtype or torch.get_default_dtype())
+
+
+@decomposes("multilabel_margin_loss.default")
+def multilabel_margin_loss(input: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
+    """PyTorch's own decomposition also counts what follows the -1 that ends a list of labels."""
+    scores, labels = torch.atleast_2d(input, target)
+    is_listed = (labels < 0).cumsum(1) == 0
+    labels = labels.where(is_listed, 0)
+    is_label = torch.zeros_like(labels).scatter_add(1, labels, is_listed.long()) > 0
+    margins = 1 - scores.gather(1, labels)[:, :, None] + scores[:, None]
+    counts = is_listed[:, :, None] & ~is_label[:, None] & (margins > 0)
+    losses = margins.where(counts, 0).sum((1, 2)) / scores.shape[1]
+    return (lambda x: x.view(input.shape[:-1]), torch.mean, torch.sum)[reduction](losses)
+
+
 @decomposes("resize.default")
 def resize(input: Tensor, size: Sequence[int], memory_format: Any = None) -> Tensor:
     count = torch.Size(size).numel()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
-from ....dialects.index import flatten
+from ....dialects.index import Call, Expr, count_calls, flatten
 from ....dialects.kernel import ContractOp, LoadOp, MapOp
 from ...rewriting import Rewrite
 from ..axes import Axes, innermost_axis
@@ -16,6 +16,7 @@ from .inlining import (
     location_through,
     nests,
     product_fed_by,
+    reads_once,
 )
 
 
@@ -42,7 +43,26 @@ def fold_view(view: MapOp, rewriter: PatternRewriter) -> None:
             direct = LoadOp.of(source.source, index, axes.by_variable, load.padded)
             direct.location = location_through(view, source, load)
             rewriter.replace(load, direct)
-    inline(view, [load for load in loads_of(view) if _stays_fast(load, view, source)], rewriter)
+    loads = (load for load in loads_of(view) if not _slides_over_border(load, view, source))
+    inline(view, [load for load in loads if _stays_fast(load, view, source)], rewriter)
+
+
+def _slides_over_border(load: LoadOp, view: MapOp, source: LoadOp) -> bool:
+    """Whether overlapping windows read a reflected, repeated or circular padding.
+
+    They would have to gather, so such a view is copied once.
+    """
+
+    def borders(offset: Expr) -> int:
+        calls = {x for x in offset.atoms() if isinstance(x, Call) and x.function != "div"}
+        reshapes = {x for x in calls if Call("div", x.lhs, x.rhs) in offset.atoms()}
+        return sum(sum(not v.is_size for v in Expr.of(x).variables) > 1 for x in calls - reshapes)
+
+    if not count_calls(source.exprs.data):
+        return False
+    axes = Axes()
+    folded = flatten(axes.behind(load, view, source), source.source_type.shape)
+    return borders(folded) > borders(axes.offset(load)) and not reads_once(load)
 
 
 def _keeps_borders(view: MapOp, source: LoadOp, dimensions: Sequence[int]) -> bool:

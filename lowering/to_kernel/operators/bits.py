@@ -3,6 +3,7 @@
 import math
 from functools import reduce
 
+import numpy as np
 from xdsl.dialects import math as ops
 
 from ....dialects.aten.call import AtenOp
@@ -36,7 +37,16 @@ def _of_halves(op: AtenOp) -> str | None:
     return "a half type" if op.result.type.dtype.is_half else None
 
 
-binary("nextafter", lambda x, y: x.libm("nextafter", y), refusal=_of_halves)
+def _next_after(x: Scalar, towards: Scalar) -> Scalar:
+    """The floats of one sign are in the order of their bits, so a neighbour is one integer away."""
+    bits = x.reinterpreted(x.dtype.as_integer)
+    neighbour = (bits + ((x < towards) ^ (x > 0)).select(bits.like(-1), 1)).reinterpreted(x.dtype)
+    least = bits.like(1).reinterpreted(x.dtype).apply(ops.CopySignOp, towards)
+    stepped = x.equals(towards).select(towards, x.equals(0).select(least, neighbour))
+    return (x.is_nan | towards.is_nan).select(x + towards, stepped)
+
+
+binary("nextafter", _next_after, refusal=_of_halves)
 
 
 def _times_power_of_two(x: Scalar, exponent: Scalar) -> Scalar:
@@ -54,14 +64,23 @@ def ldexp(b: KernelBuilder, input: Tensor, other: Tensor) -> Tensor:
 
 @lowers("frexp")
 def frexp(b: KernelBuilder, input: Tensor) -> list[Tensor]:
-    def exponent(*i: Expr) -> Scalar:
-        found = input[i].to(DType.f64).libm("logb") + 1
-        return (abs(found) < math.inf).select(found, 0)
+    """Takes the exponent out of the bits. A subnormal number is first scaled to a normal one."""
+    dtype = input.dtype.computed
+    format = np.finfo(dtype.numpy)
+    digits, field, half = format.nmant, (1 << format.nexp) - 1, format.maxexp - 2
 
-    exponents = b.map(input.shape, exponent, DType.f64)
+    def parts(*i: Expr) -> tuple[Scalar, Scalar]:
+        x = input[i].to(dtype)
+        is_subnormal = abs(x) < float(format.smallest_normal)
+        bits = is_subnormal.select(x * 2.0**digits, x).reinterpreted(dtype.as_integer)
+        exponent = (bits >> digits & field) - is_subnormal.select(bits.like(half + digits), half)
+        fraction = (bits & ~(field << digits) | half << digits).reinterpreted(dtype)
+        has_parts = (abs(x) > 0) & (abs(x) < math.inf)
+        return has_parts.select(fraction, x), has_parts.select(exponent, 0)
+
     return [
-        b.define(lambda *i: _times_power_of_two(input[i].to(DType.f64), -exponents[i])),
-        exponents,
+        b.define(lambda *i: parts(*i)[0]),
+        b.map(input.shape, lambda *i: parts(*i)[1], DType.i32),
     ]
 
 

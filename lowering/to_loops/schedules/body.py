@@ -9,6 +9,7 @@ from xdsl.dialects import arith
 from xdsl.dialects.builtin import FloatAttr, IntegerAttr, i1, i64
 from xdsl.ir import Operation, SSAValue
 
+from ....dialects import index
 from ....dialects.index import Expr, Index, Shape, at_most, ceil_div, flatten, product
 from ....dialects.kernel import (
     BandsOp,
@@ -252,12 +253,18 @@ def split_for_vectors(
     if isinstance(loop, TensorOp):
         offsets.append(result_offset(loop, names))
 
-    def continues(outer: SSAValue, inner: SSAValue, offset: Expr) -> bool:
-        step = offset.stride(names[inner])
-        return step is not None and offset.stride(names[outer]) == step * axes.extent_of(inner)
+    def continues(outer: SSAValue, tail: list[SSAValue], offset: Expr) -> bool:
+        if (step := offset.stride(names[tail[0]])) is not None:
+            return offset.stride(names[outer]) == step * axes.extent_of(tail[0])
+        # A clamp of the joint position, as when a concatenation is reshaped, stays a single one.
+        joint = axes.unflatten(
+            index.axis("joint", axes.count_points([outer, *tail])), [outer, *tail]
+        )
+        merged = offset.substitute({names[x].variables[0]: at for x, at in joint.items()})
+        return merged.calls <= offset.calls
 
     outer = [axis for axis in candidates if axes.extent_of(axis) != 1]
     tail = [outer.pop()] if outer else []
-    while outer and all(continues(outer[-1], tail[0], offset) for offset in offsets):
+    while outer and all(continues(outer[-1], tail, offset) for offset in offsets):
         tail.insert(0, outer.pop())
     return [axis for axis in candidates if axis not in tail], tail

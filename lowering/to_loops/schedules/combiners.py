@@ -45,6 +45,13 @@ class Combiner:
             "min": Combiner(arith.MinSIOp, kind.MINSI, half - 1),
         }[name]
 
+    def join(self, b: Emitter, so_far: SSAValue, value: SSAValue) -> SSAValue:
+        """Combines two values. Of two zeros an extreme keeps the first, which halves its cost."""
+        extreme = {arith.MaximumfOp: b.at_least, arith.MinimumfOp: b.at_most}.get(self.op)
+        if extreme is None:
+            return b.apply(self.op, so_far, value)
+        return b.select(b.compare("uno", value, value), value, extreme(so_far, value))
+
     def join_lanes(self, b: Emitter, value: SSAValue) -> SSAValue:
         if not lanes_of(value):
             return value
@@ -85,7 +92,7 @@ class Accumulator:
             value = b.select(mask, value, self.combiner.identity)
         if self.widens:
             value = b.apply(arith.ExtFOp, value, result=f64)
-        total = b.apply(self.combiner.op, state[0], value)
+        total = self.combiner.join(b, state[0], value)
         if not self.compensates:
             return [total]
         added = b.sub(total, state[0])

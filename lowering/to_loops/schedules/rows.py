@@ -1,6 +1,5 @@
 """The schedules for element-wise kernels, reductions and scatters to distinct positions."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 from typing import Self
@@ -19,12 +18,18 @@ from ...kernel.axes import (
     usual_steps,
 )
 from ...target.cpu import Target
-from ..builder import Lanes
 from ..tasks import Tasks
 from .body import VECTORS_IN_FLIGHT, Body, split_for_vectors
 from .errors import require
 from .function import KernelFunction
-from .pieces import pieces_of
+from .pieces import (
+    Vectors,
+    branches_to_parts,
+    period_of,
+    pieces_of,
+    vectors_in_periods,
+    vectors_in_pieces,
+)
 from .schedule import Schedule
 from .tiles import block_length
 
@@ -110,38 +115,27 @@ class AcrossRows(_Rows):
 
     def emit(self, f: KernelFunction) -> None:
         b, kernel, (outer, inner, rest) = f.b, f.kernel, self._split(f.tensor)
+        pieces = pieces_of(kernel, inner)
         with f.each_task() as (i, block):
-            for position, lanes in self._vectors(f, inner, block):
-                body = _reduce(
-                    f.at(unflatten(i, outer) | unflatten(position, inner), lanes), kernel
-                )
-                with b.loop(count_points(rest), "j") as j:
-                    body.at(unflatten(j, rest)).store_result()
+            row = unflatten(i, outer)
+            for point in branches_to_parts(f, row) if len(pieces) == 1 else [row]:
+                if len(pieces) > 1:
+                    vectors = vectors_in_pieces(f, pieces, block, self.block)
+                elif period := period_of(f, inner):
+                    vectors = vectors_in_periods(f, count_points(inner), period, block, self.block)
+                else:
+                    vectors = self._vectors(f, count_points(inner), block)
+                for position, lanes in vectors:
+                    body = _reduce(f.at(point | unflatten(position, inner), lanes), kernel)
+                    with b.loop(count_points(rest), "j") as j:
+                        body.at(unflatten(j, rest)).store_result()
 
-    def _vectors(
-        self, f: KernelFunction, inner: list[SSAValue], block: Expr
-    ) -> Iterator[tuple[Expr, Lanes | None]]:
-        """The loops over a block of rows. Each gives a position along `inner`, and its lanes."""
-        b, width, length = f.b, f.target.lanes(), count_points(inner)
-        group, pieces = f.group, pieces_of(f.kernel, inner)
-        if f.kernel.reductions:  # a short block is still taken at once
+    def _vectors(self, f: KernelFunction, length: Expr, block: Expr) -> Vectors:
+        width, group = f.target.lanes(), f.group
+        if f.kernel.reductions:  # a short row is still taken at once
             group = VECTORS_IN_FLIGHT // (2 if at_most(length + 1, self.block) else 1)
-        if len(pieces) == 1:
-            for lanes in b.vectors(block_length(length, block, self.block, width), width, group):
-                yield block * self.block + lanes.position, lanes
-            return
-        for start, extent in pieces:
-            first, count = Expr(), extent
-            if not at_most(length, self.block):
-                first = b.let(maximum(block * self.block - start, 0), length)
-                end = minimum((block + 1) * self.block - start, extent)
-                count = b.let(maximum(end - first, 0), self.block + 1)
-            if at_most(extent, SHORT):
-                with b.loop(count, unroll=True) as n:
-                    yield start + b.within(first + n, extent), None
-                continue
-            for lanes in b.vectors(count, width, group, unroll=at_most(count, 4 * width)):
-                yield start + b.within(first + lanes.position, extent), lanes
+        for lanes in f.b.vectors(block_length(length, block, self.block, width), width, group):
+            yield block * self.block + lanes.position, lanes
 
     @staticmethod
     def _split(kernel: TensorOp) -> tuple[list[SSAValue], list[SSAValue], list[SSAValue]]:

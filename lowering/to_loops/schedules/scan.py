@@ -5,7 +5,6 @@ If further axes follow that one, each lane scans one column of them.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 from xdsl.dialects import arith
@@ -71,12 +70,12 @@ def _scan(f: KernelFunction, point: Point, lanes: Lanes | None) -> None:
     widens = element.type == f32 and mode not in ("max", "min")
     type = f64 if widens else element.type
     combiner = Combiner.of("max" if mode == "logsumexp" else mode, type)
-    combine = partial(log_add_exp, b) if mode == "logsumexp" else partial(b.apply, combiner.op)
+    combine = log_add_exp if mode == "logsumexp" else combiner.join
 
     def step(k: Expr, so_far: Sequence[SSAValue]) -> list[SSAValue]:
         body = f.at(point | {scan.axes[scan.dimension]: k}, lanes)
         value = b.apply(arith.ExtFOp, body[element], result=f64) if widens else body[element]
-        total = combine(so_far[0], value)
+        total = combine(b, so_far[0], value)
         stored = b.apply(arith.TruncFOp, total, result=f32) if widens else total
         b.store(stored, *body.place_of(None), lanes)
         return [total]

@@ -171,5 +171,5 @@ def _update(body: Body) -> None:
     if scatter.mode.data != "set":
         old = b.load(output, offset, body.lanes)
         old = b.compare("ne", old, 0) if scatter.result.type.dtype is DType.bool else old
-        value = b.apply(Combiner.of(scatter.mode.data, scatter.yielded[1].type).op, old, value)
+        value = Combiner.of(scatter.mode.data, scatter.yielded[1].type).join(b, old, value)
     b.store(value, output, offset, body.lanes)

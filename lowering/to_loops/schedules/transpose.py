@@ -20,7 +20,7 @@ from xdsl.ir import SSAValue
 from ....dialects import index
 from ....dialects.index import Expr, at_most, ceil_div, minimum, product
 from ....dialects.kernel import LoadOp, TensorOp
-from ...kernel.axes import Point
+from ...kernel.axes import Axes, Point, proper_axes
 from ...target.cpu import Target
 from ..builder import LONGEST_SHUFFLED_STRIDE
 from ..tasks import Tasks
@@ -47,7 +47,12 @@ class _Crossing:
 
     @staticmethod
     def of(kernel: TensorOp) -> _Crossing | None:
-        if not AcrossRows.applies_to(kernel) or kernel.reductions or not kernel.axes:
+        if not AcrossRows.applies_to(kernel) or kernel.reductions:
+            return None
+        axes, last = Axes(), proper_axes(kernel)[-1:]
+        if all(
+            axes.offset(x).stride(axes[axis]) in (0, 1) for x in kernel.loads() for axis in last
+        ):
             return None
         nest = Nest.of(kernel)
         if len(nest.loops) < 2 or nest.result_offset.stride(columns := nest.loops[-1]) != 1:
@@ -60,7 +65,7 @@ class _Crossing:
                 or step.constant is None
                 or abs(step.constant) > LONGEST_SHUFFLED_STRIDE
             ):
-                for rows in (loop for loop in nest.loops[:-1] if offset.stride(loop) == 1):
+                for rows in (loop for loop in nest.loops[:-1] if offset.stride(loop) in (1, -1)):
                     crossing.setdefault(rows, []).append(load)
         rows = max(crossing, key=lambda loop: len(crossing[loop]), default=None)
         return rows and _Crossing(nest, rows, columns, crossing[rows][:MOST_TURNED])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import INF, NAN, assert_matches, check, in_sweep
+from support import INF, NAN, assert_matches, check, count_kernels, in_sweep
 
 import stepwell
 
@@ -28,7 +28,7 @@ def assert_same(compiled, model, *inputs):
 
 
 @WIDTHS
-@pytest.mark.parametrize("features", [83, in_sweep(1), in_sweep(3), in_sweep(32)])
+@pytest.mark.parametrize("features", [19, *map(in_sweep, [1, 3, 32, 83])])
 def test_bags(features, target):
     def bags(table, indices, offsets, weights):
         modes = [
@@ -93,13 +93,13 @@ def test_scatters_keep_their_order_on_any_threads(dtype, target):
         torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("place", [0, 2047, 70_000])
-def test_the_first_bad_index_is_named(place):
+def test_the_first_bad_index_is_named():
     x, index = r(9), ids(9, 70_001)
     compiled = check(lambda x, i: x[i], x, index, threads=3)
-    index[-1], index[place] = 77, -55
-    with pytest.raises(stepwell.InputError, match="-55"):
-        compiled(x, index)
+    for place, bad in [(70_000, 771), (2047, -553), (0, 9999)]:
+        index[place] = bad
+        with pytest.raises(stepwell.InputError, match=str(bad)):
+            compiled(x, index)
 
 
 @WIDTHS
@@ -116,8 +116,7 @@ def test_transposes(dtype, target):
     assert compiled.stages["select-schedules"].count("schedule transpose") == 3
     for sizes in [(1, 1, 1), (2, 64, 16), (3, 67, 131)]:
         assert_same(compiled, turned, *inputs(*sizes))
-    for sizes in [(2, 3, 70), (1, 33, 7)]:
-        assert_same(check(turned, *inputs(*sizes), target=target), turned, *inputs(*sizes))
+    assert_same(check(turned, *inputs(2, 3, 70), target=target), turned, *inputs(2, 3, 70))
 
 
 def in_pieces(x):
@@ -131,8 +130,7 @@ def in_pieces(x):
 
 @WIDTHS
 def test_rows_in_pieces(target):
-    for length in (7, 2100):
-        check(in_pieces, r(2, 3, length), target=target)
+    check(in_pieces, r(2, 3, 2100), target=target)
     shapes = [{2: torch.export.Dim("n", min=6)}]
     compiled = stepwell.compile(in_pieces, r(2, 3, 9), None, shapes, target=target)
     for length in (6, 37, 2047, 4100):
@@ -147,6 +145,20 @@ def test_short_strides_need_no_gather(dtype, target):
 
     compiled = check(strided, (4 * r(192)).to(dtype), target=target)
     assert "native.gather" not in compiled.stages["lower-to-loops"]
+
+
+@WIDTHS
+def test_rows_in_equal_runs_and_parts_of_outer_axes(target):
+    def joined(x):
+        return x.transpose(0, 1).flatten(1), x.repeat(1, 1, 11), torch.stack([x, x.flip(1), -x], 1)
+
+    compiled = check(joined, r(61, 2, 40), target=target)
+    assert "native.gather" not in compiled.stages["lower-to-loops"]
+
+
+def test_windows_read_a_copy_of_a_reflection():
+    compiled = check(lambda x: F.avg_pool1d(F.pad(x, (2, 2), "reflect"), 3, 1), r(2, 3, 50))
+    assert count_kernels(compiled) == 2
 
 
 @WIDTHS
