@@ -100,7 +100,10 @@ CASES = {
     "scatter-reduce": lambda: (scatter_reduce, ties(3, 7), torch.randint(0, 5, (3, 6))),
     "masks": lambda: (masks, ties(4, 5)),
     "strided": lambda: (strided, r(4, 4)),
-    "empty-strided": lambda: (lambda x: torch.empty_strided((3,), (1,))[:0] + x[:0], r(3)),
+    "empty-strided": lambda: (
+        lambda x: torch.empty_strided((3,), (1,))[:0] + torch.empty(3)[:0] + x[:0],
+        r(3),
+    ),
     "bags": lambda: (bags, r(6, 5), torch.randint(0, 6, (11,)), torch.tensor([0, 3, 3, 7, 11])),
     "positions-in-scalars": lambda: (
         lambda x, i: (
