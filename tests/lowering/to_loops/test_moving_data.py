@@ -161,6 +161,7 @@ def test_windows_read_a_copy_of_a_reflection():
     assert count_kernels(compiled) == 2
 
 
+@pytest.mark.sweep
 @WIDTHS
 def test_scans_along_any_axis(target):
     def scans(x):
