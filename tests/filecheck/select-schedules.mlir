@@ -137,3 +137,11 @@ graph.func @main(%x: f64[400, 400]) {
   %lu, %pivots, %info = aten.linalg_lu_factor_ex %x : f64[400, 400], i32[400], i32[]
   graph.return %lu
 }
+
+// -----
+// CHECK: schedule transpose(block = [64, 64],
+// CHECK: remark: {{.*}} applied: transpose: it reads across the rows that it writes
+graph.func @main(%x: f32[128, 200]) {
+  %y = aten.permute %x, dims = [1, 0] : f32[200, 128]
+  graph.return %y
+}

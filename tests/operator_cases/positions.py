@@ -60,7 +60,22 @@ def bags(weight, indices, offsets):
     )
 
 
+def extended(x):
+    modes = "reflect", "replicate"
+    padded = [F.pad(x[(0,) * (3 - n)], (2, 1) * n, mode) for n in (1, 2, 3) for mode in modes]
+    return padded, x.roll(7), x.roll((1, -9, 2), (1, 3, 1))
+
+
 CASES = {
+    "large-identity": lambda: (lambda x: torch.eye(300, 3) + x, r(3)),
+    "labels-that-end-early": lambda: (
+        lambda x, labels: [
+            F.multilabel_margin_loss(x, labels, reduction=how) for how in ("none", "mean", "sum")
+        ],
+        r(3, 4),
+        torch.tensor([[3, 0, -1, 1], [2, 2, 1, 0], [-1, 0, 0, 0]]),
+    ),
+    "extended": lambda: (extended, r(2, 3, 4, 5)),
     "extremes": lambda: (extremes, ties(5, 37)),
     "extremes-with-nan": lambda: (extremes, with_nans(ties(5, 9))),
     "running-extremes": lambda: (lambda x: (x.cummax(1), x.cummin(0)), ties(5, 37)),
@@ -85,7 +100,10 @@ CASES = {
     "scatter-reduce": lambda: (scatter_reduce, ties(3, 7), torch.randint(0, 5, (3, 6))),
     "masks": lambda: (masks, ties(4, 5)),
     "strided": lambda: (strided, r(4, 4)),
-    "empty-strided": lambda: (lambda x: torch.empty_strided((3,), (1,))[:0] + x[:0], r(3)),
+    "empty-strided": lambda: (
+        lambda x: torch.empty_strided((3,), (1,))[:0] + torch.empty(3)[:0] + x[:0],
+        r(3),
+    ),
     "bags": lambda: (bags, r(6, 5), torch.randint(0, 6, (11,)), torch.tensor([0, 3, 3, 7, 11])),
     "positions-in-scalars": lambda: (
         lambda x, i: (

@@ -95,6 +95,38 @@ def new_empty_strided(input: Tensor, size: Any, stride: Any, dtype: Any = None, 
     return torch.empty_strided(size, stride, dtype=dtype or input.dtype)
 
 
+@decomposes("pad.default")
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
+    """Circular padding as a slice of a tiling, which is one index map and no chain of copies."""
+    if mode != "circular" or not all(statically_known_true(width >= 0) for width in pad):
+        return NotImplemented
+    for n, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
+        length, copies = input.shape[-1 - n], [3] + [1] * n
+        tiled = input.repeat([1] * (input.ndim - len(copies)) + copies)
+        input = tiled.narrow(-1 - n, length - before, before + length + after)
+    return input.contiguous()
+
+
+@decomposes("eye.default", "eye.m")
+def eye(n: int, m: int | None = None, dtype: Any = None, **_: Any) -> Tensor:
+    """PyTorch's own decomposition counts past 255 in uint16, which is not supported."""
+    is_diagonal = torch.arange(n)[:, None] == torch.arange(n if m is None else m)
+    return is_diagonal.to(dtype or torch.get_default_dtype())
+
+
+@decomposes("multilabel_margin_loss.default")
+def multilabel_margin_loss(input: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
+    """PyTorch's own decomposition also counts what follows the -1 that ends a list of labels."""
+    scores, labels = torch.atleast_2d(input, target)
+    is_listed = (labels < 0).cumsum(1) == 0
+    labels = labels.where(is_listed, 0)
+    is_label = torch.zeros_like(labels).scatter_add(1, labels, is_listed.long()) > 0
+    margins = 1 - scores.gather(1, labels)[:, :, None] + scores[:, None]
+    counts = is_listed[:, :, None] & ~is_label[:, None] & (margins > 0)
+    losses = margins.where(counts, 0).sum((1, 2)) / scores.shape[1]
+    return (lambda x: x.view(input.shape[:-1]), torch.mean, torch.sum)[reduction](losses)
+
+
 @decomposes("resize.default")
 def resize(input: Tensor, size: Sequence[int], memory_format: Any = None) -> Tensor:
     count = torch.Size(size).numel()
@@ -123,6 +155,19 @@ def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type
     return weight.index_put([indices.flatten()], shrunk)
 
 
+LIBRARY.define(
+    "embedding_bag(Tensor weight, Tensor indices, Tensor offsets, int mode, "
+    "Tensor? per_sample_weights, bool include_last_offset, int padding_idx) -> Tensor"
+)
+
+
+@torch.library.register_fake("stepwell::embedding_bag", lib=LIBRARY)
+@torch.library.impl(LIBRARY, "embedding_bag", "CPU")
+def _bags(weight: Tensor, indices: Tensor, offsets: Tensor, mode: int, *options: Any) -> Tensor:
+    """The first result of PyTorch's operator."""
+    return aten._embedding_bag(weight, indices, offsets, False, mode, False, *options)[0]
+
+
 # It has no lowering, so a model that uses what only the backward pass needs is refused.
 LIBRARY.define("embedding_bag_records(Tensor indices) -> Tensor")
 LIBRARY.impl("embedding_bag_records", torch.empty_like, "Meta")
@@ -140,13 +185,6 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int = -1,
 ) -> tuple[Tensor, ...]:
-    count, rows = offsets.shape[0] - include_last_offset, torch.embedding(weight, indices)
-    if per_sample_weights is not None:
-        rows = rows * per_sample_weights[:, None]
-    bags = torch.searchsorted(offsets, torch.arange(indices.shape[0]), right=True) - 1
-    bags = bags.masked_fill(indices == padding_idx, count)  # a spare bag takes the padding
-    reduced = rows.new_zeros(count + 1, rows.shape[1]).scatter_reduce(
-        0, bags[:, None].expand_as(rows), rows, ("sum", "mean", "amax")[mode], include_self=False
-    )
+    options = mode, per_sample_weights, include_last_offset, padding_idx
     records = (torch.ops.stepwell.embedding_bag_records(indices) for _ in range(3))
-    return reduced[:count].clone(), *records
+    return torch.ops.stepwell.embedding_bag(weight, indices, offsets, *options), *records

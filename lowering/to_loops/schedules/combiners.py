@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import AnyFloat, IntegerType, f32, f64, i1
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from ....dialects.index import Expr, at_most
+from ....dialects.kernel import ReduceOp
 from ..emitter import Emitter, element_type, lanes_of, with_lanes
 
 # Adding n floats one after another loses up to n roundings. PyTorch sums in a tree.
@@ -44,6 +45,13 @@ class Combiner:
             "min": Combiner(arith.MinSIOp, kind.MINSI, half - 1),
         }[name]
 
+    def join(self, b: Emitter, so_far: SSAValue, value: SSAValue) -> SSAValue:
+        """Combines two values. Of two zeros an extreme keeps the first, which halves its cost."""
+        extreme = {arith.MaximumfOp: b.at_least, arith.MinimumfOp: b.at_most}.get(self.op)
+        if extreme is None:
+            return b.apply(self.op, so_far, value)
+        return b.select(b.compare("uno", value, value), value, extreme(so_far, value))
+
     def join_lanes(self, b: Emitter, value: SSAValue) -> SSAValue:
         if not lanes_of(value):
             return value
@@ -66,9 +74,10 @@ class Accumulator:
     A long float32 sum is kept in float64. A long float64 sum keeps its rounding errors beside it.
     """
 
-    def __init__(self, b: Emitter, name: str, type: Attribute, steps: Expr) -> None:
+    def __init__(self, b: Emitter, op: ReduceOp, steps: Expr) -> None:
+        name, type = op.combiner.data, op.result.type
         self.b, self.type, self.combiner = b, type, Combiner.of(name, type)
-        is_long_sum = name == "sum" and not at_most(steps, LONGEST_PLAIN_CHAIN)
+        is_long_sum = name == "sum" and op.first is None and not at_most(steps, LONGEST_PLAIN_CHAIN)
         self.widens, self.compensates = is_long_sum and type == f32, is_long_sum and type == f64
 
     def start(self, lanes: int) -> list[SSAValue]:
@@ -83,7 +92,7 @@ class Accumulator:
             value = b.select(mask, value, self.combiner.identity)
         if self.widens:
             value = b.apply(arith.ExtFOp, value, result=f64)
-        total = b.apply(self.combiner.op, state[0], value)
+        total = self.combiner.join(b, state[0], value)
         if not self.compensates:
             return [total]
         added = b.sub(total, state[0])
