@@ -1,6 +1,7 @@
 """Division with rounding, remainders and powers, with PyTorch's signs and special cases."""
 
 from collections.abc import Callable
+from functools import partial
 
 from xdsl.dialects import math as ops
 
@@ -59,13 +60,13 @@ for overload in ("Tensor_mode", "Scalar_mode"):
 
 @lowers("gcd")
 def gcd(b: KernelBuilder, input: Tensor, other: Tensor) -> Tensor:
-    def euclid(_: Expr, x: Tensor, y: Tensor) -> list[Tensor]:
+    def euclid(_: Expr, __: Tensor, x: Tensor, y: Tensor) -> list[Tensor]:
         following = b.define(lambda *i: y[i].select(fmod(x[i], y[i]), 0))
-        return [b.define(lambda *i: y[i].select(y[i], x[i])), following]
+        is_left = partial(b.reduce, "max", y.shape, lambda *i: following[i].to(DType.bool))
+        return [b.map([], is_left), b.define(lambda *i: y[i].select(y[i], x[i])), following]
 
     sizes = [b.define(lambda *i: abs(b.operand(x, i, b.result.dtype))) for x in (input, other)]
-    # Neighbouring Fibonacci numbers take the most steps: fewer than 1.5 for each bit.
-    return b.repeat(b.result.dtype.bits * 3 // 2 + 1, sizes, euclid)[0]
+    return b.repeat(None, [b.fill([], 1, DType.bool), *sizes], euclid)[1]
 
 
 @lowers("lcm")
