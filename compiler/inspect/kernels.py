@@ -15,7 +15,7 @@ from ...dialects.source import Source, sources_within
 from ...dialects.syntax import short_name
 from ...dialects.tensor import type_of
 from ...lowering.kernel.axes import axes_behind, count_points, extent_of
-from ...lowering.kernel.winograd.transforms import TAPS
+from ...lowering.kernel.winograd.transforms import tile_of
 from ...lowering.target.cpu import Target
 from ...lowering.to_loops.schedules.schedule import schedule_of
 from ...lowering.to_loops.tasks import MOST_THREADS, with_threads
@@ -97,5 +97,7 @@ def _flops_of(op: Operation) -> Expr:
         return _runs(op.result) * steps * 2
     assert isinstance(op, kernel.ContractOp)
     # Winograd's products are made once for each tile. Its transforms are not counted.
-    tiles = product(ceil_div(extent_of(axis), op.extents[0] - TAPS + 1) for axis in op.tiled)
+    tiles = product(
+        ceil_div(extent_of(axis), tile_of(op.extents[0].evaluate({}))) for axis in op.tiled
+    )
     return count_points(axes_behind(op.result) - set(op.tiled)) * tiles * steps * 2

@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar, Literal, Self, TypeAlias, get_args
 
-from xdsl.dialects.builtin import AnyFloat, IndexType, IntegerType, StringAttr, UnitAttr, f32
+from xdsl.dialects.builtin import (
+    AnyFloat,
+    IndexType,
+    IntegerAttr,
+    IntegerType,
+    StringAttr,
+    UnitAttr,
+    f32,
+    i64,
+)
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
@@ -83,16 +92,21 @@ class ProductOp(LoopOp):
             printer.print_string(" winograd")
             with printer.in_square_brackets():
                 printer.print_list(self.operands, printer.print_ssa_value)
+        if isinstance(taps := self.properties.get("taps"), IntegerAttr):
+            printer.print_string(f" taps {taps.value.data}")
         self.print_axes(printer)
         self.print_body(printer)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        flags = {flag: UnitAttr() for flag in cls.FLAGS if parser.parse_optional_keyword(flag)}
+        given = (flag for flag in cls.FLAGS if parser.parse_optional_keyword(flag))
+        flags: dict[str, Attribute] = dict.fromkeys(given, UnitAttr())
         tiled: list[SSAValue] = []
         if parser.parse_optional_keyword("winograd"):
             with parser.in_square_brackets():
                 tiled += parse_values(parser)
+            if parser.parse_optional_keyword("taps"):
+                flags["taps"] = IntegerAttr(parser.parse_integer(), i64)
         axes, extents = parse_axes(parser)
         block = parse_body(parser, axes)
         op = cls.over(extents, block, [cls.sum_type(first_yielded(block).type)], **flags)
@@ -113,7 +127,8 @@ class ContractOp(ProductOp):
 
     With `winograd[%y, %x]`, the first axes run over the patch of inputs behind a tile of results
     along %y and %x, and rhs is a filter after Winograd's transform. The result is that filter's
-    sum over its own window. A third load may give the `importance` of each channel, for
+    sum over its own window. That is 3 long, or along a single axis `taps`, in parts of 4 that a
+    second axis counts. A third load may give the `importance` of each channel, for
     lowering/kernel/winograd/guard.py.
     """
 
@@ -122,6 +137,7 @@ class ContractOp(ProductOp):
     YIELDS: ClassVar[Sequence[int]] = (2, 3)
 
     tiled = var_operand_def(IndexType)
+    taps = opt_prop_def(IntegerAttr)
     packed = opt_prop_def(UnitAttr)
     traits = traits_def(Pure())
 
@@ -132,6 +148,11 @@ class ContractOp(ProductOp):
     @property
     def importance(self) -> SSAValue | None:
         return next(iter(self.yielded[2:]), None)
+
+    @property
+    def window(self) -> int:
+        """The length of a Winograd convolution's window."""
+        return 3 if self.taps is None else self.taps.value.data
 
     @property
     def is_convolution(self) -> bool:
@@ -151,7 +172,11 @@ class ContractOp(ProductOp):
             if not self.tiled or not isinstance(load, LoadOp) or set(load.axes) - {self.axes[-1]}:
                 raise VerifyException("only Winograd's method yields a third load, by the channel")
         patch = self.extents[:-1]
-        if self.tiled and (len(patch) != len(self.tiled) or set(patch) not in ({4}, {6})):
+        if self.taps is not None:
+            parts = -(-self.window // 4)
+            if len(self.tiled) != 1 or parts < 1 or patch != ((7, parts) if parts > 1 else (7,)):
+                raise VerifyException("`taps` needs a patch of 7, and a part for each 4 of them")
+        elif self.tiled and (len(patch) != len(self.tiled) or set(patch) not in ({4}, {6})):
             raise VerifyException("a Winograd patch is 4 or 6 long, along each axis that it tiles")
 
 

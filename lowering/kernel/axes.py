@@ -14,6 +14,8 @@ from ...dialects.kernel import AttentionOp, KernelOp, LoadOp, LoopOp, PositionOp
 
 # The attention schedule keeps a block of queries and of results on the stack.
 LARGEST_FUSED_HEAD = 512
+# The depthwise schedule has code for each input channel of a group.
+WIDEST_DEPTHWISE_GROUP = 8
 
 Point: TypeAlias = dict[SSAValue, Expr]
 """The index expression for each axis."""
@@ -139,8 +141,9 @@ class ProductAxes:
 
 
 def is_depthwise(kernel: KernelOp) -> bool:
-    """Whether it is a convolution in which each channel has a window of its own and no other."""
-    if (convolution := kernel.convolution) is None or convolution.extents[-1] != 1:
+    """Whether it is a convolution in which each channel reads only a few, those of its group."""
+    convolution = kernel.convolution
+    if convolution is None or not index.at_most(convolution.extents[-1], WIDEST_DEPTHWISE_GROUP):
         return False
     roles = ProductAxes.of(kernel)
     return bool(roles.batch) and not roles.columns
@@ -149,6 +152,14 @@ def is_depthwise(kernel: KernelOp) -> bool:
 def innermost_axis(kernel: KernelOp) -> SSAValue | None:
     """The axis along which a convolution's inner loop, or its vectors, walk the input."""
     assert kernel.convolution is not None
-    if is_depthwise(kernel):
-        return ProductAxes.of(kernel).batch[-1]
-    return kernel.convolution.axes[-1] if kernel.convolution.extents[-1] != 1 else None
+    if kernel.convolution.extents[-1] != 1:
+        return kernel.convolution.axes[-1]
+    return ProductAxes.of(kernel).batch[-1] if is_depthwise(kernel) else None
+
+
+def channel_stride(offset: Expr, channel: Expr) -> Expr | None:
+    """The stride of `offset` along `channel`, or from group to group if several read one input."""
+    match [term for term in offset.terms if Expr((term,)).depends_on(channel)]:
+        case [((index.Call("div", dividend, _),), stride)] if dividend == channel:
+            return Expr.of(stride)
+    return offset.stride(channel)

@@ -17,7 +17,8 @@ from ....dialects import kernel
 from ....dialects.index import Expr, Var
 from ....dialects.syntax import slot
 from ....lowering.kernel.axes import axes_behind, extent_of
-from ....lowering.kernel.winograd.transforms import TAPS, filter_matrix
+from ....lowering.kernel.winograd.tiling import dilations_of
+from ....lowering.kernel.winograd.transforms import TAPS, filter_matrix, tile_of
 from .scalars import compute, converted, dtype_of
 
 # A box is halved until no array in its inner loops is larger.
@@ -135,19 +136,23 @@ class Scope:
         if isinstance(op, kernel.AttentionOp):
             first = _softmax(first, is_safe=op.safe is not None)
         elif isinstance(op, kernel.ContractOp) and op.tiled:
-            first, rest[0] = self._untransformed(first, rest[0], op.tiled)
+            first, rest[0] = self._untransformed(first, rest[0], op)
         return _contract(first, rest[0], len(extents))
 
     def _untransformed(
-        self, patches: np.ndarray, filter: np.ndarray, tiled: Sequence[SSAValue]
+        self, patches: np.ndarray, filter: np.ndarray, op: kernel.ContractOp
     ) -> tuple[np.ndarray, np.ndarray]:
         """Undo the Winograd tiling: the input window of each result, and the original filter."""
-        for n, axis in enumerate(tiled):
+        for n, (axis, dilation) in enumerate(dilations_of(op).items()):
             patch = patches.shape[n]
             inverse = np.linalg.pinv(filter_matrix(patch))
             filter = np.moveaxis(np.tensordot(inverse, filter, (1, n)), 0, n)
-            taps = _along(np.arange(TAPS), n, patches.ndim)
-            patches = np.take_along_axis(patches, taps + self.values[axis] % (patch - TAPS + 1), n)
+            taps = _along(np.arange(TAPS[patch]), n, patches.ndim)
+            first = self.values[axis] // dilation % tile_of(patch)
+            patches = np.take_along_axis(patches, taps + first, n)
+        if len(op.axes) > len(op.tiled) + 1:  # the taps that fill the last part read nothing
+            taps, parts = (_along(np.arange(patches.shape[n]), n, patches.ndim) for n in (0, 1))
+            patches = np.where(parts * len(patches) + taps < op.window, patches, 0)
         return patches, filter
 
 

@@ -1,11 +1,15 @@
 """fuse-epilogues: the element-wise ops after a product run on each tile before it is stored."""
 
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
+from xdsl.rewriter import InsertPoint
 
+from ....dialects.index import Shape, count_calls, unflatten
 from ....dialects.kernel import LoadOp, MapOp
 from ...rewriting import Rewrite
+from ...to_kernel.builder import KernelBuilder, Tensor
+from ...to_kernel.operators.views import reshaped
 from ..axes import Axes, ProductAxes, proper_axes
-from .inlining import FusionPass, count_indices, inline, loads_of, sole_consumer
+from .inlining import FusionPass, all_loads_of, count_indices, inline, loads_of, sole_consumer
 
 
 class FuseEpilogue(Rewrite):
@@ -27,7 +31,33 @@ class FuseEpilogue(Rewrite):
             return
         if set(loads[0].axes) == set(proper_axes(consumer)) and _keeps_roles(producer, loads[0]):
             consumer.location = producer.location  # users look for a product, not for its ReLU
-            inline(producer, loads, rewriter)
+            if _flattens_an_image(producer, consumer, loads[0]):
+                _unflatten(consumer, producer.extents, rewriter)
+            inline(producer, loads_of(producer), rewriter)
+
+
+def _flattens_an_image(producer: MapOp, consumer: MapOp, load: LoadOp) -> bool:
+    """Whether `consumer` takes a convolution's pixels as one axis, as tokens, for other kernels.
+
+    A window slides along rows and columns, so the schedules need those as axes.
+    """
+    axes = Axes()
+    if not producer.convolution or not count_calls(load.index(axes)):
+        return False
+    is_only_loaded = len(loads_of(consumer)) == len(list(consumer.result.uses))
+    return is_only_loaded and axes.offset(load) == axes.position(consumer.axes)
+
+
+def _unflatten(kernel: MapOp, shape: Shape, rewriter: PatternRewriter) -> None:
+    """Gives `kernel` another shape, and has its readers find each element there."""
+    rewriter.insertion_point = InsertPoint.after(kernel)
+    rewriter.name_hint = kernel.result.name_hint
+    readers, axes = loads_of(kernel), Axes()
+    new = reshaped(Tensor(KernelBuilder(rewriter, kernel), kernel.result), shape).value
+    for load in readers:
+        index = unflatten(axes.offset(load), shape)
+        rewriter.replace(load, load.redirected(new, index, axes.by_variable))
+    inline(kernel, all_loads_of(kernel), rewriter)
 
 
 def _keeps_roles(producer: MapOp, load: LoadOp) -> bool:

@@ -7,7 +7,7 @@ from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 from ....dialects.index import flatten
 from ....dialects.kernel import ContractOp, LoadOp, MapOp
 from ...rewriting import Rewrite
-from ..axes import Axes, innermost_axis
+from ..axes import Axes, channel_stride, innermost_axis
 from .inlining import (
     FusionPass,
     all_loads_of,
@@ -71,7 +71,8 @@ def _stays_fast(load: LoadOp, view: MapOp, source: LoadOp) -> bool:
             is_repeated = not all(offset.depends_on(axes[axis]) for axis in load.axes)
             return not (product.is_convolution and is_repeated)
         if product.is_convolution and (inner := innermost_axis(kernel)) is not None:
-            return offset.stride(axes[inner]) in (1, axes.offset(load).stride(axes[inner]))
+            before = channel_stride(axes.offset(load), axes[inner])
+            return channel_stride(offset, axes[inner]) in (1, before)
     return offset.stride(axes[product.axes[-1]]) is not None
 
 

@@ -7,12 +7,12 @@ from xdsl.ir import Block, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from ....dialects.kernel import LoadOp, LoopOp, MapOp, ReduceOp
+from ....dialects.kernel import LoadOp, LoopOp, MapOp, ReduceOp, ScatterOp, kernel_of
 from ...compilation import Compilation
 from ...rewriting import Rewrite
 from ...to_kernel.builder import KernelBuilder, Tensor
 from ...to_kernel.operators.views import permuted
-from ..axes import Axes, proper_axes
+from ..axes import Axes, ProductAxes, proper_axes
 from ..fusion.inlining import FusionPass, all_loads_of, inline, loads_of
 from ..fusion.views import fold_view
 from .concatenation import split_concatenation
@@ -27,10 +27,14 @@ class FollowChannels(Rewrite):
         """The tensors that have their channels last."""
 
     @op_type_rewrite_pattern
-    def match_and_rewrite(self, kernel: MapOp, rewriter: PatternRewriter) -> None:
+    def match_and_rewrite(self, kernel: MapOp | ScatterOp, rewriter: PatternRewriter) -> None:
         if kernel.convolution:
             self.images.add(kernel.result)
         loads = [load for load in kernel.loads() if load.source in self.images]
+        if isinstance(kernel, ScatterOp):  # as between the phases of a transposed convolution
+            if loads and _channel_axes(kernel, loads[0]) == proper_axes(kernel)[-1:]:
+                self.images.add(kernel.result)
+            return
         if kernel.product or not loads:
             return
         if (source := kernel.only_load) and not source.padded:
@@ -47,6 +51,34 @@ class FollowChannels(Rewrite):
         self.images.add(joined := split_concatenation(kernel, rewriter))
         if joined is kernel.result:
             fold_view(kernel, rewriter)
+
+
+class MeetPaddedReader(Rewrite):
+    """t = map (c, y, x) { s[y * 8 + x, c] }, padded t[c, y - 1, x - 1]  ->  t = map (y, x, c)
+
+    Padding needs the borders of `t`, so `t` is stored, as when tokens go through a convolution. It
+    takes its reader's layout, if it is a copy anyway or is computed along the channels.
+    """
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, kernel: MapOp, rewriter: PatternRewriter) -> None:
+        readers, loads = all_loads_of(kernel), kernel.loads()
+        if not loads or len(readers) != 1 or not kernel.result.has_one_use():
+            return
+        copy = kernel_of(readers[0])
+        if not readers[0].padded or not isinstance(copy, MapOp) or not copy.axes:
+            return
+        axes = Axes()
+        places = zip(kernel.axes, readers[0].index(axes), strict=True)
+        channels = [axis for axis, at in places if at.depends_on(axes[copy.axes[-1]])]
+        if kernel.product:
+            suits = ProductAxes.of(kernel).columns == channels
+        elif source := kernel.only_load:
+            suits = not source.padded
+        else:
+            suits = _channel_axes(kernel, max(loads, key=lambda load: len(load.axes))) == channels
+        if suits and (order := _order_ending_in(channels, kernel)):
+            _reordered(kernel, order, rewriter)
 
 
 def _channel_axes(loop: LoopOp, load: LoadOp) -> list[SSAValue]:
@@ -97,4 +129,4 @@ def _reordered(kernel: MapOp, order: list[int], rewriter: PatternRewriter) -> Ma
 
 class ChooseLayouts(FusionPass):
     name = "choose-layouts"
-    REWRITES = (FollowChannels,)
+    REWRITES = (FollowChannels, MeetPaddedReader)

@@ -1,18 +1,22 @@
 """fold-padding: a convolution reads its input with implicit zero padding, not a padded copy."""
 
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
+from xdsl.rewriter import InsertPoint
 
 from ....dialects.index import flatten
 from ....dialects.kernel import LoadOp, MapOp
 from ...rewriting import Rewrite, RewritePass
-from ..axes import Axes, innermost_axis
+from ...to_kernel.builder import KernelBuilder, Tensor
+from ...to_kernel.operators.views import moved
+from ..axes import Axes, channel_stride, innermost_axis
 
 
 class ReadPadded(Rewrite):
     """p = map (i) { padded x[i - 1] }, contract (k) { p[i + k] }  ->  contract { padded x[...] }
 
     The schedules test for the border once for each run of channels, so such runs must exist. A
-    photograph's three planes are padded by a copy.
+    photograph's three planes are padded by a copy. A copy that also moves the channels last
+    becomes a plain transposition.
     """
 
     @op_type_rewrite_pattern
@@ -24,10 +28,23 @@ class ReadPadded(Rewrite):
             return
         axes, inner = Axes(), innermost_axis(kernel)
         index = axes.behind(load, copy, source)
-        if inner is None or flatten(index, source.source_type.shape).stride(axes[inner]) != 1:
+        if inner is None or any(index[n].depends_on(axes[inner]) for n in source.unproved(index)):
             return
-        if not any(index[n].depends_on(axes[inner]) for n in source.unproved(index)):
-            rewriter.replace(load, LoadOp.of(source.source, index, axes.by_variable, source.padded))
+        image, channel = source.source, axes[inner]
+        if channel_stride(flatten(index, source.source_type.shape), channel) != 1:
+            found = [n for n, at in enumerate(index) if at.depends_on(channel)]
+            if len(found) != 1 or channel_stride(axes.offset(load), channel) != 1:
+                return
+            if channel_stride(index[found[0]], channel) != 1 or not copy.result.has_one_use():
+                return
+            rewriter.insertion_point, rewriter.name_hint = (
+                InsertPoint.before(copy),
+                copy.result.name_hint,
+            )
+            image = moved(Tensor(KernelBuilder(rewriter, copy), image), found[0], -1).value
+            index = *index[: found[0]], *index[found[0] + 1 :], index[found[0]]
+        rewriter.name_hint = None
+        rewriter.replace(load, LoadOp.of(image, index, axes.by_variable, source.padded))
 
 
 class FoldPadding(RewritePass):

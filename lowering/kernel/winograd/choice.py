@@ -3,6 +3,10 @@
     contract (%a < 3, %b < 3, %c) { x[%y + %a, %x + %b, %c], w }  ->
     contract winograd[%y, %x] (%a < 6, %b < 6, %c) { x[div(%y, 4) * 4 + %a, ...], transformed w }
 
+Along a single axis, the window may be longer. It is then summed in parts of 4 taps:
+
+    contract (%a < 7, %c)  ->  contract winograd[%x] taps 7 (%a < 7, %part < 2, %c)
+
 It rounds differently. filters.py and guard.py keep it to where nothing else changes.
 """
 
@@ -10,7 +14,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
-from xdsl.dialects.builtin import IndexType, UnitAttr
+from xdsl.dialects.builtin import IndexType, IntegerAttr, UnitAttr, i64
 from xdsl.ir import Block, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
@@ -22,12 +26,14 @@ from ...rewriting import Rewrite, RewritePass
 from ..axes import Axes, ProductAxes, count_points, extent_of, proper_axes
 from .filters import importance, refusal
 from .tiling import Tiling
-from .transforms import PAIRS, TAPS, filter_matrix
+from .transforms import PAIRS, TAPS, filter_matrix, tile_of
 
 # The model is rough, and a small gain is not worth the digits that it costs.
 LEAST_GAIN = 1.15
 # With fewer tiles in a block, each weight is loaded for too few multiplications.
 FEWEST_TILES = 4
+# The guard has code for each tap, and all parts of a window go into one sum.
+MOST_TAPS, LONGEST_SUM_OF_PARTS = 32, 2048
 
 
 class TransformWindow(Rewrite):
@@ -38,9 +44,12 @@ class TransformWindow(Rewrite):
             return
         roles = ProductAxes.of(kernel)
         taps = [axis for axis in proper_axes(contract) if axis is not contract.axes[-1]]
-        tiled = [axis for tap in taps if (axis := _slides_along(tap, contract.lhs, roles))]
+        tiled = dict(found for tap in taps if (found := _slides_along(tap, contract.lhs, roles)))
         inputs, outputs = contract.extents[-1].constant, count_points(roles.columns).constant
         if len(tiled) != len(taps) or len(taps) not in (1, 2) or not inputs or not outputs:
+            return
+        window = [extent_of(tap).evaluate({}) for tap in taps]
+        if not (patches := [x for x in PAIRS if _suits(x, window, inputs)]):
             return
         if roles.batch or not _has_runs_of_channels(contract):
             return
@@ -49,7 +58,7 @@ class TransformWindow(Rewrite):
             return self.decline(kernel, "its weights are not constant, finite and in float32")
 
         target = self.compilation.target
-        options = [Tiling(roles.rows, tiled, patch, inputs, outputs) for patch in PAIRS]
+        options = [Tiling(roles.rows, tiled, window[0], x, inputs, outputs) for x in patches]
         fitting = [option for option in options if option.most_tiles(target) >= FEWEST_TILES]
         paying = [option for option in fitting if option.is_worth_its_memory(target)]
         best = min(paying, key=lambda option: option.cycles(target), default=None)
@@ -61,10 +70,7 @@ class TransformWindow(Rewrite):
             return self.decline(kernel, reason)
 
         self.report(kernel, f"computed in tiles of {' x '.join([str(best.tile)] * len(tiled))}")
-        matrix = reduce(np.kron, [filter_matrix(best.patch)] * len(tiled))
-        transformed = (matrix @ filter.reshape(matrix.shape[1], -1)).astype(np.float32)
-        shape = *[best.patch] * len(tiled), inputs, outputs
-        arrays = {"winograd": transformed.reshape(shape), "importance": importance(filter)}
+        arrays = {"winograd": _transformed(filter, best), "importance": importance(filter)}
         name = weight_name(contract.rhs.source)
         weights = [
             rewriter.insert(self.weights.add(f"{name}.{part}", array)).result
@@ -82,21 +88,46 @@ class TransformWindow(Rewrite):
         return filter if filter.dtype == np.float32 and np.isfinite(filter).all() else None
 
 
-def _slides_along(tap: SSAValue, load: LoadOp, roles: ProductAxes) -> SSAValue | None:
-    """The axis `y` that `tap` slides along, or None.
+def _slides_along(tap: SSAValue, load: LoadOp, roles: ProductAxes) -> tuple[SSAValue, int] | None:
+    """The axis `y` that `tap` slides along and its dilation `d`, or None.
 
-    The two must occur only as `y + tap + constant`, and reach the input's end. A last tile reads on
-    from there, and must find zeros and not what the model leaves unread.
+    The two must occur only as `y + tap * d + constant`, and reach the input's end. A last tile
+    reads on from there, and must find zeros and not what the model leaves unread.
     """
-    axes = Axes()
+    axes, taps = Axes(), extent_of(tap).constant
     index = load.index(axes)
-    for axis in roles.rows if extent_of(tap) == TAPS else ():
-        step = axes[axis] + axes[tap]
-        found = [n for n, position in enumerate(index) if position.depends_on(step)]
-        if len(found) == 1 and (start := (index[found[0]] - step).constant) is not None:
-            end = start + extent_of(axis) + TAPS - 1
-            return axis if at_most(load.source_type.shape[found[0]], end) else None
+    for axis in roles.rows if taps else ():
+        found = [n for n, at in enumerate(index) if at.depends_on(axes[axis] + axes[tap])]
+        if len(found) != 1 or (stride := index[found[0]].stride(axes[tap])) is None:
+            continue
+        start = (index[found[0]] - axes[axis] - axes[tap] * stride).constant
+        if start is not None and (dilation := stride.constant or 0) > 0:
+            end = start + extent_of(axis) + (extent_of(tap) - 1) * dilation
+            return (axis, dilation) if at_most(load.source_type.shape[found[0]], end) else None
     return None
+
+
+def _suits(patch: int, window: Sequence[int], inputs: int) -> bool:
+    """Whether patches of this length can serve a window with these taps along each axis."""
+    taps = TAPS[patch]
+    if taps != tile_of(patch):
+        return set(window) == {taps}
+    is_short = -(-window[0] // taps) * inputs <= LONGEST_SUM_OF_PARTS
+    return len(window) == 1 and taps <= window[0] <= MOST_TAPS and is_short
+
+
+def _transformed(filter: np.ndarray, tiling: Tiling) -> np.ndarray:
+    """The transform of a filter of [taps, inputs, outputs], with zeros to fill its last part."""
+    matrix = reduce(np.kron, [filter_matrix(tiling.patch)] * len(tiling.tiled))
+    taps = matrix.shape[1]
+    filled = np.pad(filter, [(0, tiling.parts * taps - len(filter)), (0, 0), (0, 0)])
+    points = (matrix @ filled.reshape(tiling.parts, taps, -1)).astype(np.float32)
+    return points.swapaxes(0, 1).reshape(*_extents(tiling), tiling.outputs)
+
+
+def _extents(tiling: Tiling) -> list[int]:
+    parts = [tiling.parts] if tiling.parts > 1 else []
+    return [*[tiling.patch] * len(tiling.tiled), *parts, tiling.inputs]
 
 
 def _has_runs_of_channels(contract: ContractOp) -> bool:
@@ -111,13 +142,15 @@ def _over_patches(
     weights: Sequence[SSAValue],
     roles: ProductAxes,
 ) -> ContractOp:
-    extents = *[Expr.of(tiling.patch)] * len(taps), contract.extents[-1]
+    extents = tuple(map(Expr.of, _extents(tiling)))
     axes, block = Axes(), Block(arg_types=[IndexType()] * len(extents))
     for n, argument in enumerate(block.args):
         argument.name_hint = f"k{n}"
     k = axes.declare_block(block, extents)
-    point = {axis: axes[axis] // tiling.step(axis) * tiling.step(axis) for axis in roles.rows}
-    point |= zip([*taps, contract.axes[-1]], k, strict=True)
+    point = {axis: tiling.corner_before(axis, axes[axis]) for axis in roles.rows}
+    point |= dict(zip(taps, k, strict=False)) | {contract.axes[-1]: k[-1]}
+    if tiling.parts > 1:
+        point[taps[0]] += k[1] * tiling.tile
     column = axes.position(roles.columns)
     patch = LoadOp.of(contract.lhs.source, contract.lhs.index(point), axes.by_variable, UnitAttr())
     filter = LoadOp.of(weights[0], [*k, column], axes.by_variable)
@@ -125,6 +158,8 @@ def _over_patches(
     block.add_ops([*loads, YieldOp(*(load.result for load in loads))])
     result = ContractOp.over(extents, block, contract.result_types)
     result.operands, result.location = tiling.tiled, contract.location
+    if TAPS[tiling.patch] == tiling.tile:
+        result.taps = IntegerAttr(tiling.taps, i64)
     return result
 
 

@@ -12,13 +12,15 @@ A window of zeros beside one that is not fails this, as does one beside huge fil
 import math
 from collections.abc import Sequence
 from functools import partial, reduce
+from itertools import product, starmap
 
 from xdsl.dialects import arith
-from xdsl.dialects.builtin import VectorType, f32
+from xdsl.dialects.builtin import f32
 from xdsl.ir import SSAValue
 
 from ....dialects.index import Expr, Index, minimum
 from ...to_loops.builder import LoopBuilder
+from ...to_loops.emitter import lanes_of
 from ...to_loops.schedules.combiners import Combiner
 from .tiling import Tiling
 from .transforms import TAPS
@@ -29,63 +31,93 @@ MOST_IMBALANCE = 32
 LEAST_ENERGY = 2.0**-100
 
 
-class Guard:
-    """Emits the check of a patch's energies. They stay vectors over the channels until the end."""
+def add_energies(
+    b: LoopBuilder,
+    energies: Sequence[SSAValue],
+    pixels: Sequence[SSAValue],
+    importance: SSAValue | None,
+) -> list[SSAValue]:
+    """Adds the energy of one vector of channels, for each of some pixels."""
+    weighed = (pixel if importance is None else b.mul(pixel, importance) for pixel in pixels)
+    return [b.fma(x, x, energy) for x, energy in zip(weighed, energies, strict=True)]
+
+
+def _is_balanced(
+    b: LoopBuilder, windows: Sequence[SSAValue], beyond: Sequence[SSAValue] = ()
+) -> SSAValue:
+    """The check itself. Each lane is a window's energy. `beyond` has those of pixels in none."""
+    lanes = lanes_of(windows[0]) or 1
+    count, least = lanes * len(windows), reduce(b.at_most, windows)
+    total = Combiner.of("sum", f32).join_lanes(b, reduce(b.add, [*windows, *beyond]))
+    while lanes := lanes // 2:
+        least = b.at_most(*(b.shuffle(least, least, range(n, n + lanes)) for n in (0, lanes)))
+    share, both = b.mul(total, 1 / (MOST_IMBALANCE * count)), partial(b.apply, arith.AndIOp)
+    is_in_range = both(b.compare("oge", total, LEAST_ENERGY), b.compare("olt", total, math.inf))
+    return both(is_in_range, b.compare("oge", b.first_lane(least), share))
+
+
+class SquareGuard:
+    """The guard of a square patch. Its energies stay vectors over the channels until the end."""
 
     def __init__(self, b: LoopBuilder, tiling: Tiling, lanes: int) -> None:
-        self.b, self.tiling, self.lanes = b, tiling, lanes
-        self.pixels = b.scratch(f32, tiling.patch * lanes, "energies")
-        self.rows = b.scratch(f32, tiling.patch_rows * tiling.tile * lanes, "row_energies")
+        self.b, self.tiling, self.vector = b, tiling, b.lanes(0, lanes, lanes)
+        self.rows = b.scratch(f32, tiling.patch * tiling.tile * lanes, "row_energies")
 
-    def start_row(self) -> None:
-        for x in range(self.tiling.patch):
-            self._store(self.b.constant(0, VectorType(f32, [self.lanes])), self.pixels, x)
-
-    def include(self, pixels: Sequence[SSAValue], importance: SSAValue | None) -> None:
-        """Adds the energy of one vector of channels, for each pixel of a row of the patch."""
-        for x, pixel in enumerate(pixels):
-            weighed = pixel if importance is None else self.b.mul(pixel, importance)
-            self._store(self.b.fma(weighed, weighed, self._load(self.pixels, x)), self.pixels, x)
-
-    def finish_row(self, row: Expr) -> None:
-        pixels = [self._load(self.pixels, x) for x in range(self.tiling.patch)]
+    def add_row(self, row: Expr, pixels: Sequence[SSAValue]) -> None:
         for x in range(self.tiling.tile):
-            self._store(
-                reduce(self.b.add, pixels[x : x + TAPS]), self.rows, row * self.tiling.tile + x
-            )
+            window = reduce(self.b.add, pixels[x : x + self.tiling.taps])
+            self.b.store(window, self.rows, self._offset(row, x), self.vector)
 
     def is_balanced(self, height: Expr, width: Expr) -> SSAValue:
-        """Emits whether the tile may use Winograd's method.
-
-        Of its windows, only `height` by `width` are inside the image.
-        """
-        b, tiling, lanes = self.b, self.tiling, self.lanes
-        taps = range(tiling.patch_rows - tiling.tile_rows + 1)
+        """Emits whether a tile may use Winograd's method. `height` by `width` windows count."""
+        b, tiling, lanes = self.b, self.tiling, self.vector.width
 
         def window(y: Expr, x: Expr) -> SSAValue:
-            return reduce(b.add, (self._load(self.rows, (y + n) * tiling.tile + x) for n in taps))
+            offsets = (self._offset(y + n, x) for n in range(tiling.taps))
+            return reduce(b.add, (b.load(self.rows, offset, self.vector) for offset in offsets))
 
-        ys = [b.let(minimum(y, height - 1), tiling.tile) for y in range(1, tiling.tile_rows)]
-        xs = [b.let(minimum(x, width - 1), tiling.tile) for x in range(1, tiling.tile)]
-        windows = [window(y, x) for y in [Expr(), *ys] for x in [Expr(), *xs]]
+        def places(count: Expr) -> list[Expr]:
+            later = (b.let(minimum(n, count - 1), tiling.tile) for n in range(1, tiling.tile))
+            return [Expr(), *later]
+
+        windows = list(starmap(window, product(places(height), places(width))))
         windows *= max(lanes // len(windows), 1)
-        energies = [b.totals(windows[n : n + lanes]) for n in range(0, len(windows), lanes)]
-        total = Combiner.of("sum", f32).join_lanes(b, reduce(b.add, energies))
-        share, both = (
-            b.mul(total, 1 / (MOST_IMBALANCE * len(windows))),
-            partial(b.apply, arith.AndIOp),
+        return _is_balanced(
+            b, [b.totals(windows[n : n + lanes]) for n in range(0, len(windows), lanes)]
         )
-        least = reduce(b.at_most, energies)
-        while lanes := lanes // 2:
-            halves = (b.shuffle(least, least, range(n, n + lanes)) for n in (0, lanes))
-            least = b.at_most(*halves)
-        is_in_range = both(b.compare("oge", total, LEAST_ENERGY), b.compare("olt", total, math.inf))
-        return both(is_in_range, b.compare("oge", b.first_lane(least), share))
 
-    def _load(self, buffer: SSAValue, vector: Index) -> SSAValue:
-        lanes = self.b.lanes(vector * self.lanes, self.lanes, self.lanes)
-        return self.b.load(buffer, lanes.position, lanes)
+    def _offset(self, row: Expr, x: Index) -> Expr:
+        return (row * self.tiling.tile + x) * self.vector.width + self.vector.lane
 
-    def _store(self, value: SSAValue, buffer: SSAValue, vector: Index) -> None:
-        lanes = self.b.lanes(vector * self.lanes, self.lanes, self.lanes)
-        self.b.store(value, buffer, lanes.position, lanes)
+
+class LineGuard:
+    """The guard of a block of tiles along one axis. It keeps the energy of each patch's pixels."""
+
+    def __init__(self, b: LoopBuilder, tiling: Tiling, lanes: int, block: int) -> None:
+        self.b, self.tiling, self.lanes = b, tiling, lanes
+        self.stride = -(-tiling.patch // lanes) * lanes
+        self.pixels = b.scratch(f32, (block + tiling.halo) * self.stride, "energies")
+
+    def add_patch(self, slot: Expr, pixels: Sequence[SSAValue]) -> None:
+        b, n = self.b, self.lanes
+        filled = [*pixels, *[b.constant(0, pixels[0].type)] * (self.stride - len(pixels))]
+        for first in range(0, self.stride, n):
+            lanes = b.lanes(slot * self.stride + first, n, n)
+            b.store(b.totals(filled[first : first + n]), self.pixels, lanes.position, lanes)
+
+    def is_balanced(self, slot: Expr, present: Expr) -> SSAValue:
+        """Emits whether a tile may use Winograd's method. Its first `present` windows count."""
+        b, tiling, (dilation,) = self.b, self.tiling, self.tiling.dilations.values()
+        taps, tile = TAPS[tiling.patch], b.lanes(0, tiling.tile, tiling.tile)
+
+        def offset(tap: int) -> Expr:
+            return (slot + tap // taps * dilation) * self.stride + tap % taps
+
+        pixels = (b.load(self.pixels, offset(n) + tile.lane, tile) for n in range(tiling.taps))
+        windows = reduce(b.add, pixels)
+        if (mask := b.lanes(0, tiling.tile, present).mask) is not None:
+            windows = b.select(mask, windows, b.first_lane(windows))
+        # The taps that fill the last part are 0, but what they meet is mixed in all the same.
+        unused = range(tiling.taps, tiling.parts * taps)
+        beyond = [b.load(self.pixels, offset(n) + tiling.tile - 1) for n in unused]
+        return _is_balanced(b, [windows], beyond)

@@ -8,7 +8,7 @@ from functools import reduce
 from xdsl.dialects import math as ops
 
 from ....dialects.aten.call import AtenOp
-from ....dialects.index import Expr, Index, ceil_div, maximum
+from ....dialects.index import Expr, Index, at_most, ceil_div, maximum, minimum
 from ....dialects.tensor import DType
 from ..builder import Formula, KernelBuilder, Tensor
 from ..scalar import Scalar
@@ -122,7 +122,7 @@ class _Resizing:
         widest = ceil_div(self.old, maximum(self.new - 1, 1))
         if self.factor and not self.align_corners:
             widest = Expr.of(math.ceil(1 / self.factor))
-        taps = widest * 2 * radius + 1
+        taps = minimum(widest * 2 * radius + 1, self.old)
 
         def centre(at: Expr) -> Scalar:
             return self._scale(dtype) * (self._number(at) + 0.5)
@@ -130,21 +130,30 @@ class _Resizing:
         def first(at: Expr) -> Scalar:
             return (centre(at) - self._scale(dtype).maximum(1) * radius + 0.5).maximum(0)
 
-        firsts = self._table(first, DType.i64)
+        # At the end, the taps move back to stay inside, so that they are always one run.
+        starts = self._table(
+            lambda at: first(at).to(DType.i64).minimum(b.integer(self.old - taps)), DType.i64
+        )
 
         def weight(at: Expr, tap: Expr) -> Scalar:
-            position = firsts[at] + b.integer(tap)
+            position = starts[at] + b.integer(tap)
             distance = (position.to(dtype) - centre(at) + 0.5) / self._scale(dtype).maximum(1)
-            return (position < b.integer(self.old)).select(filter(abs(distance)), 0)
+            return (position < first(at).to(DType.i64)).select(0, filter(abs(distance)))
 
         weights = b.map([self.new, taps], weight, dtype)
         totals = self._table(lambda at: b.sum([taps], lambda tap: weights[at, tap], dtype), dtype)
+        shares = b.map(weights.shape, lambda at, tap: weights[at, tap] / totals[at], dtype)
 
-        def term(i: Sequence[Expr], tap: Expr) -> Scalar:
-            share = weights[i[self.axis], tap] / totals[i[self.axis]]
-            return share.select(share * self._read(i, firsts[i[self.axis]] + b.integer(tap)), 0)
+        def element(*i: Expr) -> Scalar:
+            start = b.position(starts[i[self.axis]], self.old - taps + 1)
 
-        return self._map(lambda *i: b.sum([taps], lambda tap: term(i, tap), dtype))
+            def term(tap: Expr) -> Scalar:
+                share = shares[i[self.axis], tap]
+                return share.select(share * self.input[replaced(i, self.axis, start + tap)], 0)
+
+            return b.sum([taps], term, dtype)
+
+        return self._map(element)
 
     def _weighted(
         self, source: Formula, first: int, weights: Callable[[Scalar], list[Scalar]]
@@ -202,7 +211,10 @@ def _resized(
     method: Callable[[_Resizing], Tensor],
 ) -> Tensor:
     require_outputs(input.builder, [*input.shape[2:], *input.builder.result.shape[2:]])
-    for axis in reversed(range(2, input.rank)):
+    # The last axis cannot be read in plain vectors, so it is resized while the tensor is smallest.
+    *outer, last = range(2, input.rank)
+    shrinking = [n for n in outer if at_most(input.builder.result.shape[n] + 1, input.shape[n])]
+    for axis in [*shrinking, last, *(n for n in reversed(outer) if n not in shrinking)]:
         input = method(
             _Resizing(input, axis, factors[axis - 2] if factors else None, align_corners)
         )

@@ -1,15 +1,18 @@
 """Layer, batch and group norms."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from xdsl.dialects import math as ops
 
-from ....dialects.index import Expr, Index
+from ....dialects.index import Expr, Index, Shape, at_most, maximum, product, unflatten
 from ..builder import KernelBuilder, Tensor
 from ..scalar import Scalar
 from .reductions import Rows
 from .table import lowers
-from .views import reshape, reshaped
+
+# Short enough for threads to share an image, and long enough to hide the end of each sum.
+LENGTHS_OF_PARTS = range(256, 63, -1)
 
 
 def _inverse_deviation(variance: Tensor, eps: float) -> Tensor:
@@ -95,13 +98,48 @@ def group_norm(
     group: int,
     eps: float,
 ) -> list[Tensor]:
-    members = Expr.of(C) // group
-    x = reshaped(input, [N, group, members, HxW])
-    mean, variance = Rows.of(x, [2, 3]).moments(x)
-    scale = _inverse_deviation(variance, eps)
+    """Sums parts of each channel first, and then the groups, which suits either layout."""
+    members, pixels, dtype = Expr.of(C) // group, Expr.of(HxW), input.dtype.computed
+    length, count = _length_of_parts(input.shape[2:]), members * pixels
+    parts = pixels // length
 
-    def element(*i: Expr) -> Scalar:
-        normal = (x[i] - mean.broadcast(*i)) * scale.broadcast(*i)
-        return _affine(normal, weight, bias, i[1] * members + i[2])
+    def group_sums(term: Callable[[Scalar, Expr, Expr], Scalar]) -> Tensor:
+        def of_part(n: Expr, c: Expr, part: Expr) -> Scalar:
+            def element(k: Expr) -> Scalar:
+                return term(input[n, c, *unflatten(part * length + k, input.shape[2:])], n, c)
 
-    return [reshape(b, b.map(x.shape, element)), *(reshaped(t, [N, group]) for t in (mean, scale))]
+            return b.sum([length], element, dtype)
+
+        sums = b.map([N, C, parts], of_part, dtype)
+        return b.map(
+            [N, group],
+            lambda n, g: b.sum([members, parts], lambda k, p: sums[n, g * members + k, p], dtype),
+        )
+
+    def average(sums: Tensor, n: Expr, g: Expr) -> Scalar:
+        return sums[n, g] / b.scalar(count, dtype)
+
+    # Each channel gets its own copy of its group's statistics, so that they load as vectors.
+    totals = group_sums(lambda x, n, c: x)
+    mean = b.map([N, C], lambda n, c: average(totals, n, c // members))
+    squares = group_sums(lambda x, n, c: (deviation := x.to(dtype) - mean[n, c]) * deviation)
+
+    def inverse_deviation(n: Expr, g: Expr) -> Scalar:
+        return 1 / (average(squares, n, g) + eps).apply(ops.SqrtOp)
+
+    scale = b.map([N, C], lambda n, c: inverse_deviation(n, c // members))
+
+    def element(n: Expr, c: Expr, *pixel: Expr) -> Scalar:
+        return _affine((input[n, c, *pixel] - mean[n, c]) * scale[n, c], weight, bias, c)
+
+    statistics = partial(average, totals), inverse_deviation
+    return [b.define(element), *(b.map([N, group], formula) for formula in statistics)]
+
+
+def _length_of_parts(image: Shape) -> Expr:
+    """The number of pixels in each of the equal parts that an image is summed in."""
+    pixels = product(image)
+    if pixels.constant is None:
+        return product(image[1:]) if image[1:] and at_most(1, pixels) else maximum(pixels, 1)
+    lengths = (n for n in LENGTHS_OF_PARTS if pixels.constant % n == 0)
+    return Expr.of(next(lengths, pixels.constant))

@@ -9,6 +9,7 @@ from .attention.decode import DecodeAttention
 from .bands import Bands
 from .products.contraction import Contraction
 from .products.depthwise import Depthwise
+from .products.inner_products import InnerProducts
 from .products.winograd import Winograd
 from .rows import AcrossRows, AlongRows
 from .schedule import SCHEDULES, Schedule
@@ -20,7 +21,7 @@ ScheduleType = TypeVar("ScheduleType", bound=type[Schedule])
 # select-schedules asks them from the last to the first, so the general ones come first.
 BUILT_IN: tuple[type[Schedule], ...] = (
     *(AcrossRows, AlongRows, Scan, Scatter, Sort, Bands),
-    *(Contraction, Depthwise, Winograd, Attention, DecodeAttention),
+    *(Contraction, InnerProducts, Depthwise, Winograd, Attention, DecodeAttention),
 )
 SCHEDULES.update({schedule.name: schedule for schedule in BUILT_IN})
 

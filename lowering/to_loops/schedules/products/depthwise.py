@@ -1,25 +1,37 @@
-"""The schedule for a convolution in which each channel has its own window.
+"""The schedule for a convolution in which each channel reads only itself, or a narrow group.
 
     for each task: one strip of a row of pixels, with all channels unless threads would be idle
         for each vector of channels
             for each row of the window that meets the image: multiply it into the strip
             for each pixel of the strip: epilogue and store
 
-The pixels of a strip share the weights, and most of their inputs, in registers.
+The pixels of a strip share the weights, and most of their inputs, in registers. A vector may
+span several groups. Each lane then gets its own group's inputs by a shuffle, so groups never mix.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import product as pairs
 from typing import Self
 
+import numpy as np
 from xdsl.dialects.builtin import VectorType
 from xdsl.ir import SSAValue
 
 from .....dialects.index import Expr, Shape, ceil_div, minimum
+from .....dialects.index import axis as variable
 from .....dialects.kernel import ContractOp, TensorOp
-from ....kernel.axes import Axes, ProductAxes, count_points, extent_of, is_depthwise, unflatten
+from ....kernel.axes import (
+    Axes,
+    Point,
+    ProductAxes,
+    count_points,
+    extent_of,
+    is_depthwise,
+    unflatten,
+)
 from ....target.cpu import Target
 from ...builder import Lanes
 from ...tasks import TASKS_PER_THREAD, Tasks, task_size
@@ -101,7 +113,33 @@ class _Loops:
         taps = list(contract.axes[:-1])
         is_short = 0 < (extent_of(taps[-1]).constant or 0) <= LONGEST_UNROLLED
         self.unrolled = taps[-1:] if is_short else []
-        self.rolled = [axis for axis in contract.axes if axis not in self.unrolled]
+        self.shuffles = self._shuffles()
+        rolled = contract.axes if self.shuffles is None else taps
+        self.rolled = [axis for axis in rolled if axis not in self.unrolled]
+
+    def _shuffles(self) -> np.ndarray | None:
+        """For each member of a group and each lane, which of a run of channels the lane reads.
+
+        It is None where the lanes read a plain vector, or all one channel, or in no such pattern.
+        """
+        axes, lhs, member = Axes(), self.contract.lhs, self.contract.axes[-1]
+        vector, lane = variable("vector", count_points(self.channels)), variable("lane", self.lanes)
+        k, members = axes[member], extent_of(member).constant
+
+        def index_at(lane: Expr, k: Expr) -> Shape:
+            point = {x: axes[x] for x in lhs.axes} | {member: k}
+            return lhs.index(point | unflatten(vector * self.lanes + lane, self.channels))
+
+        (*pixel, channel), (*first_pixel, first) = index_at(lane, k), index_at(Expr(), Expr())
+        shift, own = channel - first, (*k.variables, *lane.variables)
+        if pixel != first_pixel or shift.stride(lane) in (0, 1) or set(shift.variables) - set(own):
+            return None
+        if not members or count_points(self.channels).constant is None:
+            return None
+        grids = np.indices((members, self.lanes))
+        shuffles = shift.evaluate(dict(zip(own, grids[-len(own) :], strict=True)))
+        is_a_run = shuffles.min() == 0 and shuffles.max() < members * self.lanes
+        return shuffles if is_a_run else None
 
     def emit(self, task_vectors: Expr) -> None:
         b, n, channels = self.b, self.lanes, count_points(self.channels)
@@ -111,25 +149,25 @@ class _Loops:
             first = b.let(minimum(strip * self.strip, spare), spare + 1)
             start = b.let(task * task_vectors, whole + 1)
 
-            def emit_strip(lanes: Lanes) -> None:
-                point = unflatten(row, self.outer) | unflatten(lanes.position, self.channels)
-                self._strip(point, first, lanes)
-
             if whole != 0:
                 with b.loop(minimum(whole - start, task_vectors), "vector") as v:
-                    emit_strip(b.lanes(b.let(start + v, whole) * n, n, n))
+                    self._strip(row, first, b.let(start + v, whole) * n, Expr.of(n))
             if rest != 0:
                 is_last = minimum(rest, start + task_vectors - whole)
                 with b.when(b.compare("sgt", b.index(is_last), 0)):
-                    emit_strip(b.lanes(whole * n, n, rest))
+                    self._strip(row, first, whole * n, rest)
 
-    def _strip(self, point: dict[SSAValue, Expr], first: Expr, lanes: Lanes) -> None:
-        b = self.b
+    def _strip(self, row: Expr, first: Expr, channel: Expr, present: Expr) -> None:
+        b, lanes = self.b, self.b.lanes(channel, self.lanes, present)
+        point = unflatten(row, self.outer) | unflatten(lanes.position, self.channels)
+        shuffles = None if self.shuffles is None else self.shuffles[:, : present.evaluate({})]
         zeros = [b.constant(0, VectorType(self.contract.result.type, [self.lanes]))] * self.strip
         totals = b.fold(
             count_points(self.rolled),
             zeros,
-            lambda k, sums: self._row(point | unflatten(k, self.rolled), first, lanes, sums),
+            lambda k, sums: self._row(
+                point | unflatten(k, self.rolled), first, lanes, shuffles, sums
+            ),
             "tap",
         )
         slot = b.lanes(0, self.lanes, self.lanes)
@@ -142,28 +180,49 @@ class _Loops:
             body.given(self.contract.result, total).store_result()
 
     def _row(
-        self, point: dict[SSAValue, Expr], first: Expr, lanes: Lanes, sums: Sequence[SSAValue]
+        self,
+        point: Point,
+        first: Expr,
+        lanes: Lanes,
+        shuffles: np.ndarray | None,
+        sums: Sequence[SSAValue],
     ) -> Sequence[SSAValue]:
         b, lhs, shape = self.b, self.contract.lhs, self.contract.lhs.source_type.shape
         taps = range(count_points(self.unrolled).evaluate({}))
-        across = self._border_across()
+        across, member = self._border_across(), self.contract.axes[-1]
+        start, run = point, lanes
+        if shuffles is not None:
+            start = point | unflatten(lanes.position - lanes.lane, self.channels) | {member: Expr()}
+            length = int(shuffles.max()) + 1
+            run = b.lanes(0, max(1 << (length - 1).bit_length(), 2), length)
 
         def index_at(pixel: int, tap: int) -> Shape:
             here = unflatten(first + pixel, self.along) | unflatten(tap, self.unrolled)
-            return lhs.index(self.f.at(point | here).point)
+            *rest, channel = lhs.index(self.f.at(start | here).point)
+            return *rest, channel if shuffles is None else channel + run.lane
 
         def multiply(_: Expr, before: Sequence[SSAValue]) -> Sequence[SSAValue]:
             known = {n: b.let(index_at(0, 0)[n], shape[n]) for n in across}
-            weights = [self.f.at(point | unflatten(tap, self.unrolled), lanes) for tap in taps]
-            inputs: dict[Shape, SSAValue] = {}
-            after = list(before)
+            load, after = cache(partial(self.f.at(start, run).load, lhs)), list(before)
+
+            @cache
+            def factor(index: Shape, k: int) -> SSAValue:
+                if shuffles is None:
+                    return load(index)
+                chosen = np.resize(shuffles[k], self.lanes).tolist()
+                return b.shuffle(load(index), load(index), chosen)
+
             # From left to right, so that few inputs are in registers at once.
-            for pixel, tap in sorted(pairs(range(self.strip), taps), key=sum):
-                index = tuple(known.get(n, at) for n, at in enumerate(index_at(pixel, tap)))
-                if index not in inputs:
-                    inputs[index] = weights[tap].load(lhs, index)
-                weight = weights[tap][self.contract.rhs.result]
-                after[pixel] = b.fma(inputs[index], weight, after[pixel])
+            steps = [
+                (pixel, tap, tuple(known.get(n, at) for n, at in enumerate(index_at(pixel, tap))))
+                for pixel, tap in sorted(pairs(range(self.strip), taps), key=sum)
+            ]
+            for k in range(1 if shuffles is None else len(shuffles)):
+                here = {member: Expr.of(k)} | point
+                weights = [self.f.at(here | unflatten(tap, self.unrolled), lanes) for tap in taps]
+                for pixel, tap, index in steps:
+                    weight = weights[tap][self.contract.rhs.result]
+                    after[pixel] = b.fma(factor(index, k), weight, after[pixel])
             return after
 
         if not across:
@@ -175,6 +234,7 @@ class _Loops:
         """The dimensions in which a whole row of the window lies either in or out of the image."""
         axes, lhs = Axes(), self.contract.lhs
         index, varying = lhs.index(axes), [*self.along, *self.unrolled, *self.channels]
+        varying += self.contract.axes[-1:]
         return [
             n
             for n in lhs.unproved(index)

@@ -26,12 +26,13 @@ from .....dialects import native
 from .....dialects.index import Expr, Shape, at_most, ceil_div, flatten, maximum, minimum, product
 from .....dialects.kernel import ContractOp, DotOp, LoadOp
 from .....dialects.tensor import DType, TensorType
-from ....kernel.axes import Axes, Point, ProductAxes, extent_of, unflatten
+from ....kernel.axes import Point, ProductAxes, extent_of, unflatten
 from ...builder import buffer_type
 from ..function import KernelFunction
 from ..prefetch import Prefetch, large_accesses, prefetch_accesses
 from ..tiles import UNROLLED_STEPS, OuterProduct, Tile, TileDriver, block_length
 from .blocking import Blocking
+from .runs import Runs
 
 # Among this many tiles, the last may overlap the one before.
 MANY_TILES = 32
@@ -84,7 +85,7 @@ class Gemm:
         # The sums pass through memory, so that the epilogue is a loop and not a copy for each.
         kept = driver.height if self.k_blocks == 1 else blocks.block_panels * blocks.most_block_rows
         self.sums = f.b.scratch(contract.result.type, kept * width, "sums")
-        self.zeros = self._zeros()
+        self.runs = Runs(f, contract, self.left, blocks.block_depth, self.lanes)
         tiles = ceil_div(minimum(self.rows, blocks.block_rows), driver.height)
         self.prefetch = Prefetch.of(f.b, self.packed, self.layout, tiles)
         self.has_many_tiles = at_most(MANY_TILES * driver.height, self.rows.constant or 0)
@@ -95,19 +96,6 @@ class Gemm:
     def operand(self, factor: LoadOp) -> tuple[SSAValue, TensorType]:
         """A factor's buffer and its type, with one element for each step."""
         return self.f.buffers[factor.source], factor.source_type
-
-    def _zeros(self) -> SSAValue | None:
-        """The zeros that a row reads in the padding, if that takes the whole last axis."""
-        axes, lhs = Axes(), self.contract.lhs
-        index, k = lhs.index(axes), axes[self.contract.axes[-1]]
-        unproved = [index[n] for n in lhs.unproved(index)]
-        if (
-            not unproved
-            or axes.offset(lhs).stride(k) != 1
-            or any(x.depends_on(k) for x in unproved)
-        ):
-            return None
-        return self.b.zeros(self.left, self.blocks.block_depth, self.lanes)
 
     def emit(self, task_rows: Expr) -> None:
         b, rows, blocks = self.b, self.rows, self.blocks
@@ -260,19 +248,14 @@ class Gemm:
         """A function that loads one row's left factor at each step from `first`."""
         lhs, axis = self.contract.lhs, self.contract.axes[-1]
         index = lhs.index(self.f.at(point | {axis: first}).point)
-        if self.zeros is None or not lhs.unproved(index):
+        if self.runs.zeros is None or not lhs.unproved(index):
             return lambda k: self.f.at(point | {axis: first + k})[lhs.result]
         return self.reader_at(index, lhs.source_type.shape)
 
     def reader_at(self, index: Shape, shape: Shape) -> Callable[[Expr], SSAValue]:
         """Like `reader`, for a left factor whose steps are contiguous from `index`."""
-        b, unproved = self.b, self.contract.lhs.unproved(index)
-        if self.zeros is None or not unproved:
-            return lambda k: b.load(self.left, flatten(index, shape) + k)
-        inside = b.is_inside(index, shape, unproved)
-        buffer = b.select(inside, self.left, self.zeros)
-        start = b.bind(b.select(inside, b.index(flatten(index, shape)), 0), product(shape))
-        return lambda k: b.load(buffer, start + k)
+        buffer, start = self.runs.find(index, shape)
+        return lambda k: self.b.load(buffer, start + k)
 
     def _finish_row(self, block: _KBlock, row: Expr, sums: Expr) -> None:
         present = block_length(self.columns, block.panel, self.width, self.lanes)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from .....dialects.index import Expr, ceil_div, minimum, product
+from .....dialects.index import Expr, ceil_div, minimum
 from .....dialects.kernel import ContractOp, TensorOp
 from ....kernel.axes import ProductAxes
 from ....kernel.winograd.tiling import Tiling
@@ -13,7 +13,8 @@ from ..function import KernelFunction
 from ..schedule import Packing, Schedule
 from ..tile_sizes import TileModel, check_tile
 from ..tiles import TileDriver
-from .winograd_loops import WinogradLoops
+from .winograd_lines import LineLoops
+from .winograd_squares import SquareLoops
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,19 +54,20 @@ class Winograd(Schedule):
     def tasks(self, kernel: TensorOp, target: Target) -> Tasks:
         tiling, width = Tiling.of(kernel), self.tile[1]
         tiles = self._task_tiles(tiling)
-        steps = tiles * tiling.points * tiling.inputs * (width // target.lanes())
-        grid = ceil_div(product(tiling.grid), tiles), ceil_div(tiling.outputs, width)
+        steps = tiles * tiling.points * tiling.depth * (width // target.lanes())
+        grid = ceil_div(tiling.tiles, tiles), ceil_div(tiling.outputs, width)
         return Tasks(grid, scaled(steps, target.cycles()))
 
     def emit(self, f: KernelFunction) -> None:
         assert f.kernel.convolution is not None
         driver = TileDriver.of(f.b, self.microkernel, self.tile[0], f.target.lanes())
-        loops = WinogradLoops(f, f.kernel.convolution, driver, self.block)
+        kind = LineLoops if len(f.kernel.convolution.tiled) == 1 else SquareLoops
+        loops = kind(f, f.kernel.convolution, driver, self.block)
         loops.emit(self._task_tiles(loops.tiling))
 
     def _task_tiles(self, tiling: Tiling) -> Expr:
         """The number of the image's tiles in one task."""
         height, width = self.tile
-        units = ceil_div(product(tiling.grid), height) * ceil_div(tiling.outputs, width)
+        units = ceil_div(tiling.tiles, height) * ceil_div(tiling.outputs, width)
         each = task_size(units, ceil_div(self.block, height), self.tasks_per_thread)
         return minimum(each * height, self.block)
