@@ -18,8 +18,8 @@ from typing import Self
 from xdsl.ir import SSAValue
 
 from .....dialects.index import Expr, Index, at_most, ceil_div, minimum
-from .....dialects.kernel import AttentionOp, TensorOp
-from ....kernel.axes import ProductAxes
+from .....dialects.kernel import AttentionOp, LoadOp, TensorOp
+from ....kernel.axes import Axes, ProductAxes
 from ....target.cpu import Target
 from ...tasks import Tasks, scaled
 from ..errors import require
@@ -34,6 +34,8 @@ from .softmax import OnlineSoftmax
 CACHE_SHARE, MOST_KEYS = 0.75, 144
 # Two registers of queries fill the multiply-add ports. More would be padding in short sequences.
 REGISTERS_PER_ROW = 2
+# Each is transposed into a block as large as that of the scores.
+MOST_BIASES = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,13 +102,27 @@ class _Loops:
         self.scores = self.b.scratch(type, self.softmax.block_elements, "scores")
         self.sums = self._scratch("sums", self.features)
         self.square = self.b.scratch(type, self.lanes**2, "square")
+        self.biases = {load: self._scratch("bias", self.block_keys) for load in self._biases()}
+
+    def _biases(self) -> list[LoadOp]:
+        """The loads in a score that run along the keys, and would be gathered across queries."""
+        axes, attention = Axes(), self.attention
+        key, type = axes[attention.axes[0]], attention.result.type
+        return [
+            op
+            for op in attention.block.ops
+            if isinstance(op, LoadOp) and op is not attention.rhs and op.result.type == type
+            if not op.is_lookup and axes.offset(op).stride(key) == 1
+            if any(axes.offset(op).stride(axes[row]) not in (0, 1) for row in self.roles.rows[-1:])
+        ][:MOST_BIASES]
 
     def emit(self) -> None:
         b, attention, height = self.b, self.attention, self.driver.height
         with self.f.each_task() as (batch, block):
             first, present = block * self.width, block_length(self.queries, block, self.width)
             queries = b.lanes(first, self.width, present)
-            self._transpose_queries(batch, first)
+            features = self.similarity.axes[0], Expr(), self.depth
+            self._transpose(self.similarity.lhs, batch, first, *features, self.transposed)
             seen = visible_keys(self.f, self.roles, attention, batch, queries, first, present)
             needed = self.keys
             if seen is not None:  # in whole tiles
@@ -124,8 +140,12 @@ class _Loops:
                     }
                     product = self._load(self.scores, key)
                     body = self.f.at(at, queries).given(self.similarity.result, product)
+                    for load, bias in self.biases.items():
+                        body.given(load.result, self._load(bias, key))
                     return body[attention.yielded[0]]
 
+                for load, bias in self.biases.items():
+                    self._transpose(load, batch, first, attention.axes[0], first_key, keys, bias)
                 self._multiply_keys(batch, first_key, keys)
                 state, correction = self.softmax.add_block(state, keys, score, self.scores)
                 self._multiply_values(batch, first_key, keys, correction)
@@ -135,21 +155,30 @@ class _Loops:
             _, total = b.fold(blocks, self.softmax.start(), add_keys, "key_block")
             self._finish(batch, first, present, total)
 
-    def _transpose_queries(self, batch: Expr, first: Expr) -> None:
-        """Transposes a block of queries into scratch, one for each lane.
+    def _transpose(
+        self,
+        load: LoadOp,
+        batch: Expr,
+        first: Expr,
+        axis: SSAValue,
+        start: Expr,
+        count: Expr,
+        scratch: SSAValue,
+    ) -> None:
+        """Copies `count` steps of a load along `axis` into scratch, with a query in each lane.
 
         Lanes past the last query repeat it, and their results are dropped.
         """
-        b, n, (k,) = self.b, self.lanes, self.similarity.axes
+        b, n = self.b, self.lanes
         with b.loop(self.width // n, "register") as register:
             rows = [minimum(first + register * n + r, self.queries - 1) for r in range(n)]
             points = [self.roles.at(batch, b.let(row, self.queries)) for row in rows]
-            for v in b.vectors(self.depth, n):
-                bodies = (self.f.at(point | {k: v.position}, v) for point in points)
-                square = [b.splat(body[self.similarity.lhs.result], n) for body in bodies]
+            for v in b.vectors(count, n):
+                bodies = (self.f.at(point | {axis: start + v.position}, v) for point in points)
+                square = [b.splat(body[load.result], n) for body in bodies]
                 for step, column in enumerate(b.transpose(square)):
                     offset = (v.position - v.lane + step) * self.width + register * n
-                    b.store(column, self.transposed, offset + v.lane, replace(v, mask=None))
+                    b.store(column, scratch, offset + v.lane, replace(v, mask=None))
 
     def _multiply_keys(self, batch: Expr, first_key: Expr, keys: Expr) -> None:
         def element(key: Expr, k: Expr) -> SSAValue:

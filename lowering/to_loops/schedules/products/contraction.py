@@ -25,6 +25,8 @@ from .gemm import Gemm, NarrowGemm
 
 # With several K blocks, the sums pass through memory and the rows are read for each N block.
 K_SPLIT_COST = 0.02
+# An odd task leaves the other threads idle. One thread loses nothing by it, so it counts in part.
+ODD_TASK_COST = 0.75
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,13 +52,19 @@ class Contraction(Schedule):
 
     @classmethod
     def select(cls, kernel: TensorOp, target: Target, width: int | None) -> tuple[Self, str]:
-        model, (_, rows, columns) = TileModel.of(kernel, target), ProductAxes.of(kernel).extents
-        blocks = block_chooser(kernel, target)
+        batches, rows, columns = ProductAxes.of(kernel).extents
+        model, blocks = TileModel.of(kernel, target), block_chooser(kernel, target)
 
         def splits_k(tile: tuple[int, int]) -> bool:
             return not at_most(product(_steps_of(kernel)), blocks(tile)[2])
 
-        tile, why = model.best(rows, columns, width, lambda x: 1 + K_SPLIT_COST * splits_k(x))
+        def overhead(tile: tuple[int, int]) -> float:
+            grid = batches, ceil_div(rows, blocks(tile)[0]), ceil_div(columns, tile[1])
+            tasks = product(grid).constant or 0
+            idle = tasks % 2 / tasks if tasks > TASKS_PER_THREAD else 0  # fewer are split further
+            return (1 + K_SPLIT_COST * splits_k(tile)) * (1 + ODD_TASK_COST * idle)
+
+        tile, why = model.best(rows, columns, width, overhead)
         if splits_k(tile):
             why += f"; K blocks of {blocks(tile)[2]} keep the sums short and the rows in the cache"
         streams, name = _choose_streams(kernel, model, tile), model.microkernel.name

@@ -31,9 +31,12 @@ class LineLoops(WinogradLoops):
         self.guard = LineGuard(f.b, self.tiling, self.lanes, block)
 
     def transform_block(self, first: Expr, count: Expr) -> None:
-        b, first_part = self.b, dict.fromkeys(self.contract.axes[1:-1], Expr())
-        with b.loop(count + self.tiling.halo, "patch") as slot:
-            patch = self.corner(first + slot) | first_part
+        b, tiling, (along, *parts, _) = self.b, self.tiling, self.contract.axes
+        ((axis, dilation),) = tiling.dilations.items()
+        with b.loop(count + tiling.halo, "patch") as slot:
+            # A patch of the halo lies past the last result, so it is reached from the line's start.
+            patch = self.corner(first + slot) | dict.fromkeys(parts, Expr())
+            patch[along], patch[axis] = divmod(patch[axis], dilation)
             self.guard.add_patch(
                 slot, self.transform_row(patch, self.inputs, 0, slot * self.channels)
             )

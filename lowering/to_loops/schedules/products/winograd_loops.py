@@ -125,7 +125,8 @@ class WinogradLoops(ABC):
         """Transforms one row of a patch into a row of `to`, and returns each pixel's energies."""
         b, contract, n = self.b, self.contract, self.tiling.patch
         along, channel = contract.axes[len(contract.tiled) - 1], contract.axes[-1]
-        readers = [self.runs.reader(point | {along: Expr.of(x)}) for x in range(n)]
+        first = point.get(along, Expr())
+        readers = [self.runs.reader(point | {along: first + x}) for x in range(n)]
 
         def step(lanes: Lanes, energies: Sequence[SSAValue]) -> Sequence[SSAValue]:
             pixels = [read(lanes) for read in readers]
