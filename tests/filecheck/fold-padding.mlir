@@ -13,3 +13,15 @@ graph.func @main(%x: f32[1, 3, 9]) {
   %b = aten.convolution %a, %w, none, stride = [1], padding = [1], dilation = [1], transposed = false, output_padding = [0], groups = 1 : f32[1, 16, 9]
   graph.return %b
 }
+
+// -----
+// Channels that come first are moved last by a plain transposition.
+// CHECK:      kernel.map (%i0 < 1, %i1 < 9, %i2 < 16)
+// CHECK-NEXT:   kernel.load %x[0, %i2, %i1]
+// CHECK:      kernel.contract (%k0 < 3, %k1 < 16)
+// CHECK-NEXT:   kernel.load padded %{{.*}}[0, %i1 + %k0 - 1, %k1]
+graph.func @main(%x: f32[1, 16, 9]) {
+  %w = graph.weight "w" : f32[16, 16, 3]
+  %y = aten.convolution %x, %w, none, stride = [1], padding = [1], dilation = [1], transposed = false, output_padding = [0], groups = 1 : f32[1, 16, 9]
+  graph.return %y
+}

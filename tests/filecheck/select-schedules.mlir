@@ -121,3 +121,12 @@ graph.func @main(%x: f32[4, 900]) {
   %values, %y = aten.sort %x, dim = 1 : f32[4, 900], i64[4, 900]
   graph.return %y
 }
+
+// -----
+// CHECK: schedule inner_products(height = 4,
+// CHECK: remark: {{.*}} 3 of a vector's 8 lanes would hold a column
+graph.func @main(%x: f32[100, 64]) {
+  %w = graph.weight "w" : f32[3, 64]
+  %y = aten.linear %x, %w : f32[100, 3]
+  graph.return %y
+}

@@ -14,6 +14,7 @@ const KINDS = {
   convolution: "product",
   winograd: "product",
   depthwise: "product",
+  inner: "product",
   bands: "product",
   attention: "attention",
   reduce: "rows",

@@ -3,7 +3,7 @@
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint
 
-from ....dialects.index import flatten
+from ....dialects.index import Expr, Shape, at_most, flatten
 from ....dialects.kernel import LoadOp, MapOp
 from ...rewriting import Rewrite, RewritePass
 from ...to_kernel.builder import KernelBuilder, Tensor
@@ -32,19 +32,22 @@ class ReadPadded(Rewrite):
             return
         image, channel = source.source, axes[inner]
         if channel_stride(flatten(index, source.source_type.shape), channel) != 1:
-            found = [n for n, at in enumerate(index) if at.depends_on(channel)]
-            if len(found) != 1 or channel_stride(axes.offset(load), channel) != 1:
+            n = _channel_dimension(index, channel)
+            if n is None or channel_stride(axes.offset(load), channel) != 1:
                 return
-            if channel_stride(index[found[0]], channel) != 1 or not copy.result.has_one_use():
-                return
-            rewriter.insertion_point, rewriter.name_hint = (
-                InsertPoint.before(copy),
-                copy.result.name_hint,
-            )
-            image = moved(Tensor(KernelBuilder(rewriter, copy), image), found[0], -1).value
-            index = *index[: found[0]], *index[found[0] + 1 :], index[found[0]]
-        rewriter.name_hint = None
+            if at_most(2 * copy.result.type.elements, source.source_type.elements):
+                return  # it reads only a slice
+            rewriter.insertion_point = InsertPoint.before(copy)
+            image = moved(Tensor(KernelBuilder(rewriter, copy), image), n, -1).value
+            image.name_hint = copy.result.name_hint
+            index = *index[:n], *index[n + 1 :], index[n]
         rewriter.replace(load, LoadOp.of(image, index, axes.by_variable, source.padded))
+
+
+def _channel_dimension(index: Shape, channel: Expr) -> int | None:
+    """The one dimension that `channel` steps along, element by element."""
+    found = [n for n, at in enumerate(index) if at.depends_on(channel)]
+    return found[0] if len(found) == 1 and channel_stride(index[found[0]], channel) == 1 else None
 
 
 class FoldPadding(RewritePass):

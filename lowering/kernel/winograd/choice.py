@@ -23,6 +23,7 @@ from ....dialects.kernel import ContractOp, LoadOp, MapOp, YieldOp
 from ....dialects.tensor import DType
 from ...compilation import read_weight, weight_name
 from ...rewriting import Rewrite, RewritePass
+from ...to_loops.schedules.products.blocking import LONGEST_K_BLOCK
 from ..axes import Axes, ProductAxes, count_points, extent_of, proper_axes
 from .filters import importance, refusal
 from .tiling import Tiling
@@ -32,8 +33,8 @@ from .transforms import PAIRS, TAPS, filter_matrix, tile_of
 LEAST_GAIN = 1.15
 # With fewer tiles in a block, each weight is loaded for too few multiplications.
 FEWEST_TILES = 4
-# The guard has code for each tap, and all parts of a window go into one sum.
-MOST_TAPS, LONGEST_SUM_OF_PARTS = 32, 2048
+# The guard has code for each tap.
+MOST_TAPS = 32
 
 
 class TransformWindow(Rewrite):
@@ -112,7 +113,7 @@ def _suits(patch: int, window: Sequence[int], inputs: int) -> bool:
     taps = TAPS[patch]
     if taps != tile_of(patch):
         return set(window) == {taps}
-    is_short = -(-window[0] // taps) * inputs <= LONGEST_SUM_OF_PARTS
+    is_short = -(-window[0] // taps) * inputs <= LONGEST_K_BLOCK  # all parts go into one sum
     return len(window) == 1 and taps <= window[0] <= MOST_TAPS and is_short
 
 

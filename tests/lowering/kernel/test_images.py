@@ -32,6 +32,25 @@ def test_nothing_is_transposed_or_padded_between_convolutions():
     assert count_kernels(check(randomised(model), r(1, 3, 14, 12))) == 4
 
 
+def test_tokens_go_through_a_convolution_without_a_copy():
+    def mix(m, tokens):
+        image = m.widen(tokens).mT.unflatten(2, (4, 5))
+        return m.narrow(F.gelu(m.each(image).flatten(2).mT))
+
+    each = nn.Conv2d(16, 16, 3, padding=1, groups=16)
+    model = Model(mix, widen=nn.Linear(8, 16), each=each, narrow=nn.Linear(16, 8))
+    compiled = check(randomised(model), r(2, 20, 8))
+    assert count_kernels(compiled) == 3
+    assert "(%i0 < 2, %i1 < 4, %i2 < 5, %i3 < 16)" in compiled.stages["fuse-epilogues"]
+
+
+def test_a_group_norm_of_an_image_far_from_zero():
+    model = randomised(nn.Sequential(nn.Conv2d(8, 12, 1), nn.GroupNorm(3, 12)))
+    model[0].bias.data += 100
+    compiled = stepwell.compile(model, (x := r(2, 8, 20, 30),))
+    assert_close_overall(compiled(x), model.double()(x.double()).float())
+
+
 def test_a_skip_connection_is_written_in_place():
     def unet(m, x):
         skipped = m.down(x).relu()

@@ -82,6 +82,7 @@ CASES = {
     "convolution": lambda: (nn.Conv2d(18, 37, 3, 2, 1), lambda n: [r(2, 18, 11, 13)], None),
     "winograd": lambda: (nn.Conv2d(32, 40, 3, 1, 1), lambda n: [r(1, 32, 25, 30)], None),
     "depthwise": lambda: (nn.Conv2d(75, 75, 3, 1, 1, groups=75), lambda n: [r(1, 75, 3, 13)], None),
+    "few columns": lambda: (nn.Linear(70, 2), lambda n: [r(n, 70)], {0: "n"}),
     "rows": lambda: (lambda x: x.softmax(1) + x.sum(0), lambda n: [r(n, 77)], {0: "n"}),
     "attention": lambda: (masked_attention, attention_inputs, {2: "n"}),
     "int8": lambda: (exact(nn.Linear(300, 70)), lambda n: [rows(n, 300)], {0: "n"}),

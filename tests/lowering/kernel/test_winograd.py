@@ -3,7 +3,16 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from support import INF, NAN, Model, assert_close_overall, randomised, remarks_of, stage_file
+from support import (
+    INF,
+    NAN,
+    Model,
+    assert_close_overall,
+    in_sweep,
+    randomised,
+    remarks_of,
+    stage_file,
+)
 from torch import nn
 
 import stepwell
@@ -79,6 +88,28 @@ def test_a_result_depends_only_on_its_own_window(rank, tile, name, monkeypatch):
     assert remarks_of(compiled, "use-winograd", True)
     for x in uneven_inputs(*shape):
         assert_each_pixel_is_close(compiled(x), causal(x))
+
+
+@pytest.mark.parametrize(
+    ("window", "dilation", "shape"),
+    [
+        ((7,), (1,), (61,)),
+        ((9, 1), (3, 1), (7, 23)),
+        in_sweep((4,), (2,), (61,)),
+        in_sweep((11,), (5,), (300,)),
+        in_sweep((3, 3), (2, 3), (14, 23)),
+    ],
+)
+@torch.no_grad()
+def test_long_and_dilated_windows_keep_to_themselves_too(window, dilation, shape, monkeypatch):
+    monkeypatch.setattr(choice, "LEAST_GAIN", 0)
+    kind, shape = (nn.Conv1d, nn.Conv2d)[len(window) - 1], (2, 21, *shape)
+    model = kind(21, 20, window, padding="same", dilation=dilation, bias=False)
+    compiled = stepwell.compile(model, (x := r(shape),))
+    assert remarks_of(compiled, "use-winograd", True)
+    assert error_of(compiled, model, x) < 2e-6
+    for x in uneven_inputs(*shape):
+        assert_each_pixel_is_close(compiled(x), model(x))
 
 
 @torch.no_grad()

@@ -6,7 +6,10 @@ import torch.nn.functional as F
 from support import INF, NAN, Model, assert_matches, check
 from torch import nn
 
+from stepwell.lowering.target.cpu import host
+
 r = torch.randn
+IS_X86 = host().architecture == "x86_64"
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -24,6 +27,38 @@ def test_a_random_convolution(seed):
     kind = getattr(nn, f"Conv{'Transpose' * transposed}{rank}d")
     layer = kind(*channels, each(1, 2, 3), bias=rng.random() < 0.7, **options)
     check(layer, r(*rng.choice([[], [1], [2]]), layer.in_channels, *each(5, 6, 9)))
+
+
+def with_poison(x):
+    x = x.clone()
+    x[0, 1].view(-1)[3], x[-1, -1].view(-1)[-2] = NAN, INF
+    return x
+
+
+def test_a_transposed_convolution_multiplies_only_its_own_taps():
+    layers = [
+        nn.ConvTranspose2d(9, 16, 3, 2, 1, output_padding=1),
+        nn.ConvTranspose2d(9, 3, (2, 3), (3, 2), (0, 4), dilation=(1, 3), groups=3),
+        nn.ConvTranspose2d(9, 9, (1, 4), (1, 2), (0, 1), groups=9),
+    ]
+    model = Model(lambda m, x: [layer(x) for layer in m.layers], layers=nn.ModuleList(layers))
+    assert_matches(check(model, x := r(2, 9, 4, 5)), model, with_poison(x))
+
+
+@pytest.mark.parametrize("name", [None, "x86-64-v3"])
+def test_narrow_groups_share_vectors_but_not_their_nans(name):
+    layers = [nn.Conv1d(20, outputs, 3, padding=1, groups=5) for outputs in (10, 20, 40)]
+    model = Model(lambda m, x: [layer(x) for layer in m.layers], layers=nn.ModuleList(layers))
+    compiled = check(model, x := r(2, 20, 5), target=name if IS_X86 else None)
+    assert compiled.stages["select-schedules"].count("schedule depthwise") == 3
+    assert_matches(compiled, model, with_poison(x))
+
+
+def test_few_output_channels_take_their_vectors_along_the_sum():
+    model, x = nn.Conv2d(37, 2, 3, padding=1), r(2, 37, 5, 7)
+    compiled = check(model, x, dynamic_shapes=[{3: "width"}])
+    assert "schedule inner_products" in compiled.stages["select-schedules"]
+    assert_matches(compiled, model, with_poison(r(2, 37, 5, 3)))
 
 
 def test_dynamic_batch_and_image():

@@ -162,14 +162,11 @@ class _Loops:
         point = unflatten(row, self.outer) | unflatten(lanes.position, self.channels)
         shuffles = None if self.shuffles is None else self.shuffles[:, : present.evaluate({})]
         zeros = [b.constant(0, VectorType(self.contract.result.type, [self.lanes]))] * self.strip
-        totals = b.fold(
-            count_points(self.rolled),
-            zeros,
-            lambda k, sums: self._row(
-                point | unflatten(k, self.rolled), first, lanes, shuffles, sums
-            ),
-            "tap",
-        )
+
+        def add_row(k: Expr, sums: Sequence[SSAValue]) -> Sequence[SSAValue]:
+            return self._row(point | unflatten(k, self.rolled), first, lanes, shuffles, sums)
+
+        totals = b.fold(count_points(self.rolled), zeros, add_row, "tap")
         slot = b.lanes(0, self.lanes, self.lanes)
         for pixel, total in enumerate(totals):
             b.store(total, self.sums, pixel * self.lanes + slot.position, slot)
@@ -233,8 +230,8 @@ class _Loops:
     def _border_across(self) -> list[int]:
         """The dimensions in which a whole row of the window lies either in or out of the image."""
         axes, lhs = Axes(), self.contract.lhs
-        index, varying = lhs.index(axes), [*self.along, *self.unrolled, *self.channels]
-        varying += self.contract.axes[-1:]
+        index, member = lhs.index(axes), self.contract.axes[-1]
+        varying = *self.along, *self.unrolled, *self.channels, member
         return [
             n
             for n in lhs.unproved(index)

@@ -1,4 +1,4 @@
-"""The schedule for a Winograd convolution: its parameters. winograd_loops.py emits the loops."""
+"""The schedule for a Winograd convolution: its parameters. winograd_loops.py has the loops."""
 
 from dataclasses import dataclass
 from typing import Self

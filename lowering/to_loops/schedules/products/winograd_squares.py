@@ -33,9 +33,8 @@ class SquareLoops(WinogradLoops):
         with b.loop(count, "tile") as slot:
             corner = self.corner(first + slot)
             with b.loop(self.tiling.patch, "row") as row:
-                self.guard.add_row(
-                    row, self.transform_row(corner | {down: row}, self.halfway, row, 0)
-                )
+                energies = self.transform_row(corner | {down: row}, self.halfway, row, 0)
+                self.guard.add_row(row, energies)
             is_balanced = self.guard.is_balanced(*self.present(corner))
             self._down_columns(
                 to_points, self.halfway, 0, self.inputs, slot * self.channels, self.channels
@@ -50,9 +49,8 @@ class SquareLoops(WinogradLoops):
         with b.loop(self.tiling.points, "pixel") as pixel:
             read = self.runs.reader(corner | unflatten(pixel, taps))
             for lanes in b.vectors(self.tiling.inputs, self.lanes):
-                self.inputs.store(
-                    value := read(lanes), 0, pixel, slot * self.channels, whole(lanes)
-                )
+                value = read(lanes)
+                self.inputs.store(value, 0, pixel, slot * self.channels, whole(lanes))
                 self.mark_unless_zero(value, slot)
 
     def _down_columns(
