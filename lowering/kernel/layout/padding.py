@@ -1,10 +1,11 @@
 """fold-padding: a convolution reads its input with implicit zero padding, not a padded copy."""
 
+from xdsl.ir import Block, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
-from xdsl.rewriter import InsertPoint
 
 from ....dialects.index import Expr, Shape, at_most, flatten
 from ....dialects.kernel import LoadOp, MapOp
+from ...compilation import Compilation
 from ...rewriting import Rewrite, RewritePass
 from ...to_kernel.builder import KernelBuilder, Tensor
 from ...to_kernel.operators.views import moved
@@ -18,6 +19,11 @@ class ReadPadded(Rewrite):
     photograph's three planes are padded by a copy. A copy that also moves the channels last
     becomes a plain transposition.
     """
+
+    def __init__(self, compilation: Compilation, stage: str) -> None:
+        super().__init__(compilation, stage)
+        self.transposed: dict[tuple[Block | None, SSAValue, int], SSAValue] = {}
+        """The transpositions so far. The phases of a transposed convolution all read one."""
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, kernel: MapOp, rewriter: PatternRewriter) -> None:
@@ -37,10 +43,12 @@ class ReadPadded(Rewrite):
                 return
             if at_most(2 * copy.result.type.elements, source.source_type.elements):
                 return  # it reads only a slice
-            rewriter.insertion_point = InsertPoint.before(copy)
-            image = moved(Tensor(KernelBuilder(rewriter, copy), image), n, -1).value
-            image.name_hint = copy.result.name_hint
-            index = *index[:n], *index[n + 1 :], index[n]
+            if (key := (kernel.parent, image, n)) not in self.transposed:
+                self.transposed[key] = moved(
+                    Tensor(KernelBuilder(rewriter, kernel), image), n, -1
+                ).value
+                self.transposed[key].name_hint = copy.result.name_hint
+            image, index = self.transposed[key], (*index[:n], *index[n + 1 :], index[n])
         rewriter.replace(load, LoadOp.of(image, index, axes.by_variable, source.padded))
 
 

@@ -4,7 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from ....dialects.index import Expr, Index, Shape, ceil_div, flatten, maximum, minimum, product
+from ....dialects.index import (
+    Expr,
+    Index,
+    Shape,
+    at_most,
+    ceil_div,
+    flatten,
+    maximum,
+    minimum,
+    product,
+)
 from ....dialects.tensor import DType
 from ..builder import KernelBuilder, Tensor
 from ..scalar import Scalar
@@ -34,6 +44,10 @@ class _Axis:
     @staticmethod
     def sliding(length: Expr, taps: int, stride: int, padding: int, dilation: int) -> "_Axis":
         return _Axis(Expr.of(taps), lambda at: at * stride - padding, lambda _: length, dilation)
+
+    @staticmethod
+    def single(length: Expr) -> "_Axis":
+        return _Axis.sliding(length, 1, 1, 0, 1)
 
     @staticmethod
     def adaptive(length: Expr, count: Expr) -> "_Axis":
@@ -68,15 +82,25 @@ class _Windows:
             reduce(Scalar.__and__, counts[1:] or counts),
         )
 
+    def sum(self, *i: Expr) -> Scalar:
+        def term(*taps: Expr) -> Scalar:
+            value, _, counts = self.read(i, taps)
+            return counts.select(value, 0)
+
+        return self.input.builder.sum(self.taps, term, self.input.dtype)
+
+    def summed_down(self) -> "_Windows":
+        """The windows along the last axis, over sums along the others, which read plain vectors."""
+        b, (*outer, last), length = self.input.builder, self.axes, self.input.shape[-1]
+        down = _Windows(self.input, [*outer, _Axis.single(length)])
+        sums = b.map([*b.result.shape[:-1], length], down.sum)
+        return _Windows(sums, [*map(_Axis.single, sums.shape[-len(self.axes) : -1]), last])
+
     def average(self, divisor: Callable[[Shape], Index]) -> Tensor:
         b, dtype = self.input.builder, self.input.dtype
 
         def element(*i: Expr) -> Scalar:
-            def term(*taps: Expr) -> Scalar:
-                value, _, counts = self.read(i, taps)
-                return counts.select(value, 0)
-
-            total, count = b.sum(self.taps, term, dtype), b.integer(divisor(i[-len(self.axes) :]))
+            total, count = self.sum(*i), b.integer(divisor(i[-len(self.axes) :]))
             return total / count if dtype.is_float else total.to(DType.i64).quotient(count)
 
         return b.define(element)
@@ -167,7 +191,8 @@ def _pools(rank: int) -> None:
     @lowers(f"_adaptive_avg_pool{rank}d")
     def adaptive_avg_pool(b: KernelBuilder, input: Tensor, output_size: Sequence[Index]) -> Tensor:
         windows = _adaptive(input, rank)
-        return windows.average(
+        is_short = any(at_most(axis.taps, 1) for axis in windows.axes)
+        return (windows if is_short else windows.summed_down()).average(
             lambda i: product(
                 axis.end(at) - axis.start(at) for axis, at in zip(windows.axes, i, strict=True)
             )
