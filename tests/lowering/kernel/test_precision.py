@@ -150,6 +150,12 @@ def test_a_tied_model_is_small_and_close(precision, share, error, tmp_path):
     assert compiled.verify(ids)
 
 
+@on_exact_numbers
+def test_one_row_of_one_group_takes_its_offset_once():
+    model, x = exact(nn.Linear(64, 8192)), rows(1, 64)
+    assert_close_overall(stepwell.compile(model, (x,), precision="int8")(x), model(x))
+
+
 def test_nothing_is_narrowed_unasked():
     stages = stepwell.compile(nn.Linear(64, 64).eval(), torch.randn(1, 64)).stages
     assert not set(PASSES.values()) & set(stages)

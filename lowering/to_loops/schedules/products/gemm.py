@@ -200,6 +200,8 @@ class Gemm:
         It is the most that divide the K block evenly, and whose sums fit in registers.
         """
         free = self.f.target.vector_registers - 1 - self.driver.microkernel.temporaries
+        if block.taps == 1 and isinstance(self.contract, DotOp) and self.contract.offset:
+            return 1  # each stream would add the group's offset
         shared = block.depth if block.taps == 1 else block.taps
         counts = range(min(free // self.vectors, self.most_streams), 1, -1)
         return next((n for n in counts if shared % n == 0), 1)
