@@ -25,10 +25,10 @@ def test_a_random_network_matches_eager(seed):
     with small_cache(target, model.rng.choice([16 << 10, 64 << 10, 256 << 10])):
         disable = model.rng.sample(PASSES, model.rng.choice([0, 0, 0, 1]))
         compiled, *checked = compile_and_check(model, model.example, target=target, disable=disable)
+        if seed % 3 == 0:
+            assert compiled.verify(model.example)
     with torch.no_grad():
         for function in (compiled, *checked):
             assert_close_overall(function(model.example), model(model.example))
     assert_stages_parse_back(compiled, ["plan-memory"])
     assert_every_op_has_a_source(compiled)
-    if seed % 3 == 0:
-        assert compiled.verify(model.example)

@@ -32,7 +32,7 @@ from ..function import KernelFunction
 from ..prefetch import Prefetch, large_accesses, prefetch_accesses
 from ..tiles import UNROLLED_STEPS, OuterProduct, Tile, TileDriver, block_length
 from .blocking import Blocking
-from .runs import Runs
+from .left_factor import LeftFactor
 
 # Among this many tiles, the last may overlap the one before.
 MANY_TILES = 32
@@ -85,7 +85,7 @@ class Gemm:
         # The sums pass through memory, so that the epilogue is a loop and not a copy for each.
         kept = driver.height if self.k_blocks == 1 else blocks.block_panels * blocks.most_block_rows
         self.sums = f.b.scratch(contract.result.type, kept * width, "sums")
-        self.runs = Runs(f, contract, self.left, blocks.block_depth, self.lanes)
+        self.left_factor = LeftFactor(f, contract, self.left, blocks.block_depth, self.lanes)
         tiles = ceil_div(minimum(self.rows, blocks.block_rows), driver.height)
         self.prefetch = Prefetch.of(f.b, self.packed, self.layout, tiles)
         self.has_many_tiles = at_most(MANY_TILES * driver.height, self.rows.constant or 0)
@@ -250,13 +250,13 @@ class Gemm:
         """A function that loads one row's left factor at each step from `first`."""
         lhs, axis = self.contract.lhs, self.contract.axes[-1]
         index = lhs.index(self.f.at(point | {axis: first}).point)
-        if self.runs.zeros is None or not lhs.unproved(index):
+        if self.left_factor.zeros is None or not lhs.unproved(index):
             return lambda k: self.f.at(point | {axis: first + k})[lhs.result]
         return self.reader_at(index, lhs.source_type.shape)
 
     def reader_at(self, index: Shape, shape: Shape) -> Callable[[Expr], SSAValue]:
         """Like `reader`, for a left factor whose steps are contiguous from `index`."""
-        buffer, start = self.runs.find(index, shape)
+        buffer, start = self.left_factor.find(index, shape)
         return lambda k: self.b.load(buffer, start + k)
 
     def _finish_row(self, block: _KBlock, row: Expr, sums: Expr) -> None:

@@ -28,7 +28,7 @@ from ..schedule import Packing, Schedule
 from ..tile_sizes import MOST_ROWS
 from ..tiles import block_length
 from .blocking import LONGEST_K_BLOCK
-from .runs import Runs, fold_vectors, has_runs
+from .left_factor import LeftFactor, fold_vectors, has_runs
 
 MOST_COLUMNS = 8
 # The rows of a task. They fill whole tiles, and whole vectors in the epilogue.
@@ -110,7 +110,7 @@ class _Loops:
         self.rows, self.columns = self.roles.extents[1], self.roles.extents[2].evaluate({})
         self.depth, type = self.contract.extents[-1].evaluate({}), self.contract.result.type
         left = f.buffers[self.contract.lhs.source]
-        self.runs = Runs(f, self.contract, left, self.depth, self.lanes)
+        self.left_factor = LeftFactor(f, self.contract, left, self.depth, self.lanes)
         self.zero = f.b.constant(0, VectorType(type, [self.lanes]))
         self.sums = f.b.scratch(type, self.columns * BLOCK, "sums")
 
@@ -136,7 +136,7 @@ class _Loops:
 
         def one_tap(tap: Expr, totals: Sequence[SSAValue]) -> Sequence[SSAValue]:
             window = self._once(unflatten(tap, taps))
-            readers = [self.runs.reader(row | window) for row in rows]
+            readers = [self.left_factor.reader(row | window) for row in rows]
 
             def step(v: Lanes, sums: Sequence[SSAValue]) -> list[SSAValue]:
                 left, running = [read(v) for read in readers], iter(sums)

@@ -50,7 +50,7 @@ class LineLoops(WinogradLoops):
     def _mark(self, corner: Point, slot: Expr) -> None:
         b, pixels = self.b, self.contract.axes[:-1]
         with b.loop(count_points(pixels), "pixel") as pixel:
-            read = self.runs.reader(corner | unflatten(pixel, pixels))
+            read = self.left_factor.reader(corner | unflatten(pixel, pixels))
             for lanes in b.vectors(self.tiling.inputs, self.lanes):
                 self.mark_unless_zero(read(lanes), slot)
 
@@ -68,11 +68,11 @@ class LineLoops(WinogradLoops):
         def one_tap(lanes: Lanes, tap: Expr, totals: Sequence[SSAValue]) -> list[SSAValue]:
             part, own = divmod(tap, TAPS[tiling.patch])
             part, own = b.let(part, tiling.parts), b.let(own, TAPS[tiling.patch])
-            patch, weight = (
-                corner | dict.fromkeys(parts, part),
-                self.reader_of_tap(panel, [own], lanes),
-            )
-            readers = [self.runs.reader(patch | {along: own + x}) for x in range(tiling.tile)]
+            patch = corner | dict.fromkeys(parts, part)
+            weight = self.reader_of_tap(panel, [own], lanes)
+            readers = [
+                self.left_factor.reader(patch | {along: own + x}) for x in range(tiling.tile)
+            ]
 
             def step(k: Expr, sums: Sequence[SSAValue]) -> list[SSAValue]:
                 inputs = (read(k) for read in readers)

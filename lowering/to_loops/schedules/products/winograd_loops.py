@@ -34,7 +34,7 @@ from ..combiners import Combiner
 from ..function import KernelFunction
 from ..prefetch import Prefetch
 from ..tiles import OuterProduct, TileDriver, block_length
-from .runs import Runs, fold_vectors
+from .left_factor import LeftFactor, fold_vectors
 
 
 class Grid:
@@ -72,7 +72,9 @@ class WinogradLoops(ABC):
         self.panels, self.width = (self.layout.shape[n].evaluate({}) for n in (1, 3))
         self.lanes, self.block = f.target.lanes(), block
         self.channels = -(-tiling.inputs // self.lanes) * self.lanes
-        self.runs = Runs(f, contract, f.buffers[contract.lhs.source], tiling.inputs, self.lanes)
+        self.left_factor = LeftFactor(
+            f, contract, f.buffers[contract.lhs.source], tiling.inputs, self.lanes
+        )
 
         n, rows = tiling.patch, tiling.points // tiling.patch
         self.inputs = Grid(f, rows, n, (block + tiling.halo) * self.channels, "inputs")
@@ -126,7 +128,7 @@ class WinogradLoops(ABC):
         b, contract, n = self.b, self.contract, self.tiling.patch
         along, channel = contract.axes[len(contract.tiled) - 1], contract.axes[-1]
         first = point.get(along, Expr())
-        readers = [self.runs.reader(point | {along: first + x}) for x in range(n)]
+        readers = [self.left_factor.reader(point | {along: first + x}) for x in range(n)]
 
         def step(lanes: Lanes, energies: Sequence[SSAValue]) -> Sequence[SSAValue]:
             pixels = [read(lanes) for read in readers]

@@ -47,7 +47,7 @@ class SquareLoops(WinogradLoops):
         """Overwrites a patch's transform with the patch, for the direct method."""
         b, taps = self.b, self.contract.axes[:-1]
         with b.loop(self.tiling.points, "pixel") as pixel:
-            read = self.runs.reader(corner | unflatten(pixel, taps))
+            read = self.left_factor.reader(corner | unflatten(pixel, taps))
             for lanes in b.vectors(self.tiling.inputs, self.lanes):
                 value = read(lanes)
                 self.inputs.store(value, 0, pixel, slot * self.channels, whole(lanes))

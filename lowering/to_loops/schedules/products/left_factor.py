@@ -19,8 +19,8 @@ def has_runs(contract: ContractOp | DotOp) -> bool:
     return axes.offset(lhs).stride(k) == 1 and not is_cut
 
 
-class Runs:
-    """A run in the padding is read from a buffer of zeros, so the inner loop has no test."""
+class LeftFactor:
+    """Reads runs. One in the padding is read from zeros, so that the inner loop has no test."""
 
     def __init__(
         self, f: KernelScope, contract: ContractOp | DotOp, left: SSAValue, longest: int, lanes: int
