@@ -16,15 +16,27 @@ from xdsl.dialects.builtin import FloatAttr
 from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
-from ....dialects.index import at_most
+from ....dialects.index import Expr, at_most
 from ....dialects.kernel import AttentionOp, ContractOp, LoadOp, MapOp, ReduceOp
 from ....dialects.source import fused
 from ...rewriting import Rewrite
-from ..axes import LARGEST_FUSED_HEAD, Axes, ProductAxes, fits_a_head, proper_axes, row_axes
+from ...to_kernel.builder import KernelBuilder, Tensor
+from ...to_kernel.scalar import Scalar
+from ..axes import (
+    LARGEST_FUSED_HEAD,
+    Axes,
+    ProductAxes,
+    count_points,
+    extent_of,
+    fits_a_head,
+    proper_axes,
+    row_axes,
+)
 from .inlining import FusionPass, count_ops, fits_into, inline, sole_consumer
 
 _MOST_OPS_IN_A_SOFTMAX = 20
 _MOST_KERNELS_IN_A_MASK = 4
+_FEWEST_SHARERS = 4
 
 
 class JoinAroundSoftmax(Rewrite):
@@ -136,6 +148,39 @@ def _is_outer_product(kernel: MapOp, levels: int = _MOST_KERNELS_IN_A_MASK) -> b
     return True
 
 
+class GatherBiasOnce(Rewrite):
+    """attention (j) { ... bias[i, j, h] }  ->  t = map (h, j, i) { bias[i, j, h] }, ... t[h, j, i]
+
+    A bias with its heads last is contiguous along neither keys nor queries. If many samples or
+    windows share it, it is copied to where a vector of queries can load it.
+    """
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, kernel: MapOp, rewriter: PatternRewriter) -> None:
+        attention = kernel.product
+        if not isinstance(attention, AttentionOp) or not (roles := ProductAxes.of(kernel)).rows:
+            return
+        axes, inner = Axes(), [attention.axes[0], roles.rows[-1]]
+        outer = [*roles.batch, *roles.rows[:-1]]
+        for bias in [op for op in attention.block.ops if isinstance(op, LoadOp)]:
+            order = [*(axis for axis in outer if axis in bias.axes), *inner]
+            if set(bias.axes) != set(order) or bias.padded or bias is attention.rhs:
+                continue
+            if any(axes.offset(bias).stride(axes[axis]) == 1 for axis in inner):
+                continue
+            is_shared = at_most(_FEWEST_SHARERS, count_points(set(outer) - set(order)))
+            if not is_shared or not at_most(count_points(order), bias.source_type.elements):
+                continue
+            b = KernelBuilder(rewriter, kernel)
+
+            def element(*i: Expr) -> Scalar:
+                return Tensor(b, bias.source)[bias.index(dict(zip(order, i, strict=True)))]
+
+            copy = b.map(list(map(extent_of, order)), element, bias.source_type.dtype).value
+            index = [axes[axis] for axis in order]
+            rewriter.replace(bias, bias.redirected(copy, index, axes.by_variable))
+
+
 class FuseAttention(FusionPass):
     name = "fuse-attention"
-    REWRITES = (JoinAroundSoftmax, RecomputeMask)
+    REWRITES = (JoinAroundSoftmax, RecomputeMask, GatherBiasOnce)

@@ -26,6 +26,14 @@ def test_attention_with_static_lengths(target, queries, keys):
     assert count_kernels(compiled) == 3
 
 
+def test_windows_that_share_a_bias_with_its_heads_last():
+    def windows(x, bias):
+        return F.scaled_dot_product_attention(x, x, x, bias.permute(2, 0, 1))
+
+    compiled = check(windows, r(4, 3, 9, 8), r(9, 9, 3))
+    assert "kernel.map (%i0 < 3, %i1 < 9, %i2 < 9)" in compiled.stages["fuse-attention"]
+
+
 def test_attention_with_a_head_too_large_to_fuse():
     compiled = check(attention, *attention_inputs(5, 7, depth=520))
     assert "kernel.attention" not in compiled.stages["plan-memory"]
