@@ -23,3 +23,14 @@ graph.func @main(%heads: f32[3, 5, 4], %w: f32[6, 12]) {
   %y = aten.linear %merged, %w : f32[5, 6]
   graph.return %y
 }
+
+// -----
+// A padding of nothing is a view.
+// CHECK-NOT: padded
+// CHECK: kernel.load %x[%i0, %i1]
+// CHECK-NOT: kernel.map
+graph.func @main(%x: f32[4, 6]) {
+  %p = aten.constant_pad_nd %x, pad = [0, 0] : f32[4, 6]
+  %y = aten.neg %p : f32[4, 6]
+  graph.return %y
+}

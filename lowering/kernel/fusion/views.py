@@ -31,6 +31,8 @@ class FoldView(Rewrite):
 
 def fold_view(view: MapOp, rewriter: PatternRewriter) -> None:
     source = view.only_load
+    if source is not None and not source.unproved(source.index(Axes())):
+        source.padded = None  # as where a size already is the multiple that it is padded to
     if source is None or source.padded:
         return
     for load in all_loads_of(view):
