@@ -1,7 +1,7 @@
 """The schedule for a convolution in which each channel reads only itself, or a narrow group.
 
     for each task: one strip of a row of pixels, with all channels unless threads would be idle
-        for each vector of channels
+        for each vector of channels, or for a few if the epilogue is long
             for each row of the window that meets the image: multiply it into the strip
             for each pixel of the strip: epilogue and store
 
@@ -38,6 +38,7 @@ from ...tasks import TASKS_PER_THREAD, Tasks, task_size
 from ..errors import require
 from ..function import KernelFunction
 from ..schedule import Packing, Schedule
+from ..tiles import block_length
 
 # A shorter strip would load its inputs for too few pixels.
 SHORTEST_STRIP = 8
@@ -108,7 +109,7 @@ class _Loops:
         roles = ProductAxes.of(f.kernel)
         self.channels, self.outer, self.along = roles.batch, roles.rows[:-1], roles.rows[-1:]
         self.lanes = _lanes_of(f.tensor, f.target)
-        self.sums = f.b.scratch(contract.result.type, strip * self.lanes, "sums")
+        self.sums = f.b.scratch(contract.result.type, strip * f.group * self.lanes, "sums")
 
         taps = list(contract.axes[:-1])
         is_short = 0 < (extent_of(taps[-1]).constant or 0) <= LONGEST_UNROLLED
@@ -150,14 +151,20 @@ class _Loops:
             start = b.let(task * task_vectors, whole + 1)
 
             if whole != 0:
-                with b.loop(minimum(whole - start, task_vectors), "vector") as v:
-                    self._strip(row, first, b.let(start + v, whole) * n, Expr.of(n))
+                count, group = minimum(whole - start, task_vectors), self.f.group
+                with b.loop(ceil_div(count, group), "group") as g:
+                    vectors, begin = block_length(count, g, group), start + g * group
+                    with b.loop(vectors, "vector") as v:
+                        self._strip(row, first, b.let(begin + v, whole) * n, Expr.of(n), v)
+                    self._finish(row, first, b.let(begin, whole) * n, vectors * n)
             if rest != 0:
                 is_last = minimum(rest, start + task_vectors - whole)
                 with b.when(b.compare("sgt", b.index(is_last), 0)):
-                    self._strip(row, first, whole * n, rest)
+                    self._strip(row, first, whole * n, rest, Expr())
+                    self._finish(row, first, whole * n, rest)
 
-    def _strip(self, row: Expr, first: Expr, channel: Expr, present: Expr) -> None:
+    def _strip(self, row: Expr, first: Expr, channel: Expr, present: Expr, slot: Expr) -> None:
+        """Sums one vector of channels, into its `slot` among a group's."""
         b, lanes = self.b, self.b.lanes(channel, self.lanes, present)
         point = unflatten(row, self.outer) | unflatten(lanes.position, self.channels)
         shuffles = None if self.shuffles is None else self.shuffles[:, : present.evaluate({})]
@@ -167,14 +174,18 @@ class _Loops:
             return self._row(point | unflatten(k, self.rolled), first, lanes, shuffles, sums)
 
         totals = b.fold(count_points(self.rolled), zeros, add_row, "tap")
-        slot = b.lanes(0, self.lanes, self.lanes)
+        whole = b.lanes(slot * self.lanes, self.lanes, self.lanes)
         for pixel, total in enumerate(totals):
-            b.store(total, self.sums, pixel * self.lanes + slot.position, slot)
+            b.store(total, self.sums, pixel * self.f.group * self.lanes + whole.position, whole)
 
-        with b.loop(self.strip, "pixel", unroll=self.f.group == 1) as pixel:
-            total = b.load(self.sums, pixel * self.lanes + slot.position, slot)
-            body = self.f.at(point | unflatten(first + pixel, self.along), lanes)
-            body.given(self.contract.result, total).store_result()
+    def _finish(self, row: Expr, first: Expr, channel: Expr, channels: Expr) -> None:
+        b, group = self.b, self.f.group
+        with b.loop(self.strip, "pixel", unroll=group == 1) as pixel:
+            point = unflatten(row, self.outer) | unflatten(first + pixel, self.along)
+            for v in b.vectors(channels, self.lanes, group):
+                total = b.load(self.sums, pixel * group * self.lanes + v.position, v)
+                body = self.f.at(point | unflatten(channel + v.position, self.channels), v)
+                body.given(self.contract.result, total).store_result()
 
     def _row(
         self,
