@@ -11,6 +11,7 @@ from .elimination import Elimination
 from .fourier.fourier import Fourier
 from .products.contraction import Contraction
 from .products.depthwise import Depthwise
+from .products.inner_products import InnerProducts
 from .products.winograd import Winograd
 from .rows import AcrossRows, AlongRows
 from .scan import Scan
@@ -24,7 +25,7 @@ ScheduleType = TypeVar("ScheduleType", bound=type[Schedule])
 # select-schedules asks them from the last to the first, so the general ones come first.
 BUILT_IN: tuple[type[Schedule], ...] = (
     *(AcrossRows, AlongRows, Transpose, Scan, Scatter, Sort, Bands),
-    *(Contraction, Depthwise, Winograd, Attention, DecodeAttention),
+    *(Contraction, InnerProducts, Depthwise, Winograd, Attention, DecodeAttention),
     *(Fourier, Elimination),
 )
 SCHEDULES.update({schedule.name: schedule for schedule in BUILT_IN})
