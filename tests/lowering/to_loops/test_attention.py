@@ -78,6 +78,17 @@ def test_masked_keys_are_only_skipped_if_they_could_not_show(poison):
     assert "scf.while" in compiled.stages["lower-to-loops"]
 
 
+@pytest.mark.parametrize("poison", [0, NAN])
+def test_the_keys_before_a_window_are_skipped_likewise(poison):
+    def local(q, k, v):
+        distance = positions(q)[:, None] - positions(k)
+        return F.scaled_dot_product_attention(q, k, v, distance.abs() < 21)
+
+    q, k, v = r(3, 2, 205, 8)
+    v[1, 3, 7] = poison
+    check(local, q, k, v)
+
+
 def test_a_score_that_turns_back_is_never_skipped():
     def spelled(q, k, v, bias):
         scores = q @ k.mT

@@ -4,7 +4,7 @@ Each lane is one query. So the softmax needs no sums across lanes, and keys and 
 broadcast scalars, in whatever layout they have. Only the queries and the results are transposed.
 
     for each task: a block of queries
-        for each block of keys, up to the last key that one of these queries sees
+        for each block of keys, from the first to the last that one of these queries sees
             scores  = keys @ queries
             weights = exp(scores - the largest score so far)
             sums    = sums * (the correction for a new largest score) + values @ weights
@@ -124,14 +124,16 @@ class _Loops:
             features = self.similarity.axes[0], Expr(), self.depth
             self._transpose(self.similarity.lhs, batch, first, *features, self.transposed)
             seen = visible_keys(self.f, self.roles, attention, batch, queries, first, present)
-            needed = self.keys
+            start, needed = Expr(), self.keys
             if seen is not None:  # in whole tiles
-                needed = b.let(minimum(ceil_div(seen, height) * height, self.keys), self.keys + 1)
+                start = b.let(seen[0] // height * height, self.keys + 1)
+                end = minimum(ceil_div(seen[1], height) * height, self.keys)
+                needed = b.let(end - start, self.keys + 1)
             with b.loop(self.features, "feature") as feature:
                 self._store(self.driver.zero, self.sums, feature)
 
             def add_keys(key_block: Expr, state: Sequence[SSAValue]) -> list[SSAValue]:
-                first_key = key_block * self.block_keys
+                first_key = start + key_block * self.block_keys
                 keys = block_length(needed, key_block, self.block_keys)
 
                 def score(key: Expr) -> SSAValue:

@@ -1,8 +1,8 @@
-"""Finds the keys that attention may skip: the last ones, as far as a block of queries sees none.
+"""Finds the keys that attention may skip: those at either end that a block of queries sees none of.
 
-The mask is evaluated and not recognised, so this serves causal masks and padding, however they are
-spelled. It changes no result. A NaN or an infinity gets through a mask, as NaN, so keys are only
-skipped if they, their values and the queries are of moderate size, or if they lie in a cache.
+The mask is evaluated and not recognised, so this serves causal masks, windows and padding, however
+they are spelled. It changes no result. A NaN or an infinity gets through a mask, as NaN, so keys
+are only skipped if they, their values and the queries are of moderate size, or lie in a cache.
 """
 
 import math
@@ -13,7 +13,7 @@ from xdsl.dialects import math as ops
 from xdsl.dialects.builtin import VectorType, i1
 from xdsl.ir import SSAValue
 
-from .....dialects.index import Expr, Index, at_most, ceil_div, maximum
+from .....dialects.index import Expr, Index, at_most, ceil_div, maximum, minimum
 from .....dialects.kernel import AttentionOp
 from ....kernel.axes import ProductAxes
 from ....kernel.rows.masks import MODERATE
@@ -34,54 +34,55 @@ def visible_keys(
     queries: Lanes,
     first: Expr,
     present: Expr,
-) -> Expr | None:
-    """The number of keys that `present` queries from `first` need, or None if known to be all."""
+) -> tuple[Expr, Expr] | None:
+    """The range of keys that `present` queries from `first` need, or None if known to be all."""
     b, keys, similarity = f.b, attention.extents[0], attention.similarity
     if not (at_most(1, keys) and may_hide_keys(attention)):
         return None
     (key,), (k,) = attention.axes, similarity.axes
-    count = Cell(b, "keys", keys, keys)
+    start, end = Cell(b, "first_key", 0, keys), Cell(b, "keys", keys, keys)
 
-    def last_is_hidden() -> SSAValue:
-        last = b.let(maximum(count.get() - 1, 0), keys)
-        everywhere = are_hidden(
-            f, attention, roles.at(batch, queries.position) | {key: last}, queries
-        )
-        return b.apply(arith.AndIOp, everywhere, b.compare("sgt", b.index(count.get()), 0))
+    def is_hidden(at: Expr) -> SSAValue:
+        point = roles.at(batch, queries.position) | {key: b.let(at, keys)}
+        any_left = b.compare("slt", b.index(start.get()), b.index(end.get()))
+        return b.apply(arith.AndIOp, are_hidden(f, attention, point, queries), any_left)
 
-    with b.as_long_as(last_is_hidden):
-        count.set(count.get() - 1)
+    with b.as_long_as(lambda: is_hidden(maximum(end.get() - 1, 0))):
+        end.set(end.get() - 1)
+    with b.as_long_as(lambda: is_hidden(minimum(start.get(), keys - 1))):
+        start.set(start.get() + 1)
 
-    seen = count.get()
+    low, high = start.get(), end.get()
     if attention.cached:
-        return seen
-    with b.when(b.compare("slt", b.index(seen), b.index(keys))):
+        return low, high
+    with b.when(b.compare("slt", b.index(high - low), b.index(keys))):
 
         def query_at(n: Expr, v: Lanes) -> SSAValue:
             point = roles.at(batch, b.let(first + n, roles.extents[1])) | {k: v.position}
             return f.at(point, v)[similarity.lhs.result]
 
+        def skipped(n: Expr) -> Expr:
+            return b.let((high + n) % keys, keys)  # those after the range, and then those before
+
         def key_at(n: Expr, v: Lanes) -> SSAValue:
-            point = roles.at(batch) | {key: b.let(seen + n, keys), k: v.position}
+            point = roles.at(batch) | {key: skipped(n), k: v.position}
             return f.at(point, v)[similarity.rhs.result]
 
         def value_at(n: Expr, v: Lanes) -> SSAValue:
-            point = roles.at(batch, column=v.position) | {key: b.let(seen + n, keys)}
+            point = roles.at(batch, column=v.position) | {key: skipped(n)}
             return f.at(point, v)[attention.rhs.result]
 
         # The sum of all their squares bounds each product of a query and a key.
         width = VECTORS_IN_FLIGHT * f.target.lanes(attention.rhs.source_type.dtype)
-        total = b.constant(0, VectorType(attention.result.type, [width]))
+        total, count = b.constant(0, VectorType(attention.result.type, [width])), keys - high + low
         total = _add_squares(f, total, width, present, similarity.extents[0], query_at)
-        total = _add_squares(f, total, width, keys - seen, similarity.extents[0], key_at)
-        total = _add_squares(f, total, width, keys - seen, roles.extents[2], value_at)
-        with b.when(
-            b.compare(
-                "ugt", Combiner.of("sum", attention.result.type).join_lanes(b, total), MODERATE
-            )
-        ):
-            count.set(keys)
-    return count.get()
+        total = _add_squares(f, total, width, count, similarity.extents[0], key_at)
+        total = _add_squares(f, total, width, count, roles.extents[2], value_at)
+        total = Combiner.of("sum", attention.result.type).join_lanes(b, total)
+        with b.when(b.compare("ugt", total, MODERATE)):
+            start.set(0)
+            end.set(keys)
+    return start.get(), end.get()
 
 
 def may_hide_keys(attention: AttentionOp) -> bool:
