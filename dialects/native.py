@@ -7,7 +7,6 @@ from xdsl.dialects import arith
 from xdsl.dialects.builtin import (
     I64,
     FlatSymbolRefAttrConstr,
-    Float32Type,
     IndexType,
     IntegerAttr,
     MemRefType,
@@ -37,6 +36,7 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
+from xdsl.utils.type import get_element_type_or_self
 
 from .syntax import parse_text, parse_value, parse_values
 
@@ -294,28 +294,8 @@ class LibmOp(IRDLOperation):
         return cls(function, *inputs) if inputs else parser.raise_error("expected a %value")
 
 
-@irdl_op_definition
-class NormalCdfOp(IRDLOperation):
-    """(1 + erf(x / sqrt(2))) / 2 in float32, for GELU. Only its absolute error is small."""
-
-    name = "native.normal_cdf"
-
-    T: ClassVar = VarConstraint("T", irdl_to_attr_constraint(Float32Type | VectorType[Float32Type]))
-
-    input = operand_def(T)
-    result = result_def(T)
-    traits = traits_def(Pure())
-    assembly_format = "$input attr-dict `:` type($result)"
-
-    def __init__(self, input: SSAValue) -> None:
-        super().__init__(operands=[input], result_types=[input.type])
-
-
-@irdl_op_definition
-class ErfInvOp(IRDLOperation):
-    """The inverse of the error function, which neither `math` nor the C library has."""
-
-    name = "native.erfinv"
+class _FunctionOp(IRDLOperation):
+    """A function of one float, which neither `math` nor the C library has."""
 
     T: ClassVar = VarConstraint("T", arith.floatingPointLike)
 
@@ -326,6 +306,22 @@ class ErfInvOp(IRDLOperation):
 
     def __init__(self, input: SSAValue) -> None:
         super().__init__(operands=[input], result_types=[input.type])
+
+
+@irdl_op_definition
+class NormalCdfOp(_FunctionOp):
+    """(1 + erf(x / sqrt(2))) / 2 in float32, for GELU. Only its absolute error is small."""
+
+    name = "native.normal_cdf"
+
+    def verify_(self) -> None:
+        if get_element_type_or_self(self.input.type) != f32:
+            raise VerifyException("native.normal_cdf is for float32")
+
+
+@irdl_op_definition
+class ErfInvOp(_FunctionOp):
+    name = "native.erfinv"
 
 
 @irdl_op_definition

@@ -84,6 +84,18 @@ def test_c_and_cpp_give_the_bits_that_python_gives(compiled, folder, compiler, s
         assert torch.equal(tensor_of(line), compiled(x[:batch]).flatten())
 
 
+def test_padding_is_skipped_in_c_too(tmp_path):
+    model = Model(lambda m, x, mask: (m.fc(x) * mask[..., None]).sum(1), fc=nn.Linear(4, 6))
+    x, mask = torch.randn(3, 5, 4), torch.randint(2, (3, 5))
+    (compiled := stepwell.compile(model, (x, mask))).export_c(tmp_path)
+    assert "?tokens" in compiled.stages["plan-memory"]
+    body = """model_inputs in = {x, mask};
+    CHECK(model_run(&session, &in, &out));
+    PRINT(out.out_output.data, 18);"""
+    build(tmp_path, body, top=array("x", x) + array("mask", mask))
+    assert_equal_to_rounding(tensor_of(*run(tmp_path)), model(x, mask).detach().flatten())
+
+
 @pytest.mark.parametrize("compiler", ["cc", "c++"])
 def test_variants_and_random_numbers(tmp_path, compiler):
     def body(m, x):

@@ -121,8 +121,11 @@ class _Lookup:
             return Tensor(b, self.source)
         axes = loop_axes_behind(self.source)
         count = [extent_of(axes[0]) if axes else 1]
-        table = b.map(count, lambda i: Replay(b, dict.fromkeys(axes, i))[self.source])
-        return named_like(table, kernel, "positions")
+
+        def position(i: Expr) -> Scalar:
+            return Replay(b, dict.fromkeys(axes, i))[self.source]
+
+        return named_like(b.map(count, position), kernel, "positions")
 
 
 class HoistSlices(RewritePass):

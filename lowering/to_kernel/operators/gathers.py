@@ -58,7 +58,7 @@ def gather(
     return reshape(b, b.map(index.shape, lambda *i: input[at(*i)]))
 
 
-def index_along(input: Tensor, dim: int, index: Tensor) -> Callable[..., list[Index]]:
+def index_along(input: Tensor, dim: int, index: Tensor) -> Callable[..., Sequence[Index]]:
     """Check `index`, and return the map from a point to its index in `input`, as in `gather`."""
     b, extent = input.builder, input.shape[dim]
     check_indices(b, index, 0, extent)

@@ -18,6 +18,7 @@ from support import (
     randomised,
     remarks_of,
     rows_in_last_call,
+    stage_file,
 )
 from torch import nn
 
@@ -142,6 +143,18 @@ def test_only_the_needed_tokens_are_computed():
     assert_stages_parse_back(compiled, ["skip-padding", "plan-memory"])
     assert_every_op_has_a_source(compiled)
     assert compiled.verify(x, masks(3, 7)[2]).ok
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("precision", ["f32", "int8"])
+def test_packed_code_is_saved_and_resumed(precision, tmp_path):
+    model, x, mask = encoder("window", "mean"), torch.randn(5, 40, WIDTH), masks(5, 40)[2]
+    options = {"precision": precision, "target": ["x86-64-v2", None], "dump": tmp_path / "dump"}
+    compiled = stepwell.compile(model, (x, mask), dynamic_shapes=ANY_SIZES, threads=1, **options)
+    compiled.save(file := tmp_path / "model.stepwell")
+    resumed = stepwell.compile(stage_file(tmp_path / "dump", "select-schedules"))
+    for other in (stepwell.load(file, threads=3), resumed):
+        assert torch.equal(other(x, mask), compiled(x, mask))
 
 
 @pytest.mark.parametrize("attention", ["soft", in_sweep("inverted"), in_sweep("negated")])
