@@ -8,6 +8,9 @@ A weight is packed now, with NumPy. Anything else is packed by a kernel on every
 that is tied to a packed weight is then looked up there, so that the weight is stored once.
 """
 
+import math
+import mmap
+
 import numpy as np
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
@@ -110,7 +113,10 @@ def _place_in(packed: SSAValue, batch: Expr, k: Expr, column: Expr) -> list[Expr
 
 def _in_panels(matrices: np.ndarray, width: int) -> np.ndarray:
     batch, depth, columns = matrices.shape
-    packed = np.zeros((batch, -(-columns // width), depth, width), matrices.dtype)
+    shape = batch, -(-columns // width), depth, width
+    # The heap would keep it resident after it has moved into the program, which doubles the peak.
+    pages = mmap.mmap(-1, math.prod(shape) * matrices.itemsize, flags=mmap.MAP_PRIVATE)
+    packed = np.ndarray(shape, matrices.dtype, pages)
     for panel, first in enumerate(range(0, columns, width)):
         packed[:, panel, :, : columns - first] = matrices[:, :, first : first + width]
     return packed
