@@ -13,17 +13,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects import arith
-from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i64
+from xdsl.dialects.builtin import ModuleOp, i64
 from xdsl.ir import SSAValue
-from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 from xdsl.rewriter import Rewriter
 
 from ....dialects.graph import FuncOp
 from ....dialects.index import Expr, at_most, lies_within
-from ....dialects.kernel import AttentionOp, IndexOp, LoadOp, MapOp, PositionOp, ProductOp
+from ....dialects.kernel import AttentionOp, LoadOp, MapOp, PositionOp, ProductOp
 from ...compilation import Compilation
-from ...rewriting import Rewrite, RewritePass, erase_dead_ops
+from ...rewriting import RewritePass, erase_dead_ops
 from ...to_kernel.builder import Tensor
 from ...to_kernel.operators.views import replaced
 from ...to_kernel.scalar import Scalar
@@ -40,42 +38,7 @@ from ..slicing import (
     outline,
     tensors_behind,
 )
-
-# Sums of such numbers cannot wrap round.
-_SMALL = 1 << 32
-
-
-class FoldKnownPosition(Rewrite):
-    """x[position(index(i)), j]  ->  x[i, j], as in `x[torch.arange(n), last]`."""
-
-    @op_type_rewrite_pattern
-    def match_and_rewrite(self, load: LoadOp, rewriter: PatternRewriter) -> None:
-        axes, known = Axes(), dict[SSAValue, Expr]()
-        for axis in load.axes:
-            if isinstance(op := axis.owner, PositionOp):
-                if (expr := _as_expr(op.value, axes)) is not None and lies_within(expr, op.extent):
-                    known[axis] = expr
-        if known:
-            index = load.index({axis: known.get(axis, axes[axis]) for axis in load.axes})
-            rewriter.replace(load, load.redirected(load.source, index, axes.by_variable))
-
-
-def _as_expr(value: SSAValue, axes: Axes) -> Expr | None:
-    """An i64 as an index expression, if it is a sum of indices and small constants."""
-    match op := value.owner:
-        case IndexOp():
-            return op.index(axes)[0]
-        case arith.ConstantOp(value=IntegerAttr(value=number)) if abs(number.data) < _SMALL:
-            return Expr.of(number.data) if value.type == i64 else None
-        case arith.AddiOp():
-            lhs, rhs = _as_expr(op.lhs, axes), _as_expr(op.rhs, axes)
-            return None if lhs is None or rhs is None else lhs + rhs
-        case arith.SelectOp() if isinstance(test := op.cond.owner, arith.CmpiOp):
-            lhs, rhs = _as_expr(test.lhs, axes), _as_expr(test.rhs, axes)
-            is_less = arith.CMPI_COMPARISON_OPERATIONS[test.predicate.value.data] == "slt"
-            if is_less and lhs is not None and rhs is not None and at_most(rhs, lhs):
-                return _as_expr(op.rhs, axes)
-    return None
+from .lookups import FoldKnownPosition, NarrowToTable
 
 
 @dataclass(frozen=True)
@@ -130,7 +93,7 @@ class _Lookup:
 
 class HoistSlices(RewritePass):
     name = "hoist-slices"
-    REWRITES = (FoldKnownPosition,)
+    REWRITES = (FoldKnownPosition, NarrowToTable)
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         super().apply(ctx, op)

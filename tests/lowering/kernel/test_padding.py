@@ -211,6 +211,16 @@ def test_a_last_layer_computes_the_position_that_is_read(reader):
     assert 2 * 3 * WIDTH * WIDTH <= sum(flops[:-2]) < 2 * 3 * 50 * WIDTH * WIDTH
 
 
+@pytest.mark.parametrize("is_affine", [True, False])
+def test_a_product_is_computed_where_a_constant_table_reaches(is_affine):
+    table = 34 + torch.arange(6)[:, None] - 5 * torch.arange(6)
+    table[2, 3] += not is_affine
+    model = Model(lambda m, x: m.fc(x).gather(1, m.table), fc=nn.Linear(8, 40), table=table)
+    compiled = check(model, torch.randn(6, 8))
+    assert any("31 of 40 positions" in x for x in remarks_of(compiled, "hoist-slices", True))
+    assert ("kernel.position" in compiled.stages["hoist-slices"]) != is_affine
+
+
 def _published(name, **config):
     small = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     settings = getattr(transformers, f"{name}Config")(
