@@ -19,7 +19,7 @@ from stepwell.lowering.target.cpu import host
 
 _HERE = Path(__file__).parent
 # The back ends of sentence-transformers need an older transformers.
-_OTHER_PYTHON = _HERE.parents[1] / "build" / "encode-peers" / "bin" / "python"
+_OTHER_PYTHON = _HERE.parents[2] / "build" / "encode-peers" / "bin" / "python"
 # Long enough for each engine's workers to stop spinning.
 _PAUSE_SECONDS = 0.25
 
