@@ -19,7 +19,8 @@ REWRITES = [
     "fuse-gemm-permute",
     "decompose-softmax",
 ]
-QUICK, LONG = range(7), range(7, 200)
+# Seed 0 has many dynamic axes, and takes most of a minute to trace.
+QUICK, LONG = range(1, 7), [0, *range(7, 200)]
 
 
 def compare(rewrite, seed):
