@@ -12,7 +12,7 @@ import torch
 from sentence_transformers import SentenceTransformer, SparseEncoder
 
 from ...compiler.frontend.state.replacements import Replacement
-from ...compiler.frontend.torch_compat import forward_hooks
+from ...compiler.frontend.torch_compat import forward_hooks, global_forward_hooks
 from .forward import CompiledForward
 
 _POOLED, _BY_TOKEN = "sentence_embedding", ("token_embeddings", "all_layer_embeddings")
@@ -33,7 +33,8 @@ class Encode(Replacement):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         named = dict(zip(inspect.signature(self).parameters, args, strict=False), **kwargs)
-        is_watched = forward_hooks(self.module) or type(self.module.forward) is not EncoderForward
+        hooks = forward_hooks(self.module) or global_forward_hooks()
+        is_watched = hooks or type(self.module.forward) is not EncoderForward
         reads_more = self.own or is_watched or named.get("output_value", _POOLED) != _POOLED
         token = _encoding.set(None if reads_more else self.module)
         try:

@@ -10,6 +10,7 @@ from PIL import Image
 from published_models import TEXTS, saved_bert, saved_embedder, timm_importable
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from support import assert_close_overall, randomised, rows_in_last_call
+from torch.nn.modules.module import register_module_forward_hook
 
 import stepwell
 
@@ -62,6 +63,19 @@ def test_who_reads_the_embeddings_of_tokens_gets_them(tmp_path):
     seen = {}
     assert_alike(fast.encode(TEXTS), model.encode(TEXTS))
     assert "token_embeddings" in seen and len(fast.forward.functions) == 1
+
+
+def test_a_global_hook_gets_the_embeddings_of_tokens(tmp_path):
+    fast = stepwell.accelerate(model := SentenceTransformer(str(saved_embedder(tmp_path))))
+    seen = {}
+
+    def record(module, _, features):
+        if module is fast or module is model:
+            seen[module is fast] = features.get("token_embeddings")
+
+    with register_module_forward_hook(record):
+        assert_alike(fast.encode(TEXTS), model.encode(TEXTS))
+    assert_alike(seen[True], seen[False])
 
 
 def test_cross_encoder(tmp_path):
