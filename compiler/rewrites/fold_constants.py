@@ -18,11 +18,10 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from ...dialects.graph import ControlOp, FuncOp, RepeatOp, SizeOp, WeightOp, ops_in
 from ...dialects.kernel import CheckOp, IndexOp, KernelOp, LoadOp, MapOp, YieldOp
-from ...dialects.syntax import ExprsAttr
 from ...dialects.tensor import type_of
 from ...lowering.compilation import Compilation
 from ...lowering.kernel.fusion.inlining import product_fed_by
-from ...lowering.kernel.slicing import ancestors, free_values
+from ...lowering.kernel.slicing import ancestors, exprs_in, free_values
 from ...lowering.rewriting import erase_dead_ops, forget_unused_weights
 
 # How much larger the results may be, in all, than the weights that they are computed from.
@@ -109,9 +108,7 @@ def _is_static(op: Operation) -> bool:
     if any(isinstance(x, RepeatOp) and x.bound is None for x in inner):
         return False
     own = {x.size_name.data for x in inner if isinstance(x, RepeatOp | SizeOp)}
-    attributes = (x for part in inner for x in part.properties.values())
-    exprs = [expr for x in attributes if isinstance(x, ExprsAttr) for expr in x.data]
-    exprs += [type_of(result).elements for result in op.results]
+    exprs = exprs_in(op) + [type_of(result).elements for result in op.results]
     return all(x.name in own for expr in exprs for x in expr.variables if x.is_size)
 
 

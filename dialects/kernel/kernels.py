@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Self, cast
+from typing import Self, cast, get_args
 
 from xdsl.dialects.builtin import StringAttr, i1, i64
 from xdsl.ir import Attribute, Operation, SSAValue
@@ -70,6 +70,11 @@ class KernelOp(LoopOp):
     def inputs(self) -> list[SSAValue]:
         sources = dict.fromkeys(load.source for load in self.loads())
         return [source for source in sources if source.owner.parent is not self.block]
+
+
+def require_mode(mode: StringAttr, modes: object) -> None:
+    if mode.data not in get_args(modes):
+        raise VerifyException(f"{mode.data} is none of {', '.join(get_args(modes))}")
 
 
 class TensorOp(KernelOp):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal, Self, TypeAlias, get_args
+from typing import ClassVar, Literal, Self, TypeAlias
 
 from xdsl.dialects.builtin import IntAttr, IntegerType, StringAttr, i64
 from xdsl.ir import Attribute, Block, SSAValue
@@ -16,7 +16,7 @@ from ..index import Shape
 from ..syntax import ExprsAttr, parse_expr, parse_value
 from ..tensor import DType, TensorType, parse_tensor_type
 from .indexing import IndexOp, PositionOp
-from .kernels import TensorOp
+from .kernels import TensorOp, require_mode
 from .loops import parse_axes, parse_body
 from .reductions import Combiner
 
@@ -25,11 +25,6 @@ ScatterMode: TypeAlias = Literal[Combiner, "set", "distinct"]
 SortMode: TypeAlias = Literal[
     "stable", "stable_if_long", "unstable", "unordered", "nth", "stable_nth"
 ]
-
-
-def _require_mode(mode: StringAttr, modes: object) -> None:
-    if mode.data not in get_args(modes):
-        raise VerifyException(f"{mode.data} is none of {', '.join(get_args(modes))}")
 
 
 @irdl_op_definition
@@ -50,7 +45,7 @@ class ScanOp(TensorOp):
 
     def verify_body(self) -> None:
         super().verify_body()
-        _require_mode(self.mode, ScanMode)
+        require_mode(self.mode, ScanMode)
         if not 0 <= self.dimension < len(self.axes):
             raise VerifyException("a scan needs an axis")
 
@@ -92,7 +87,7 @@ class ScatterOp(TensorOp):
         return op
 
     def verify_body(self) -> None:
-        _require_mode(self.mode, ScatterMode)
+        require_mode(self.mode, ScatterMode)
         yields = [value.type for value in self.yielded]
         type = self.result.type
         if (self.base and self.base.type != type) or yields != [i64, type.dtype.scalar]:
@@ -139,7 +134,7 @@ class SortOp(TensorOp):
     first = opt_prop_def(ExprsAttr)
 
     def verify_body(self) -> None:
-        _require_mode(self.mode, SortMode)
+        require_mode(self.mode, SortMode)
         is_integer = isinstance(self.yielded[0].type, IntegerType)
         if (
             not self.axes

@@ -12,7 +12,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from ..index import Expr, Shape, at_most
 from ..tensor import DType, TensorType, parse_dtype
-from .kernels import TensorOp
+from .kernels import TensorOp, require_mode
 from .loops import parse_axes, parse_body
 
 FourierMode: TypeAlias = Literal["forward", "backward", "from_real", "to_real"]
@@ -103,9 +103,8 @@ class EliminateOp(TensorOp):
 
     def verify_body(self) -> None:
         super().verify_body()
+        require_mode(self.mode, EliminationMode)
         mode = self.mode.data
-        if mode not in get_args(EliminationMode):
-            raise VerifyException(f"{mode} is none of {', '.join(get_args(EliminationMode))}")
         if len(self.axes) < 2 or self.result.type.dtype is not DType.f64:
             raise VerifyException("it needs two axes, and gives f64")
         if mode == "symmetric" and self.extents[-2] != self.extents[-1]:

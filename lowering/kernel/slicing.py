@@ -23,6 +23,12 @@ def free_values(op: Operation) -> list[SSAValue]:
     return [x for x in operands if not op.is_ancestor(x.owner)]
 
 
+def exprs_in(op: Operation) -> list[Expr]:
+    """The sizes and indices that `op` names, in its regions too."""
+    properties = (x for inner in op.walk() for x in inner.properties.values())
+    return [expr for x in properties if isinstance(x, ExprsAttr) for expr in x.data]
+
+
 def ancestors(values: Iterable[SSAValue], kernel: KernelOp | None = None) -> set[Operation]:
     """The ops that compute `values`: those inside `kernel`, or without one, those of the graph."""
     found, pending = set[Operation](), list(values)
@@ -55,9 +61,8 @@ def tensors_behind(value: SSAValue) -> list[SSAValue]:
 
 def may_move(op: Operation) -> bool:
     """Whether an op of the graph can run at any time after those that compute its operands."""
-    properties = (x for inner in op.walk() for x in inner.properties.values())
-    exprs = (expr for x in properties if isinstance(x, ExprsAttr) for expr in x.data)
-    return isinstance(op, TensorOp | StoredOp) and not any(x.is_data_dependent for x in exprs)
+    is_movable = isinstance(op, TensorOp | StoredOp)
+    return is_movable and not any(x.is_data_dependent for x in exprs_in(op))
 
 
 def hoist(values: Iterable[SSAValue], before: Operation) -> None:

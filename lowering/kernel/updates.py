@@ -17,6 +17,7 @@ from ...dialects.tensor import shape_of
 from ..rewriting import Rewrite, RewritePass
 from .axes import Axes
 from .memory.buffer_assignment import may_fail, updates_of
+from .slicing import free_values
 
 
 class UpdateThroughView(Rewrite):
@@ -86,8 +87,7 @@ def _check_first(function: FuncOp, updates: set[ScatterOp]) -> None:
     for op in reversed(ops):
         inner = (x for region in op.regions for x in ops_in(region.block))
         if op in needed or may_fail(op) or any(map(may_fail, inner)):
-            operands = (x for part in op.walk() for x in part.operands)
-            needed.update([op], (x.op for x in operands if isinstance(x, OpResult)))
+            needed.update([op], (x.op for x in free_values(op) if isinstance(x, OpResult)))
     first = next((n for n, op in enumerate(ops) if op in updates and op not in needed), len(ops))
     for op in filter(needed.__contains__, ops[first:]):
         op.detach()
