@@ -4,6 +4,7 @@ A new release of PyTorch can break only this file. A patch lasts for a `with` bl
 thread that entered the block sees it. Callers hold `COMPILING`, so blocks end in order.
 """
 
+import importlib
 import linecache
 import logging
 import re
@@ -12,7 +13,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial, wraps
 from typing import Any, cast
 
@@ -32,9 +33,11 @@ from torch import _decomp, _prims_common
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo import eval_frame
 from torch._dynamo.exc import UserError, UserErrorType
+from torch._export import non_strict_utils
 from torch._library.custom_ops import OPDEFS
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket
 from torch._subclasses import fake_impls, fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
@@ -60,6 +63,9 @@ _TORCH: Any = torch
 _C: Any = torch._C
 
 # Operators. Their schemas and PyTorch's decompositions have no public interface.
+
+
+OPERATOR_TYPES = OpOverload, OpOverloadPacket
 
 
 def schema_of(operator: Any) -> Any:
@@ -99,6 +105,22 @@ ISTFT = torch.istft, _TORCH._VF.istft
 PACK_SEQUENCES, PAD_SEQUENCES = _TORCH._pack_padded_sequence, _TORCH._pad_packed_sequence
 # With this, `torch.distributions` checks its arguments in a Python `if`.
 IS_ALL_TRUE = _TORCH._is_all_true
+
+
+def dynamic_grid(input: torch.Tensor, reduces_range: bool) -> tuple[float, int]:
+    """The scale and the zero point that `quantize_dynamic` gives this input."""
+    return _TORCH._choose_qparams_per_tensor(input, reduces_range)
+
+
+def asymmetric_token_grid(input: torch.Tensor, dtype: torch.dtype) -> Any:
+    """PT2E's `choose_qparams_per_token_asymmetric`, by its twin that can be decomposed."""
+    return torch.ops.quantized_decomposed._choose_qparams_per_token_asymmetric_impl(input, dtype)
+
+
+def define_pt2e_operators() -> None:
+    """Defines `quantized_decomposed`, which a `.pt2` file may need, if this PyTorch has it."""
+    with suppress(ImportError):
+        importlib.import_module("torch.ao.quantization.fx._decomposed")
 
 
 def assume(condition: Any) -> None:
@@ -196,6 +218,13 @@ def as_instance(kind: Any, data: torch.Tensor, requires_grad: bool = False) -> t
 def has_own_dispatch(kind: Any) -> bool:
     """Whether tensors of this class run operators themselves, as a quantised weight's do."""
     return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
+
+
+def class_of_script_object(value: object) -> str:
+    """The name of an object's class if that is registered in C++, or else an empty one."""
+    if type(value) is not torch.ScriptObject:
+        return ""
+    return cast(Any, value)._type().qualified_name().removeprefix("__torch__.torch.classes.")
 
 
 def fake_alias(tensor: FakeTensor) -> FakeTensor:
@@ -475,6 +504,28 @@ def comparisons_answered_by(answer: Callable[[Any, str], Any]) -> Iterator[None]
 def fake_subclasses_made_by(make: Callable[..., Any]) -> AbstractContextManager[None]:
     """Routes `as_subclass` of a fake tensor, which would fail, to `make`."""
     return _patched(FakeTensor, "as_subclass", lambda _, *args: make(*args))
+
+
+@contextmanager
+def script_objects_replaced(tensors_in: Callable[[Any], Any]) -> Iterator[None]:
+    """Has export take some C++ objects for the named constants that `tensors_in` finds in them.
+
+    The objects stay in the model as they are. Export would fail to make a fake of each.
+    """
+
+    def gather(original: Any, module: torch.nn.Module) -> Any:
+        constants = original(module)
+        for value, paths in list(constants.items()):
+            if (tensors := tensors_in(value)) is not None:
+                del constants[value]
+                for name, tensor in tensors.items():
+                    constants.add(tensor, f"{paths[0].partition('._packed')[0]}.{name}")
+        return constants
+
+    with ExitStack() as patches:
+        for user in (non_strict_utils, _trace):
+            patches.enter_context(_patched(user, "_gather_constant_attrs", gather))
+        yield
 
 
 @contextmanager

@@ -21,7 +21,13 @@ from ..fx.storage import addressed_inputs
 from ..shapes.decisions import Decision, Decisions
 from ..state.carrying import State
 from ..state.isolation import Original
-from ..torch_compat import dynamo_switched, pytree, sources_die_with_their_code, warnings_ignored
+from ..torch_compat import (
+    define_pt2e_operators,
+    dynamo_switched,
+    pytree,
+    sources_die_with_their_code,
+    warnings_ignored,
+)
 from .examples import AxisRequests, Examples, prepare_examples
 from .exporting import export, exports
 from .failures import explained
@@ -142,6 +148,7 @@ def _load(path: Path) -> ExportedProgram:
         raise CompileError(f"There is no file {path}. A model given by path is a .pt2 file.")
     if not zipfile.is_zipfile(path):
         raise CompileError(f"{path} is not a .pt2 file. Write one with torch.export.save.")
+    define_pt2e_operators()
     with explained(f"torch.export.load could not read {path}", "Write it with torch.export.save."):
         return torch.export.load(path)
 

@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from ....errors import CompileError
 from ..decompositions import custom_operators
 from ..decompositions.counting import masks_broadcast
+from ..decompositions.quantised.prepacked import weights_unpacked
 from ..fx.calls import draws_random_numbers, user_inputs
 from ..fx.layouts import formula_of
 from ..fx.locations import blame, full_stack_traces
@@ -134,6 +135,7 @@ def _export_a_copy(original: Original, examples: Examples, state: State) -> Trac
         other_threads_untraced(),
         full_stack_traces(),
         masks_broadcast(),
+        weights_unpacked(),
         equal_calls_traced_once(),
         decisions.recorded(),
         seeding_replaced(lambda: seeded.append(True)),

@@ -9,6 +9,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.overrides import TorchFunctionMode
 
 from ..decompositions import fourier, packed, recurrent
+from ..decompositions.quantised import dynamic
 from ..decompositions.table import aten
 from ..torch_compat import (
     IS_ALL_TRUE,
@@ -51,7 +52,7 @@ class _AsInEager(TorchFunctionMode):
             return _contiguous(*args, **kwargs)
         if func is torch.Tensor.__getitem__ and (batch := packed.known_batch(*args)) is not None:
             return batch
-        func = _TRACEABLE.get(func, func)
+        func = _TRACEABLE.get(func) or dynamic.traceable(func)
         if (dtype := _autocast()) == self._recorded_autocast() or getattr(
             func, "__name__", ""
         ) == "__get__":

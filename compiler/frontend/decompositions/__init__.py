@@ -3,6 +3,7 @@
 from . import counting, general, linalg, random, recurrent, transformer
 from .custom import custom_operators
 from .decomposer import decompose
+from .quantised import products
 
 __all__ = [
     "counting",
@@ -10,6 +11,7 @@ __all__ = [
     "decompose",
     "general",
     "linalg",
+    "products",
     "random",
     "recurrent",
     "transformer",

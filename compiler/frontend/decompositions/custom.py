@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from ....lowering.to_kernel.operators.table import LOWERINGS, Lowering
-from ..fx.calls import graph_modules
+from ..fx.calls import targets_in
 from ..torch_compat import body_of_custom_operator
 from .table import LIBRARY, decomposes
 
@@ -59,6 +59,6 @@ def users_formula(target: Any) -> Lowering | None:
 
 
 def custom_operators(program: ExportedProgram) -> dict[Any, Callable[..., Any]]:
-    targets = {node.target for module in graph_modules(program) for node in module.graph.nodes}
+    targets = targets_in(program)
     bodies = {x: body for x in targets if (body := body_of_custom_operator(x)) is not None}
     return {x: _STAND_INS.get(str(x), body) for x, body in bodies.items()}

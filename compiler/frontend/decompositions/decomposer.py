@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import rebind_unbacked
 
 from ....errors import CompileError
-from ..fx.calls import SYMBOLIC, fake_mode_of, name_of, outputs_of
+from ..fx.calls import SYMBOLIC, fake_mode_of, name_of, outputs_of, targets_in
 from ..fx.core import CoreGraph, Stored, number
 from ..fx.layouts import key_of, layout_of, settings
 from ..torch_compat import (
@@ -34,6 +34,7 @@ from .custom import custom_operators, users_formula
 from .dead_code import erase_dead_nodes
 from .expansion import Recorder, Step
 from .functional import FunctionalGraph, Tensor, resolved
+from .quantised.pt2e import formulas_of
 from .table import WHOLE, decompositions
 from .wrappers import Wrapper
 
@@ -46,10 +47,11 @@ class _Expansion:
 
 def decompose(program: ExportedProgram, on_node: Callable[[Node], None]) -> CoreGraph:
     """Decomposes the program into core operators. `on_node` is called before each node."""
+    table = decompositions() | formulas_of(targets_in(program))
     if custom := {x: f for x, f in custom_operators(program).items() if not users_formula(x)}:
         with suppress(Exception):  # then they stay, and are reported as unsupported
-            return _Decomposer(program, decompositions() | custom, on_node).run()
-    return _Decomposer(program, decompositions(), on_node).run()
+            return _Decomposer(program, table | custom, on_node).run()
+    return _Decomposer(program, table, on_node).run()
 
 
 class _Decomposer:

@@ -9,15 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from . import packed
+from .quantised.grids import round_to_grid
 from .table import LIBRARY, aten, decomposes
 
-_CELLS = {getattr(torch, cell): cell for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
+CELLS = "lstm", "gru", "rnn_tanh", "rnn_relu"
 
 LIBRARY.define(
     "recurrent(Tensor input, Tensor[] state, Tensor[] weights, Tensor[] biases, str cell, "
-    "bool reverse, Tensor? mask=None) -> Tensor[]"
+    "bool reverse, Tensor? mask=None, int? steps=None) -> Tensor[]"
 )
 
 
@@ -36,12 +38,22 @@ def _in_pytorch(
     cell: str,
     reverse: bool,
     mask: Tensor | None = None,
+    steps: int | None = None,
 ) -> list[Tensor]:
     """The `recurrent` kernel for eager PyTorch, for the comparison with the model and `verify`."""
-    if mask is not None:
+    if mask is not None or steps is not None:
         outputs = input.new_empty(len(input), *state[0].shape)
+        mask = torch.ones(input.shape[:2], dtype=torch.bool) if mask is None else mask
+        if steps is not None:
+            input = round_to_grid(input.where(mask[..., None], 0), steps)
         for time in range(len(input))[:: -1 if reverse else 1]:
-            _, *new = _in_pytorch(input[time, None], state, weights, biases, cell, False)
+            if steps is None:
+                _, *new = _in_pytorch(input[time, None], state, weights, biases, cell, False)
+            else:
+                rounded = round_to_grid(state[0].where(mask[time, :, None], 0), steps)
+                new = _next_state(
+                    cell, state, *map(F.linear, (input[time], rounded), weights, biases)
+                )
             state = [
                 torch.where(mask[time, :, None], *pair) for pair in zip(new, state, strict=True)
             ]
@@ -62,6 +74,19 @@ def _in_pytorch(
     return [outputs.flip(0) if reverse else outputs, *(part[0] for part in last)]
 
 
+def _next_state(cell: str, state: list[Tensor], given: Tensor, fed_back: Tensor) -> list[Tensor]:
+    """One step of a cell, from its products with the input and with the state."""
+    if cell == "lstm":
+        add, keep, new, show = (given + fed_back).chunk(4, -1)
+        memory = keep.sigmoid() * state[1] + add.sigmoid() * new.tanh()
+        return [show.sigmoid() * memory.tanh(), memory]
+    if cell == "gru":
+        recall, keep, _ = (given + fed_back).sigmoid().chunk(3, -1)
+        new = (given.chunk(3, -1)[2] + recall * fed_back.chunk(3, -1)[2]).tanh()
+        return [(state[0] - new) * keep + new]
+    return [getattr(torch, cell.removeprefix("rnn_"))(given + fed_back)]
+
+
 def _layers(
     cell: str,
     input: Tensor,
@@ -74,6 +99,7 @@ def _layers(
     bidirectional: bool,
     batch_first: bool,
     mask: Tensor | None = None,
+    steps: int | None = None,
 ) -> tuple[Tensor, ...]:
     first, directions = hx if cell == "lstm" else [hx], 1 + bidirectional
     each, lasts = len(params) // (num_layers * directions), []
@@ -91,6 +117,7 @@ def _layers(
                 cell,
                 n % directions == 1,
                 mask,
+                steps,
             )
             outputs.append(output)
             lasts.append(last)
@@ -98,11 +125,11 @@ def _layers(
     return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*lasts, strict=True))
 
 
-for cell in _CELLS.values():
+for cell in CELLS:
     decomposes(f"{cell}.input")(partial(_layers, cell))
 
 
-def _padded_or_packed(cell: str, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+def padded_or_packed(cell: str, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     if isinstance(args[3], bool):
         return _layers(cell, *args, **kwargs)
     data, batch_sizes, *rest = args
@@ -110,7 +137,7 @@ def _padded_or_packed(cell: str, *args: Any, **kwargs: Any) -> tuple[Tensor, ...
     aten._assert_async.msg(batch_sizes[:1] == batch, "the state is for another number of sequences")
     is_there = packed.mask_of(batch_sizes, batch)
     outputs, *last = _layers(
-        cell, packed.unpack(data, is_there), *rest, batch_first=False, mask=is_there
+        cell, packed.unpack(data, is_there), *rest, batch_first=False, mask=is_there, **kwargs
     )
     return outputs.flatten(0, 1)[
         torch.nonzero_static(is_there.flatten(), size=data.shape[0])[:, 0]
@@ -118,4 +145,4 @@ def _padded_or_packed(cell: str, *args: Any, **kwargs: Any) -> tuple[Tensor, ...
 
 
 # For the trace, in which export would run the unrolled form already, to find the results' shapes.
-LAYERS = {function: partial(_padded_or_packed, cell) for function, cell in _CELLS.items()}
+LAYERS = {getattr(torch, cell): partial(padded_or_packed, cell) for cell in CELLS}

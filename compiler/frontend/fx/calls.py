@@ -42,6 +42,10 @@ def graph_modules(program: ExportedProgram) -> list[GraphModule]:
     return [module for module in program.graph_module.modules() if isinstance(module, GraphModule)]
 
 
+def targets_in(program: ExportedProgram) -> set[Any]:
+    return {node.target for module in graph_modules(program) for node in module.graph.nodes}
+
+
 def is_random(target: Any) -> bool:
     """Attention and dropout are tagged as random, too, but are so only in training."""
     is_tagged = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())

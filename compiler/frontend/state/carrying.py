@@ -22,6 +22,7 @@ from ..capture.subclasses import stand_in, subclasses_followed, without_stand_in
 from ..fx.storage import SHARES_MEMORY, overlap
 from ..torch_compat import (
     buffer_registration_hooks,
+    has_own_dispatch,
     is_fake,
     pytree,
     take_over_calls,
@@ -77,7 +78,9 @@ class CarriedState:
         own = {x: slot.value for x, slot in slots if id(slot.holder) in tables}
         self._registered = {x: tensor for x, tensor in own.items() if tensor is not None}
         """The real parameters and buffers, which export replaces with its own."""
-        self._subclassed = {x: real for x, real in own.items() if has_own_operators(type(real))}
+        subclassed = ((x, real) for x, real in own.items() if has_own_operators(type(real)))
+        # Export itself keeps the class of a tensor that wraps others.
+        self._subclassed = {x: real for x, real in subclassed if not has_own_dispatch(type(real))}
         self._hooks_before_export, self._is_running = set(buffer_registration_hooks()), False
         self._forward = take_over_calls(model, self._traced_call)
 

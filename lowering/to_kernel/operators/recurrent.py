@@ -9,6 +9,7 @@ from ....dialects.index import Expr
 from ..builder import KernelBuilder, Tensor
 from ..scalar import Scalar
 from .elementwise import relu, sigmoid
+from .grids import round_to_grid
 from .products import dot
 from .table import lowers
 
@@ -23,16 +24,21 @@ def recurrent(
     cell: str,
     reverse: bool,
     mask: Tensor | None = None,
+    steps: int | None = None,
 ) -> list[Tensor]:
     """Gives the outputs, as `[time, batch, features]` like the input, and the last state.
 
     The weights and the biases are for the input and for the state. A third weight projects.
-    Where `mask[time, batch]` is false, the state stays as it is.
+    Where `mask[time, batch]` is false, the state stays as it is. With `steps`, the input of each
+    product goes through `round_to_grid`, without what the mask hides.
     """
-    steps, batch, _ = input.shape
+    length, batch, _ = input.shape
     width, dtype = state[-1].shape[1], b.result.dtype
 
-    def linear(x: Tensor, layer: int) -> Tensor:
+    def linear(x: Tensor, layer: int, *time: Expr) -> Tensor:
+        if steps is not None:
+            x = round_to_grid(b, x if mask is None else _masked(x, mask, *time), steps)
+
         def element(*i: Expr) -> Scalar:
             total = dot(b, x.shape[-1], lambda k: (x[*i[:-1], k], weights[layer][i[-1], k]))
             return total + biases[layer][i[-1]] if layer < len(biases) else total
@@ -42,7 +48,8 @@ def recurrent(
     gates = linear(input, 0)
 
     def step(round: Expr, outputs: Tensor, hidden: Tensor, *memory: Tensor) -> list[Tensor]:
-        time, fed_back = steps - 1 - round if reverse else round, linear(hidden, 1)
+        time = length - 1 - round if reverse else round
+        fed_back = linear(hidden, 1, time)
 
         def unit(formula: Callable[[Expr, Expr], Scalar]) -> Tensor:
             return b.map([batch, width], formula, dtype)
@@ -69,12 +76,16 @@ def recurrent(
             }[cell]
         )
         if len(weights) == 3:
-            output = linear(output, 2)
+            output = linear(output, 2, time)
         output, *kept = map(partial(_where, mask, time), [output, *kept], [hidden, *memory])
         outputs = b.scatter("distinct", outputs, output.shape, lambda *i: ([time, *i], output[i]))
         return [outputs, output, *kept]
 
-    return b.repeat(steps, [b.fill(b.result.shape, 0, dtype), *state], step)
+    return b.repeat(length, [b.fill(b.result.shape, 0, dtype), *state], step)
+
+
+def _masked(x: Tensor, mask: Tensor, *time: Expr) -> Tensor:
+    return x.builder.map(x.shape, lambda *i: mask[*time, *i[:-1]].select(x[i], 0))
 
 
 def _where(mask: Tensor | None, time: Expr, new: Tensor, old: Tensor) -> Tensor:
