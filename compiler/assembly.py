@@ -23,6 +23,7 @@ from ..runtime.memory import allocate
 from ..runtime.program import Build, Program
 from ..runtime.threads import pool
 from ..runtime.threads.quotas import usable_cores
+from ..uint4 import as_stored
 
 # Features for the system and for cryptography, in which machines with one CPU often differ.
 _NEVER_USED = {
@@ -93,7 +94,7 @@ class Block:
             if isinstance(op, native.WeightOp) and isinstance(op.block, BlockArgument)
             if op.block.index == self._parameter
         ]
-        arrays = {key: weights.pop(key) for key in dict.fromkeys(op.key.data for op in ops)}
+        arrays = {x: as_stored(weights.pop(x)) for x in dict.fromkeys(op.key.data for op in ops)}
         for op in ops:
             array, known = arrays[op.key.data], self._placed.setdefault(op.key.data, {})
             if not is_first:
@@ -122,7 +123,7 @@ def place_as_in(
     for op in (x for x in to_llvm.main_of(module).walk() if isinstance(x, native.WeightOp)):
         if (offset := offsets.get(op.key.data)) is None:
             return False
-        array, op.offset = weights[op.key.data], IntegerAttr(offset, i64)
+        array, op.offset = as_stored(weights[op.key.data]), IntegerAttr(offset, i64)
         is_state = isinstance(op.block, BlockArgument) and op.block.index == STATE
         held = (program.state if is_state else program.weights)[offset : offset + array.nbytes]
         if held.nbytes != array.nbytes or not same_bits(

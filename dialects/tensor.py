@@ -16,7 +16,8 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from ..bfloat16 import BFLOAT16
-from .index import Expr, Index, Shape, product
+from ..uint4 import UINT4
+from .index import Expr, Index, Shape, ceil_div, product
 from .syntax import format_shape, parse_shape
 
 
@@ -24,6 +25,10 @@ class DType(Enum):
     """An element type. The member's name is its syntax, and its value is PyTorch's name for it."""
 
     bool = "bool"
+    u4 = "uint4"
+    """Only for weights. It is stored two to a byte, and is a byte in a register."""
+    u7 = "uint7"
+    """A byte below 128, which reads the same with and without a sign."""
     u8 = "uint8"
     i8 = "int8"
     i16 = "int16"
@@ -36,7 +41,7 @@ class DType(Enum):
 
     @staticmethod
     def of(array: np.ndarray) -> DType:
-        return DType.bf16 if array.dtype == BFLOAT16 else DType(array.dtype.name)
+        return DType(array.dtype.names[0] if array.dtype.names else array.dtype.name)
 
     @staticmethod
     def of_scalar(type: Attribute) -> DType:
@@ -45,7 +50,7 @@ class DType(Enum):
 
     @property
     def numpy(self) -> np.dtype:
-        return BFLOAT16 if self is DType.bf16 else np.dtype(self.value)
+        return np.dtype(_NOT_IN_NUMPY.get(self, self.value))
 
     @property
     def is_float(self) -> builtins.bool:
@@ -57,12 +62,12 @@ class DType(Enum):
 
     @property
     def computed(self) -> DType:
-        """The dtype that arithmetic is done in. Half types are only stored."""
-        return DType.f32 if self.is_half else self
+        """The dtype that arithmetic is done in. Half types and u4 are only stored."""
+        return DType.f32 if self.is_half else DType.u8 if self is DType.u4 else self
 
     @property
     def bits(self) -> int:
-        return 8 * self.numpy.itemsize
+        return 4 if self is DType.u4 else 8 * self.numpy.itemsize
 
     @property
     def limits(self) -> tuple[float, float]:
@@ -81,7 +86,7 @@ class DType(Enum):
 
     @property
     def is_unsigned(self) -> builtins.bool:
-        return self in (DType.bool, DType.u8)
+        return self in (DType.bool, DType.u4, DType.u7, DType.u8)
 
     @property
     def scalar(self) -> Attribute:
@@ -94,6 +99,7 @@ class DType(Enum):
         return _FLOATS.get(self) or builtin.IntegerType(self.bits)
 
 
+_NOT_IN_NUMPY = {DType.bf16: BFLOAT16, DType.u4: UINT4, DType.u7: np.uint8}
 _FLOATS = {
     DType.f16: builtin.f16,
     DType.bf16: builtin.bf16,
@@ -126,6 +132,12 @@ class TensorType(Data[tuple[DType, Shape]], TypeAttribute):
     @property
     def elements(self) -> Expr:
         return product(self.shape)
+
+    @property
+    def bytes(self) -> Expr:
+        if self.dtype is DType.u4:  # which is read in whole words
+            return ceil_div(self.elements, 8) * 4
+        return self.elements * self.dtype.numpy.itemsize
 
     def is_single(self, dtype: DType) -> bool:
         return self.dtype is dtype and self.elements == 1

@@ -74,7 +74,7 @@ def operator_of(source: Source) -> str:
 
 
 def _bytes(tensor: SSAValue, elements: Expr) -> Expr:
-    return elements * type_of(tensor).dtype.numpy.itemsize
+    return elements * type_of(tensor).dtype.bits // 8
 
 
 def _runs(value: SSAValue) -> Expr:
@@ -88,6 +88,8 @@ def _runs(value: SSAValue) -> Expr:
 
 
 def _flops_of(op: Operation) -> Expr:
+    if isinstance(op, kernel.DotOp):
+        return _runs(op.result) * product(op.extents) * 2
     if (
         not op.results
         or not isinstance(op.results[0].type, AnyFloat)
@@ -101,8 +103,6 @@ def _flops_of(op: Operation) -> Expr:
         return _runs(op.result) * usual_steps(op)
     if isinstance(op, kernel.AttentionOp):
         return _runs(op.result) * steps * 2 + _runs(op.yielded[0]) * _FLOPS_OF_SOFTMAX
-    if isinstance(op, kernel.DotOp):
-        return _runs(op.result) * steps * 2
     assert isinstance(op, kernel.ContractOp)
     # Winograd's products are made once for each tile. Its transforms are not counted.
     tiles = product(

@@ -104,7 +104,7 @@ def _check_plan(function: graph.FuncOp, arena: Expr) -> None:
             continue
         allocation, type = op.allocation.data, op.result.type
         if allocation.space == "arena":
-            end = allocation.position + type.elements * type.dtype.numpy.itemsize
+            end = allocation.position + type.bytes
             margins = () if end.is_data_dependent else (allocation.position, arena - end)
             fits = all(margin.evaluate(sizes) >= 0 for margin in margins)
         else:

@@ -18,11 +18,12 @@ from xdsl.ir import Dialect
 
 from .allocation import AllocationAttr
 from .bands import BandsOp
+from .dots import DequantiseOp, DotOp
 from .indexing import IndexingOp, IndexOp, LoadOp, PositionOp
 from .kernels import CheckOp, KernelOp, MapOp, TensorOp, kernel_of
 from .loops import LoopOp, YieldOp
 from .ordered import ScanMode, ScanOp, ScatterMode, ScatterOp, SortMode, SortOp
-from .reductions import AttentionOp, Combiner, ContractOp, DotOp, ProductOp, ReduceOp
+from .reductions import AttentionOp, Combiner, ContractOp, ProductOp, ReduceOp
 from .schedule import ScheduleAttr
 from .transforms import EliminateOp, EliminationMode, FourierMode, FourierOp
 
@@ -32,6 +33,7 @@ __all__ = [
     "CheckOp",
     "Combiner",
     "ContractOp",
+    "DequantiseOp",
     "DotOp",
     "EliminateOp",
     "EliminationMode",
@@ -60,5 +62,6 @@ __all__ = [
 ]
 
 _KERNELS = MapOp, ScanOp, ScatterOp, SortOp, FourierOp, EliminateOp, BandsOp, CheckOp
-_IN_A_BODY = ReduceOp, ContractOp, DotOp, AttentionOp, LoadOp, IndexOp, PositionOp, YieldOp
+_REDUCTIONS = ReduceOp, ContractOp, DotOp, AttentionOp
+_IN_A_BODY = *_REDUCTIONS, LoadOp, IndexOp, PositionOp, DequantiseOp, YieldOp
 Kernel = Dialect("kernel", [*_KERNELS, *_IN_A_BODY], [AllocationAttr, ScheduleAttr])

@@ -20,11 +20,12 @@ from xdsl.utils.exceptions import VerifyException
 
 from .. import graph
 from ..syntax import ExprsAttr, parse_expr, parse_text
-from ..tensor import TensorType, parse_dtype
+from ..tensor import DType, TensorType, parse_dtype
 from .allocation import Allocation, AllocationAttr
+from .dots import DotOp
 from .indexing import LoadOp
 from .loops import LoopOp, parse_axes, parse_body
-from .reductions import AttentionOp, ContractOp, DotOp, ReduceOp
+from .reductions import AttentionOp, ContractOp, ReduceOp
 from .schedule import ScheduleAttr, ScheduleCall
 
 
@@ -100,6 +101,11 @@ class TensorOp(KernelOp):
             with printer.indented(2):
                 printer.print_string("\nschedule ")
             self.schedule.data.print(printer)
+
+    def verify_(self) -> None:
+        super().verify_()
+        if self.result.type.dtype is DType.u4:
+            raise VerifyException("only a weight has the dtype u4")
 
     def verify_body(self) -> None:
         type = self.result.type

@@ -73,7 +73,7 @@ class LoopOp(IRDLOperation):
 
     @property
     def yielded(self) -> Sequence[SSAValue]:
-        return _yielded(self.block)
+        return yielded_by(self.block)
 
     def verify_(self) -> None:
         if [axis.type for axis in self.axes] != [IndexType()] * len(self.extents):
@@ -100,12 +100,8 @@ class LoopOp(IRDLOperation):
         printer.print_region(self.body, print_entry_block_args=False)
 
 
-def _yielded(block: Block) -> Sequence[SSAValue]:
+def yielded_by(block: Block) -> Sequence[SSAValue]:
     return () if block.last_op is None else block.last_op.operands
-
-
-def first_yielded(block: Block) -> SSAValue:
-    return _yielded(block)[0]
 
 
 def parse_axes(parser: Parser) -> tuple[list[Parser.Argument], Shape]:
@@ -120,6 +116,6 @@ def parse_axes(parser: Parser) -> tuple[list[Parser.Argument], Shape]:
 
 def parse_body(parser: Parser, axes: Sequence[Parser.Argument]) -> Block:
     block = parser.parse_region(axes).detach_block(0)
-    if not _yielded(block):
+    if not yielded_by(block):
         parser.raise_error("the body must end by yielding a value")
     return block

@@ -12,7 +12,6 @@ from xdsl.dialects.builtin import (
     IntegerType,
     StringAttr,
     UnitAttr,
-    f32,
     i64,
 )
 from xdsl.ir import Attribute, SSAValue
@@ -31,9 +30,8 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from ..syntax import parse_value, parse_values
-from ..tensor import DType
 from .indexing import LoadOp
-from .loops import LoopOp, first_yielded, parse_axes, parse_body
+from .loops import LoopOp, parse_axes, parse_body, yielded_by
 
 Combiner: TypeAlias = Literal["sum", "prod", "max", "min"]
 
@@ -75,7 +73,7 @@ class ReduceOp(LoopOp):
         axes, extents = parse_axes(parser)
         first = [parse_value(parser)] if parser.parse_optional_keyword("first") else []
         block = parse_body(parser, axes)
-        op = cls.over(extents, block, [first_yielded(block).type], combiner=combiner)
+        op = cls.over(extents, block, [yielded_by(block)[0].type], combiner=combiner)
         op.operands = first
         return op
 
@@ -98,7 +96,7 @@ class ProductOp(LoopOp):
 
     @property
     def rhs(self) -> LoadOp:
-        return _load_of(self.yielded[1])
+        return load_of(self.yielded[1])
 
     def print(self, printer: Printer) -> None:
         printer.print_string("".join(f" {flag}" for flag in self.FLAGS if flag in self.properties))
@@ -123,13 +121,13 @@ class ProductOp(LoopOp):
                 flags["taps"] = IntegerAttr(parser.parse_integer(), i64)
         axes, extents = parse_axes(parser)
         block = parse_body(parser, axes)
-        op = cls.over(extents, block, [cls.sum_type(first_yielded(block).type)], **flags)
+        op = cls.over(extents, block, [cls.sum_type(yielded_by(block))], **flags)
         op.operands = tiled
         return op
 
     @staticmethod
-    def sum_type(factor: Attribute) -> Attribute:
-        return factor
+    def sum_type(yielded: Sequence[SSAValue]) -> Attribute:
+        return yielded[0].type
 
 
 @irdl_op_definition
@@ -157,7 +155,7 @@ class ContractOp(ProductOp):
 
     @property
     def lhs(self) -> LoadOp:
-        return _load_of(self.yielded[0])
+        return load_of(self.yielded[0])
 
     @property
     def importance(self) -> SSAValue | None:
@@ -195,71 +193,6 @@ class ContractOp(ProductOp):
 
 
 @irdl_op_definition
-class DotOp(ProductOp):
-    """A product of narrow numbers, summed in float32. One 32-bit word holds several of them.
-
-    Two bf16 loads give the sum of `lhs * rhs`. For an i8 lhs, the body also yields a `scale` and
-    perhaps an `offset`, and each point of the other axes adds `scale * (offset + the exact sum
-    along the last axis)`. The rhs is then u8, or i8 and never -128.
-
-    When `packed`, the rhs tensor has the shape [batch, panel, word, width, place in the word].
-    """
-
-    name = "kernel.dot"
-    FLAGS: ClassVar[Sequence[str]] = ("packed",)
-    YIELDS: ClassVar[Sequence[int]] = (2, 3, 4)
-    LONGEST_EXACT_SUM: ClassVar[int] = 512
-    """The most products of bytes whose sum stays below 2^24, where float32 holds every integer."""
-
-    packed = opt_prop_def(UnitAttr)
-
-    @property
-    def lhs(self) -> LoadOp:
-        return _load_of(self.yielded[0])
-
-    @property
-    def scale(self) -> SSAValue | None:
-        return next(iter(self.yielded[2:]), None)
-
-    @property
-    def offset(self) -> SSAValue | None:
-        return next(iter(self.yielded[3:]), None)
-
-    @property
-    def per_word(self) -> int:
-        return 32 // self.lhs.source_type.dtype.bits
-
-    @staticmethod
-    def sum_type(factor: Attribute) -> Attribute:
-        return f32
-
-    def verify_body(self) -> None:
-        loads = [value.owner for value in self.yielded if isinstance(value.owner, LoadOp)]
-        if len(loads) != len(self.yielded) or [x.source_type.dtype for x in loads] not in _DOTS:
-            raise VerifyException("kernel.dot yields loads: two bf16, or i8, a byte, f32 and i32")
-        parent = self.parent_op()
-        if parent is None or parent.name not in ("kernel.map", "kernel.scatter"):
-            raise VerifyException("kernel.dot belongs in a map or a scatter")
-        run, last = self.lhs.source_type.shape[-1:], self.axes[-1:]
-        length = (run[0].constant or 0) if run and run == self.extents[-1:] else 0
-        if not length or length % self.per_word or tuple(self.lhs.axes[-1:]) != last:
-            raise VerifyException("its last axis is that of its lhs tensor, in whole words")
-        if self.scale and length > self.LONGEST_EXACT_SUM:
-            raise VerifyException(f"at most {self.LONGEST_EXACT_SUM} bytes share a scale")
-        if any(last[0] in load.axes for load in loads[2:]):
-            raise VerifyException("a scale and an offset cannot vary along the last axis")
-        if self.rhs.padded or (self.packed and self.rhs.source_type.rank != 5):
-            raise VerifyException("its rhs is not padded, and has rank 5 when it is packed")
-
-
-_DOTS = (
-    [DType.bf16, DType.bf16],
-    [DType.i8, DType.i8, DType.f32],
-    [DType.i8, DType.u8, DType.f32, DType.i32],
-)
-
-
-@irdl_op_definition
 class AttentionOp(ProductOp):
     """The sum of `softmax(score) * value`. Where every score is -inf it is NaN, or 0 if `safe`.
 
@@ -290,6 +223,6 @@ class AttentionOp(ProductOp):
             raise VerifyException("kernel.attention and its kernel.contract have one axis each")
 
 
-def _load_of(factor: SSAValue) -> LoadOp:
+def load_of(factor: SSAValue) -> LoadOp:
     assert isinstance(factor.owner, LoadOp)
     return factor.owner

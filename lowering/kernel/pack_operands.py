@@ -2,7 +2,8 @@
 
     w[column, k]  ->  packed[batch, div(column, width), k, mod(column, width)]
 
-For a `kernel.dot`, the neighbours along k that share a word lie together.
+For a `kernel.dot`, the neighbours along k that share a word lie together. The steps and the lows of
+compressed weights get panels of their own.
 
 A weight is packed now, with NumPy. Anything else is packed by a kernel on every call. An embedding
 that is tied to a packed weight is then looked up there, so that the weight is stored once.
@@ -20,7 +21,9 @@ from xdsl.rewriter import InsertPoint
 
 from ...dialects.index import Expr, ceil_div, minimum, product
 from ...dialects.kernel import ContractOp, DotOp, LoadOp, ProductOp, TensorOp, kernel_of
+from ...dialects.source import Source
 from ...dialects.tensor import shape_of
+from ...errors import CompileError
 from ..compilation import Compilation, weight_name
 from ..rewriting import Rewrite, RewritePass
 from ..to_kernel.builder import KernelBuilder, Tensor
@@ -52,15 +55,20 @@ class PackRightFactor(Rewrite):
             batch = matrices.batch(roles, axes)
             if matrices.shape[0] == 1:
                 self._redirect_lookups(contract, roles, packed, rewriter)
+            if isinstance(contract, DotOp) and contract.dequantised:
+                self._pack_groups(contract, matrices, roles, width, rewriter)
         else:
             assert isinstance(contract, ContractOp), "the right factor of kernel.dot is a weight"
             packed = _pack_at_run_time(KernelBuilder(rewriter, outermost), contract, roles, width)
             batch = axes.position(roles.batch)
-        index = _place_in(packed, batch, axes.position(contract.axes), axes.position(roles.columns))
-        terminator = contract.block.last_op
-        assert terminator is not None
+        k, column = axes.position(contract.axes), axes.position(roles.columns)
+        index = _place_in(packed, contract, batch, k, column)
+        reader, place = contract.block.last_op, 1
+        if isinstance(contract, DotOp) and contract.dequantised:
+            reader, place = contract.dequantised, 0
+        assert reader is not None
         load = LoadOp.of(packed, index, axes.by_variable)
-        terminator.operands[1] = rewriter.insert(load, InsertPoint.before(terminator)).result
+        reader.operands[place] = rewriter.insert(load, InsertPoint.before(reader)).result
         contract.packed = UnitAttr()
 
     def _pack_weight(
@@ -69,12 +77,40 @@ class PackRightFactor(Rewrite):
         name, per_word = weight_name(op.rhs.source), op.per_word if isinstance(op, DotOp) else None
         self.compilation.widths[layout_key(op, matrices)] = width
         if (key := (name, width, per_word, *matrices.key)) not in self.packed_weights:
-            panels = _in_panels(matrices.read(), width)
-            if per_word is not None:
-                words = panels.reshape(*panels.shape[:2], -1, per_word, width)
-                panels = np.ascontiguousarray(words.swapaxes(3, 4))
+            word = (op.steps_per_word, op.per_word) if isinstance(op, DotOp) else None
+            panels = _in_panels(matrices.read(), width, word)
             self.packed_weights[key] = self.weights.store(f"{name}.packed", panels)
         return rewriter.insert(self.weights.op(self.packed_weights[key])).result
+
+    def _pack_groups(
+        self,
+        dot: DotOp,
+        matrices: WeightMatrices,
+        roles: ProductAxes,
+        width: int,
+        rewriter: PatternRewriter,
+    ) -> None:
+        assert dot.dequantised is not None
+        axes, (batches, depth, columns) = Axes(), matrices.shape
+        _, *loads = dot.dequantised.loads
+        length, rest = divmod(depth, groups := loads[0].source_type.shape[-1].evaluate({}))
+        group, shape = axes.position(dot.axes) // length, (batches * columns, groups)
+        expected, word = (matrices.column(roles, axes), group), dot.per_word * dot.steps_per_word
+        for place, load in enumerate(loads, 1):
+            array = self.weights.of(load.source)
+            is_regular = load.index(axes) == expected and not rest and length % word == 0
+            if array is None or array.shape != shape or not is_regular:
+                raise CompileError(
+                    f"The kernel.dequantise at {Source.of(dot)} cannot be packed.\n"
+                    "Give it a step and a low for each column and each group of whole words."
+                )
+            panels = _in_panels(array.reshape(batches, columns, groups).swapaxes(1, 2), width)
+            packed = rewriter.insert(self.weights.add(f"{weight_name(load.source)}.packed", panels))
+            panel, lane = divmod(axes.position(roles.columns), width)
+            at = matrices.batch(roles, axes), panel, group, lane
+            moved = LoadOp.of(packed.result, at, axes.by_variable)
+            rewriter.insert(moved, InsertPoint.before(dot.dequantised))
+            dot.dequantised.operands[place] = moved.result
 
     def _redirect_lookups(
         self, op: ProductOp, roles: ProductAxes, packed: SSAValue, rewriter: PatternRewriter
@@ -97,29 +133,33 @@ class PackRightFactor(Rewrite):
             weight, reader = self.weights.op(weight_name(packed)), kernel_of(lookup)
             assert reader is not None
             rewriter.insert(weight, InsertPoint.before(reader))
-            moved = LoadOp.of(weight.result, _place_in(packed, Expr(), k, row), axes.by_variable)
+            moved = LoadOp.of(
+                weight.result, _place_in(packed, op, Expr(), k, row), axes.by_variable
+            )
             moved.location = lookup.location
             rewriter.replace(lookup, moved)
 
 
-def _place_in(packed: SSAValue, batch: Expr, k: Expr, column: Expr) -> list[Expr]:
-    _, _, _, width, *per_word = shape_of(packed)
-    panel, lane = divmod(column, width)
-    if not per_word:
+def _place_in(packed: SSAValue, op: ProductOp, batch: Expr, k: Expr, column: Expr) -> list[Expr]:
+    panel, lane = divmod(column, shape_of(packed)[3])
+    if not isinstance(op, DotOp):
         return [batch, panel, k, lane]
-    word, place = divmod(k, per_word[0])
-    return [batch, panel, word, lane, place]
+    step, number = divmod(k, op.per_word)
+    word, part = divmod(step, op.steps_per_word)
+    return [batch, panel, word, lane, number * op.steps_per_word + part]
 
 
-def _in_panels(matrices: np.ndarray, width: int) -> np.ndarray:
-    batch, depth, columns = matrices.shape
-    shape = batch, -(-columns // width), depth, width
+def _in_panels(matrices: np.ndarray, width: int, word: tuple[int, int] | None = None) -> np.ndarray:
+    """`word` says how many steps a word holds, and how many numbers a step has."""
+    (batch, depth, columns), (steps, numbers) = matrices.shape, word or (1, 1)
+    words = matrices.reshape(batch, depth // (steps * numbers), steps, numbers, columns)
+    shape = batch, -(-columns // width), words.shape[1], width, numbers, steps
     # The heap would keep it resident after it has moved into the program, which doubles the peak.
     pages = mmap.mmap(-1, math.prod(shape) * matrices.itemsize, flags=mmap.MAP_PRIVATE)
     packed = np.ndarray(shape, matrices.dtype, pages)
     for panel, first in enumerate(range(0, columns, width)):
-        packed[:, panel, :, : columns - first] = matrices[:, :, first : first + width]
-    return packed
+        packed[:, panel, :, : columns - first] = words[..., first : first + width].swapaxes(2, 4)
+    return packed.reshape(*shape[:4], *[steps * numbers] * bool(word))
 
 
 def _pack_at_run_time(

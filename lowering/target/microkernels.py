@@ -44,6 +44,8 @@ _F64 = DType.f64, DType.f64, DType.f64
 _BF16 = DType.bf16, DType.bf16, DType.f32
 _I8 = DType.i8, DType.i8, DType.i32  # its right factor is never -128
 _U8 = DType.i8, DType.u8, DType.i32
+_U8_I8 = DType.u8, DType.i8, DType.i32
+_U7 = DType.u7, DType.i8, DType.i32
 
 _ROWS = (
     Microkernel("fma.f32", *_F32, "fma", None, (), 0.5),
@@ -53,11 +55,25 @@ _ROWS = (
     Microkernel("portable.bf16", *_BF16, "shift and fma", None, (), 1.25, temporaries=3),
     Microkernel("avx512.vnni", *_U8, "vpdpbusd", 512, ("avx512vnni",), 0.5),
     Microkernel("avx.vnni", *_U8, "vpdpbusd", 256, ("avxvnni",), 0.5),
+    Microkernel("avx512.u8", *_U8, "pmaddwd", 512, ("avx512bw",), 2.5, temporaries=6),
+    Microkernel("avx2.u8", *_U8, "pmaddwd", 256, ("avx2",), 1.5, temporaries=5),
     Microkernel("portable.u8", *_U8, "widen and multiply", None, (), 8, temporaries=3),
     Microkernel("neon.dotprod", *_I8, "sdot", 128, ("dotprod",), 0.5),
     Microkernel("avx512.i8", *_I8, "pmaddubsw", 512, ("avx512bw",), 2, temporaries=3),
     Microkernel("avx2.i8", *_I8, "pmaddubsw", 256, ("avx2",), 1.25, temporaries=3),
     Microkernel("ssse3.i8", *_I8, "pmaddubsw", 128, ("ssse3",), 1.25, temporaries=3),
     Microkernel("portable.i8", *_I8, "widen and multiply", None, (), 4, temporaries=3),
+    Microkernel("avx512.vnni.u8_i8", *_U8_I8, "vpdpbusd", 512, ("avx512vnni",), 0.5),
+    Microkernel("avx.vnni.u8_i8", *_U8_I8, "vpdpbusd", 256, ("avxvnni",), 0.5),
+    Microkernel("avx512.u8_i8", *_U8_I8, "pmaddwd", 512, ("avx512bw",), 2.5, temporaries=6),
+    Microkernel("avx2.u8_i8", *_U8_I8, "pmaddwd", 256, ("avx2",), 1.5, temporaries=5),
+    Microkernel("portable.u8_i8", *_U8_I8, "widen and multiply", None, (), 8, temporaries=3),
+    Microkernel("avx512.vnni.u7", *_U7, "vpdpbusd", 512, ("avx512vnni",), 0.5),
+    Microkernel("avx.vnni.u7", *_U7, "vpdpbusd", 256, ("avxvnni",), 0.5),
+    Microkernel("neon.dotprod.u7", *_U7, "sdot", 128, ("dotprod",), 0.5),
+    Microkernel("avx512.u7", *_U7, "pmaddubsw", 512, ("avx512bw",), 1.5, temporaries=2),
+    Microkernel("avx2.u7", *_U7, "pmaddubsw", 256, ("avx2",), 1, temporaries=2),
+    Microkernel("ssse3.u7", *_U7, "pmaddubsw", 128, ("ssse3",), 1, temporaries=2),
+    Microkernel("portable.u7", *_U7, "widen and multiply", None, (), 4, temporaries=3),
 )
 MICROKERNELS = {row.name: row for row in _ROWS}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeAlias, cast
 
 from xdsl.builder import Builder
-from xdsl.dialects.builtin import IndexType, IntAttr, ModuleOp, StringAttr, UnitAttr, f32, i64
+from xdsl.dialects.builtin import IndexType, IntAttr, ModuleOp, StringAttr, UnitAttr, i64
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint
 
@@ -256,8 +256,16 @@ class KernelBuilder:
         return self._product(kernel.ContractOp, extents, factors, "k")
 
     def dot(self, extents: Shape, loads: Callable[..., Sequence[Scalar]]) -> Scalar:
-        block, _ = self._block(extents, loads, "k")
-        return self._scalar(kernel.DotOp.over(extents, block, [f32]), DType.f32)
+        block, values = self._block(extents, loads, "k")
+        type = kernel.DotOp.sum_type([x.value for x in values])
+        return self._scalar(kernel.DotOp.over(extents, block, [type]), DType.of_scalar(type))
+
+    def dequantise(self, parts: Sequence[Tensor], column: Expr, k: Expr) -> Scalar:
+        """The right factor of a `dot`, from the tensors of its codes, its steps and its lows."""
+        codes, steps, lows = parts
+        group = k // (codes.shape[1] // steps.shape[1])
+        loads = codes[column, k], steps[column, group], lows[column, group]
+        return self._scalar(kernel.DequantiseOp(*(x.value for x in loads)), lows.dtype)
 
     def attention(self, keys: Expr, score_and_value: Factors, is_safe: bool = True) -> Scalar:
         flags = {"safe": UnitAttr()} if is_safe else {}

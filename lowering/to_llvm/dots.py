@@ -57,7 +57,8 @@ def _as(b: Builder, element: Any, row: Microkernel, *words: Any) -> list[Any]:
 
 def _vpdpbusd(b: Builder, row: Microkernel, lhs: Any, rhs: Any, sums: Any) -> Any:
     name = f"llvm.x86.avx512.vpdpbusd.{row.bits}"
-    return b.external(name, sums.type, [sums, *_as(b, I8, row, rhs, lhs)])
+    unsigned_first = (lhs, rhs) if row.lhs.is_unsigned else (rhs, lhs)
+    return b.external(name, sums.type, [sums, *_as(b, I8, row, *unsigned_first)])
 
 
 def _sdot(b: Builder, row: Microkernel, lhs: Any, rhs: Any, sums: Any) -> Any:
@@ -76,31 +77,46 @@ def _bfdot(b: Builder, row: Microkernel, lhs: Any, rhs: Any, sums: Any) -> Any:
 
 
 def _pmaddubsw(b: Builder, row: Microkernel, lhs: Any, rhs: Any, sums: Any) -> Any:
-    """Emits a dot product of signed bytes with x86's `pmaddubsw`.
+    """Emits a dot product of bytes with x86's `pmaddubsw`.
 
-    That multiplies unsigned by signed bytes, and saturates the sum of each pair at 32,767. With the
-    sign of lhs moved to rhs, a pair is at most 2 * 128 * 127, so it never does.
+    That multiplies unsigned by signed bytes, and saturates the sum of each pair at 32,767. With a
+    u7, or with the sign of lhs moved to rhs, a pair is at most 2 * 128 * 127, so it never does.
     """
     lhs, rhs = _as(b, I8, row, lhs, rhs)
     bytes, bits = lhs.type, 8 * lhs.type.count
     shorts, (add_bytes, add_shorts) = ir.VectorType(I16, bits // 16), _X86_PAIRS[bits]
-    is_negative = b.icmp_signed("<", lhs, ir.Constant(bytes, None))
-    if bits in _X86_SIGN:
-        signed = b.external(f"llvm.x86.{_X86_SIGN[bits]}", bytes, [rhs, lhs])
-    else:
-        signed = b.select(is_negative, b.neg(rhs), rhs)
-    size = b.select(is_negative, b.neg(lhs), lhs)
-    pairs = b.external(f"llvm.x86.{add_bytes}", shorts, [size, signed])
+    if not row.lhs.is_unsigned:
+        is_negative = b.icmp_signed("<", lhs, ir.Constant(bytes, None))
+        if bits in _X86_SIGN:
+            rhs = b.external(f"llvm.x86.{_X86_SIGN[bits]}", bytes, [rhs, lhs])
+        else:
+            rhs = b.select(is_negative, b.neg(rhs), rhs)
+        lhs = b.select(is_negative, b.neg(lhs), lhs)
+    pairs = b.external(f"llvm.x86.{add_bytes}", shorts, [lhs, rhs])
     words = b.external(f"llvm.x86.{add_shorts}", sums.type, [pairs, b.splat(I16(1), shorts)])
     return b.add(sums, words)
+
+
+def _pmaddwd(b: Builder, row: Microkernel, lhs: Any, rhs: Any, sums: Any) -> Any:
+    """Emits a dot product of any bytes, whose even and odd ones are widened to 16 bits in place."""
+    shorts = ir.VectorType(I16, 2 * sums.type.count)
+    eight, name = b.splat(I16(8), shorts), f"llvm.x86.{_X86_PAIRS[16 * shorts.count][1]}"
+
+    def widened(words: Any, dtype: DType) -> list[Any]:
+        pairs, shift = b.bitcast(words, shorts), b.lshr if dtype.is_unsigned else b.ashr
+        return [shift(b.shl(pairs, eight), eight), shift(pairs, eight)]
+
+    for factors in zip(widened(lhs, row.lhs), widened(rhs, row.rhs), strict=True):
+        sums = b.add(sums, b.external(name, sums.type, factors))
+    return sums
 
 
 def _widen_and_multiply(b: Builder, row: Microkernel, lhs: Any, rhs: Any, sums: Any) -> Any:
     lhs, rhs = _as(b, I8, row, lhs, rhs)
     # Two products of signed bytes fit in 16 bits.
-    element, widen_rhs = (I32, b.zext) if row.rhs is DType.u8 else (I16, b.sext)
-    wide = ir.VectorType(element, lhs.type.count)
-    evens, odds = _evens_and_odds(b, b.mul(b.sext(lhs, wide), widen_rhs(rhs, wide)))
+    wide = ir.VectorType(I32 if DType.u8 in (row.lhs, row.rhs) else I16, lhs.type.count)
+    left, right = (b.zext if x is DType.u8 else b.sext for x in (row.lhs, row.rhs))
+    evens, odds = _evens_and_odds(b, b.mul(left(lhs, wide), right(rhs, wide)))
     evens, odds = _evens_and_odds(b, b.add(evens, odds))
     return b.add(sums, b.add(b.sext(evens, sums.type), b.sext(odds, sums.type)))
 
@@ -124,6 +140,7 @@ EMITTERS: dict[str, Emitter] = {
     "vdpbf16ps": _vdpbf16ps,
     "bfdot": _bfdot,
     "pmaddubsw": _pmaddubsw,
+    "pmaddwd": _pmaddwd,
     "widen and multiply": _widen_and_multiply,
     "shift and fma": _shift_and_fma,
 }

@@ -216,8 +216,7 @@ def _narrow(b: Builder, op: Operation, type: Any, x: Any) -> Any:
 
 @rule_for("arith.index_cast")
 def _index_cast(b: Builder, op: Operation, type: Any, x: Any) -> Any:
-    assert x.type == type, "indices are only ever cast to and from i64"
-    return x
+    return b.trunc(x, type)  # no integer is wider than an index, and only an i64 becomes one
 
 
 @rule_for("arith.fptosi")

@@ -20,13 +20,15 @@ from xdsl.dialects.builtin import (
     f16,
     f32,
     i1,
+    i8,
+    i32,
 )
 from xdsl.ir import Attribute, Block, Region, SSAValue
 
 from ...dialects import index, native
 from ...dialects.index import Atom, Expr, Index, Shape, Var, at_most
 from ...dialects.syntax import identifier
-from ...dialects.tensor import type_of
+from ...dialects.tensor import DType, type_of
 from .emitter import Emitter, element_type, lanes_of, with_lanes
 
 INDEX = IndexType()
@@ -329,9 +331,21 @@ class LoopBuilder(Emitter):
 
     def load(self, buffer: SSAValue, offset: Index, lanes: Lanes | None = None) -> SSAValue:
         """Loads a scalar if all lanes share `offset`, or else a vector. Halves widen to float32."""
+        assert isinstance(buffer.type, MemRefType)
+        if buffer.type.element_type == DType.u4.stored:
+            return self._load_four_bits(buffer, Expr.of(offset), lanes)
         value = self.load_stored(buffer, Expr.of(offset), lanes)
         is_half = element_type(value) in HALVES
         return self.apply(arith.ExtFOp, value, result=f32) if is_half else value
+
+    def words(self, buffer: SSAValue) -> SSAValue:
+        return self.create(native.WordsOp, [buffer], buffer_type(i32))
+
+    def _load_four_bits(self, buffer: SSAValue, offset: Expr, lanes: Lanes | None) -> SSAValue:
+        word, place = divmod(offset, 8)
+        shift = self.apply(arith.IndexCastOp, self.index(4 * place), result=i32)
+        bits = self.apply(arith.ShRUIOp, self.load(self.words(buffer), word, lanes), shift)
+        return self.apply(arith.TruncIOp, self.apply(arith.AndIOp, bits, 0xF), result=i8)
 
     def load_padded(
         self,

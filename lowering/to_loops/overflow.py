@@ -22,7 +22,7 @@ def counts_in(model: graph.FuncOp) -> Iterator[Expr]:
     for op in graph.ops_in(model.block):
         if isinstance(op, KernelOp):
             counts = [
-                *(type.elements * type.dtype.numpy.itemsize for type in map(type_of, op.results)),
+                *(type.bytes for type in map(type_of, op.results)),
                 *(product(loop.extents) for loop in op.walk() if isinstance(loop, LoopOp)),
             ]
             largest = (count.substitute(bounds) for count in counts)

@@ -90,6 +90,11 @@ class Scope:
             case kernel.PositionOp():
                 last = max(self.number(op.extent) - 1, 0)
                 return np.minimum(self.values[op.value].view(np.uint64), last).astype(np.int64)
+            case kernel.DequantiseOp():
+                code, step, low = (self.values[x] for x in op.operands)
+                return (
+                    _as_loaded(code, op.loads[0].source_type.dtype).astype(low.dtype) * step + low
+                )
             case kernel.LoopOp():
                 return converted(self._reduce(op), DType.of_scalar(op.results[0].type))
             case _:
@@ -198,14 +203,19 @@ def _softmax(scores: np.ndarray, is_safe: bool) -> np.ndarray:
 
 
 def _dot(op: kernel.DotOp, lhs: np.ndarray, rhs: np.ndarray, *groups: np.ndarray) -> np.ndarray:
-    summed = len(op.extents)
-    if op.scale is None:
+    summed, (lhs, rhs) = len(op.extents), map(_as_loaded, (lhs, rhs), op.factors)
+    if lhs.dtype.kind == "f":
         return _contract(lhs, rhs, summed)
-    if op.offset is None:
-        return _contract(lhs * groups[0], rhs.astype(groups[0].dtype), summed)
-    scale, offset = groups
-    offsets = (scale * offset).take([0], summed - 1).sum(tuple(range(summed)))
-    return _contract(lhs * scale, rhs.view(np.uint8).astype(scale.dtype), summed) + offsets
+    if not groups:  # float64 holds these sums exactly, and multiplies far faster than integers
+        return _contract(lhs.astype(np.float64), rhs.astype(np.float64), summed).astype(np.int64)
+    scale, *offset = groups
+    offsets = sum((scale * x).take([0], summed - 1).sum(tuple(range(summed))) for x in offset)
+    return _contract(lhs * scale, rhs.astype(scale.dtype), summed) + offsets
+
+
+def _as_loaded(values: np.ndarray, dtype: DType) -> np.ndarray:
+    """The numbers that `values` stand for, if they come from a tensor of `dtype`."""
+    return values.view(np.uint8) if dtype.is_unsigned else values
 
 
 def _contract(lhs: np.ndarray, rhs: np.ndarray, summed: int) -> np.ndarray:

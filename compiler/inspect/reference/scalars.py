@@ -22,7 +22,8 @@ def converted(array: Any, dtype: DType) -> np.ndarray:
     array = np.asarray(array)
     if array.dtype == dtype.numpy:
         return array
-    array = widened(array) if array.dtype.names else array
+    if array.dtype.names:
+        array = array.view(np.uint8) if DType.of(array) is DType.u4 else widened(array)
     return rounded(widened(array), dtype) if dtype is DType.bf16 else array.astype(dtype.numpy)
 
 

@@ -60,8 +60,7 @@ class Link:
     def weight_bytes(self) -> int:
         if self.kernel.product is None:
             return 0
-        type = self.kernel.product.rhs.source_type
-        return (type.elements.constant or 0) * type.dtype.numpy.itemsize
+        return self.kernel.product.rhs.source_type.bytes.constant or 0
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ class PlanMemory(ModulePass):
 
 def padded_bytes(type: TensorType) -> Expr:
     """The bytes of a tensor, rounded up so that every tensor starts on a cache line."""
-    return ceil_div(type.elements * type.dtype.numpy.itemsize, CACHE_LINE) * CACHE_LINE
+    return ceil_div(type.bytes, CACHE_LINE) * CACHE_LINE
 
 
 def _typical(size: SizeRange) -> int:

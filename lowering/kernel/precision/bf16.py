@@ -40,7 +40,7 @@ class RoundProduct(NarrowProduct):
         if has_dot and (runs := Runs.of(b, kernel, contract, longest_group=None)):
             rhs = _stored(self, b, contract.rhs, runs.padded(matrices.rows()))
             lhs = b.map(runs.grouped_shape, runs.grouped(runs.element), DType.bf16)
-            return runs.dot(lhs, rhs, lambda axes: matrices.column(roles, axes))
+            return runs.dot(lhs, [rhs], lambda axes: matrices.column(roles, axes))
 
         rhs, axes = _stored(self, b, contract.rhs, matrices.weight), b.inside(contract)
 

@@ -82,7 +82,7 @@ class QuantiseProduct(NarrowProduct):
             x = rotated(b, self.weights, shape, x if is_load else b.map(shape, x).broadcast)
         bytes, *groups = _quantise(b, shape, x, w.is_biased)
         shifts = None if w.means is None else _shifts(runs, w.means)
-        total = runs.dot(bytes, w.values, lambda axes: matrices.column(roles, axes), *groups)
+        total = runs.dot(bytes, [w.values], lambda axes: matrices.column(roles, axes), *groups)
         axes = b.inside(contract)
         total *= w.scales[matrices.column(roles, axes)]
         if shifts is None:

@@ -88,8 +88,13 @@ class Runs:
         taps = rows.reshape(len(rows), -1, self.length)
         return _padded(taps, self.groups * self.group).reshape(len(rows), -1)
 
-    def dot(self, lhs: Tensor, rhs: Tensor, row: Callable[[Axes], Expr], *more: Tensor) -> Scalar:
-        """Builds the `kernel.dot`. `rhs` has `padded` rows, and `more` has a number per group."""
+    def dot(
+        self, lhs: Tensor, rhs: Sequence[Tensor], row: Callable[[Axes], Expr], *more: Tensor
+    ) -> Scalar:
+        """Builds the `kernel.dot`. `more` has a number for each group.
+
+        `rhs` is a weight with `padded` rows, which its steps and its lows follow if it has any.
+        """
         b, contract = self.b, self.contract
         axes, extents = b.inside(contract), (*contract.extents[:-1], *self.grouped_shape[-2:])
 
@@ -97,9 +102,10 @@ class Runs:
             *taps, group, k = point
             axes.update(zip(contract.axes, [*taps, Expr()], strict=True))
             at, is_padded = (*self.run_at(axes), group), contract.lhs.padded is not None
+            place = row(axes), flatten(point, extents)
             return [
                 b.load(lhs, [*at, k], is_padded),
-                rhs[row(axes), flatten(point, extents)],
+                b.dequantise(rhs, *place) if rhs[1:] else rhs[0][place],
                 *(b.load(tensor, at, is_padded) for tensor in more),
             ]
 

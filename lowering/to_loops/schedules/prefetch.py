@@ -27,7 +27,7 @@ MOST_STREAMS = 8
 def is_from_memory(weight: TensorType, target: Target) -> bool:
     """Whether a weight is so large that its model will hardly fit in a core's cache."""
     large = min(target.machine.l2_share, 256 << 10)
-    return at_most(large, weight.elements * weight.dtype.numpy.itemsize)
+    return at_most(large, weight.bytes)
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,16 @@ class Prefetch:
     b: LoopBuilder
     packed: SSAValue
     layout: TensorType
+    step: int
+    """How many elements one step reads."""
     pace: Expr
     """How many elements are prefetched for each step of a tile."""
 
     @staticmethod
-    def of(b: LoopBuilder, packed: SSAValue, layout: TensorType, tiles: Expr) -> Prefetch:
-        width = layout.shape[-1]
-        return Prefetch(b, packed, layout, b.let(ceil_div(width, tiles), width + 1))
+    def of(
+        b: LoopBuilder, packed: SSAValue, layout: TensorType, step: int, tiles: Expr
+    ) -> Prefetch:
+        return Prefetch(b, packed, layout, step, b.let(ceil_div(step, tiles), step + 1))
 
     def start(self, block: Expr, tile: Expr, steps: Expr) -> Expr:
         """The offset at which a tile starts to prefetch.
@@ -54,7 +57,7 @@ class Prefetch:
         return self.b.let(minimum(block + tile * share, end - share), end)
 
     def emit(self, start: Expr, k: Expr, steps: int) -> None:
-        pace = self.pace.constant or ceil_div(self.layout.shape[-1], FEW_TILES).evaluate({})
+        pace = self.pace.constant or -(-self.step // FEW_TILES)
         for line in range(0, steps * pace, CACHE_LINE // self.layout.dtype.numpy.itemsize):
             self.b.prefetch(self.packed, start + k * self.pace + line)
 
@@ -68,7 +71,7 @@ def large_accesses(f: KernelFunction, along: Sequence[SSAValue]) -> list[LoadOp 
     axes, kernel = Axes(), f.tensor
 
     def is_large(type: TensorType) -> bool:
-        return at_most(f.target.machine.scratch_bytes, type.elements * type.dtype.numpy.itemsize)
+        return at_most(f.target.machine.scratch_bytes, type.bytes)
 
     def runs_along(offset: Expr) -> bool:
         return any(offset.stride(axes[axis]) == 1 for axis in along)

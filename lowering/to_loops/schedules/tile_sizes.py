@@ -23,10 +23,9 @@ def microkernels_for(kernel: TensorOp, target: Target) -> list[Microkernel]:
     """The microkernels that can compute a kernel's product, the fastest first."""
     product = kernel.product
     assert product is not None
-    rhs = product.rhs.source_type.dtype
     if isinstance(product, DotOp):
-        return target.microkernels(product.lhs.source_type.dtype, rhs)
-    return target.microkernels(rhs.computed)
+        return target.microkernels(*product.factors)
+    return target.microkernels(product.rhs.source_type.dtype.computed)
 
 
 def check_tile(name: str, tile: tuple[int, int], kernel: TensorOp, target: Target) -> None:

@@ -80,7 +80,7 @@ def test_a_block_fits_its_stack_and_its_cache(name, cache_bytes):
 
     def blocks(rows):
         steps, tile = (Expr.of(3072),), (6, 16)
-        block = choose_blocks(target, target.lanes(), 4, rows, steps, tile)
+        block = choose_blocks(target, target.lanes(), 4, rows, steps, 4, tile)
         return Blocking.of(rows, steps, tile, block)
 
     dynamic, static, (variable,) = (

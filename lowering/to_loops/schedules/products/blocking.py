@@ -31,22 +31,31 @@ N_BLOCK = 192
 
 
 def choose_blocks(
-    target: Target, lanes: int, itemsize: int, rows: Expr, steps: Shape, tile: tuple[int, int]
+    target: Target,
+    lanes: int,
+    itemsize: int,
+    rows: Expr,
+    steps: Shape,
+    unit: int,
+    tile: tuple[int, int],
 ) -> tuple[int, int, int]:
-    """The sizes of the M, N and K blocks. `steps` has the extents of the product's own axes."""
+    """The sizes of the M, N and K blocks. `steps` has the extents of the product's own axes.
+
+    A K block is a multiple of `unit` steps.
+    """
     (height, width), taps, depth = tile, product(steps[:-1]), steps[-1]
     ideal = ROWS_PER_LANE * lanes
     block_m = _in_equal_pairs(rows, ideal, height).constant or ideal
 
     # The cache holds the left block, this panel's K block, and the next one as it arrives.
     fitting = int(CACHE_SHARE * target.machine.l2_share / ((block_m + 2 * width) * itemsize))
-    longest = min(max(fitting, SHORTEST_K_BLOCK), LONGEST_K_BLOCK) // UNROLLED_STEPS
-    groups = ceil_div(depth, UNROLLED_STEPS)
+    longest = min(max(fitting, SHORTEST_K_BLOCK), LONGEST_K_BLOCK) // unit
+    groups = ceil_div(depth, unit)
     most_taps = max(longest // (groups.constant or longest), 1)
     block_taps = ceil_div(taps, ceil_div(taps, most_taps)).constant or most_taps
     block_groups = ceil_div(groups, parts := ceil_div(groups, longest)).constant or longest
     panels = 1 if parts == 1 and taps == block_taps else max(N_BLOCK // width, 1)
-    return block_m, panels * width, block_taps * block_groups * UNROLLED_STEPS
+    return block_m, panels * width, block_taps * block_groups * unit
 
 
 def _in_equal_pairs(rows: Expr, ideal: int, height: int) -> Expr:

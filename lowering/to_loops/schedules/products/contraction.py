@@ -22,6 +22,7 @@ from ..tile_sizes import TileModel, check_tile
 from ..tiles import UNROLLED_STEPS, TileDriver
 from .blocking import Blocking, choose_blocks
 from .gemm import Gemm, NarrowGemm
+from .right_factor import unit_of
 
 # With several K blocks, the sums pass through memory and the rows are read for each N block.
 K_SPLIT_COST = 0.02
@@ -73,7 +74,8 @@ class Contraction(Schedule):
     def check(self, kernel: TensorOp, target: Target) -> None:
         check_tile(self.microkernel, self.tile, kernel, target)
         k, contract = self.block[2], _product_of(kernel)
-        require(k % UNROLLED_STEPS == 0, f"a K block is a multiple of {UNROLLED_STEPS} steps")
+        unit = _block_unit(kernel)
+        require(k % unit == 0, f"a K block is a multiple of {unit} steps")
         if isinstance(contract, DotOp) and contract.scale is not None:
             group = _steps_of(kernel)[-1]
             require(at_most(group, k), f"a K block must hold the {group} steps that share a scale")
@@ -120,8 +122,13 @@ def block_chooser(
 ) -> Callable[[tuple[int, int]], tuple[int, int, int]]:
     """A function that gives the blocks that suit each tile."""
     model, rows = TileModel.of(kernel, target), ProductAxes.of(kernel).extents[1]
-    itemsize = _product_of(kernel).rhs.source_type.dtype.numpy.itemsize * model.microkernel.depth
-    return partial(choose_blocks, target, model.lanes, itemsize, rows, _steps_of(kernel))
+    contract, steps = _product_of(kernel), _steps_of(kernel)
+    itemsize = 4 if isinstance(contract, DotOp) else contract.rhs.source_type.dtype.numpy.itemsize
+    return partial(choose_blocks, target, model.lanes, itemsize, rows, steps, _block_unit(kernel))
+
+
+def _block_unit(kernel: TensorOp) -> int:
+    return max(UNROLLED_STEPS, unit_of(_product_of(kernel)))
 
 
 def _choose_streams(kernel: TensorOp, model: TileModel, tile: tuple[int, int]) -> int:

@@ -9,12 +9,13 @@
                         for k: multiply in registers, and prefetch the next panel's K block
                     after the last K block, for each row of the tile: epilogue and store
 
-A panel's K block comes from memory once, and from the cache for every further tile. A tile of one
-row only waits for memory, so it reads the K block in several streams instead.
+A panel's K block comes from memory once, and from the cache for every further tile. If it is
+compressed, it is expanded onto the stack for them. A tile of one row only waits for memory, so it
+reads the K block in several streams instead, and multiplies what it expands at once.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial, reduce
 from typing import TypeAlias
 
@@ -23,16 +24,15 @@ from xdsl.dialects.builtin import VectorType, f32, i32
 from xdsl.ir import SSAValue
 
 from .....dialects import native
-from .....dialects.index import Expr, Shape, at_most, ceil_div, flatten, maximum, minimum, product
-from .....dialects.kernel import ContractOp, DotOp, LoadOp
-from .....dialects.tensor import DType, TensorType
+from .....dialects.index import Expr, Shape, at_most, ceil_div, maximum, minimum, product
+from .....dialects.kernel import ContractOp, DotOp
 from ....kernel.axes import Point, ProductAxes, extent_of, unflatten
-from ...builder import buffer_type
 from ..function import KernelFunction
 from ..prefetch import Prefetch, large_accesses, prefetch_accesses
 from ..tiles import UNROLLED_STEPS, OuterProduct, Tile, TileDriver, block_length
 from .blocking import Blocking
 from .left_factor import LeftFactor
+from .right_factor import CompressedFactor, RightFactor, Vectors
 
 # Among this many tiles, the last may overlap the one before.
 MANY_TILES = 32
@@ -42,7 +42,6 @@ SHALLOW = 192
 SMALL_WINDOW = 32
 
 Multiply: TypeAlias = Callable[[Sequence[SSAValue]], Sequence[SSAValue]]
-Vectors: TypeAlias = Callable[[Expr], Sequence[SSAValue]]
 
 
 @dataclass(frozen=True)
@@ -56,8 +55,8 @@ class _KBlock:
     taps: Expr
     first: Expr
     depth: Expr
-    offset: Expr
-    """Where it starts in the packed factor."""
+    place: Shape
+    """Where it starts in the right factor."""
 
 
 class Gemm:
@@ -75,8 +74,9 @@ class Gemm:
         self.f, self.b, self.contract, self.driver, self.blocks = f, f.b, contract, driver, blocks
         self.roles, self.taps, self.depth = ProductAxes.of(f.kernel), product(steps[:-1]), steps[-1]
         _, self.rows, self.columns = self.roles.extents
-        (self.left, _), (self.packed, self.layout) = map(self.operand, (contract.lhs, contract.rhs))
-        self.panels, self.width, self.lanes = self.layout.shape[1], width, driver.lanes
+        self.width, self.lanes = width, driver.lanes
+        self.left, self.right = self.factors()
+        self.panels = self.right.layout.shape[1]
         self.vectors, self.most_streams = width // self.lanes, most_streams
         self.zero = f.b.constant(0, VectorType(contract.result.type, [self.lanes]))
 
@@ -86,16 +86,18 @@ class Gemm:
         kept = driver.height if self.k_blocks == 1 else blocks.block_panels * blocks.most_block_rows
         self.sums = f.b.scratch(contract.result.type, kept * width, "sums")
         self.left_factor = LeftFactor(f, contract, self.left, blocks.block_depth, self.lanes)
+        step = -(-width // self.right.steps_per_word)
         tiles = ceil_div(minimum(self.rows, blocks.block_rows), driver.height)
-        self.prefetch = Prefetch.of(f.b, self.packed, self.layout, tiles)
+        self.prefetch = Prefetch.of(f.b, self.right.buffer, self.right.layout, step, tiles)
         self.has_many_tiles = at_most(MANY_TILES * driver.height, self.rows.constant or 0)
         self.is_shallow = f.group == 1 and at_most(self.taps * self.depth, SHALLOW)
         self.is_short = at_most(self.taps * self.depth, SMALL_WINDOW)
         self.streamed = large_accesses(f, self.roles.columns[-1:])
 
-    def operand(self, factor: LoadOp) -> tuple[SSAValue, TensorType]:
-        """A factor's buffer and its type, with one element for each step."""
-        return self.f.buffers[factor.source], factor.source_type
+    def factors(self) -> tuple[SSAValue, RightFactor]:
+        """The left factor's buffer, with one element for each step, and the right factor."""
+        right = RightFactor(self.f, self.contract, self.lanes)
+        return self.f.buffers[self.contract.lhs.source], right
 
     def emit(self, task_rows: Expr) -> None:
         b, rows, blocks = self.b, self.rows, self.blocks
@@ -105,24 +107,30 @@ class Gemm:
             with b.loop(self.k_blocks, "k_block") as number, b.loop(panels, "panel") as n:
                 block = self._k_block(batch, b.let(first_panel + n, self.panels), number)
                 following = self._following(batch, first_panel, panels, n, number)
+                upcoming, shared = self.right.offset(following.place), self.share(block, count)
                 for tile in self.driver.tiles(first_row, count, rows, self.has_many_tiles):
                     place = n * blocks.most_block_rows + tile.number * self.driver.height
                     sums = Expr() if self.k_blocks == 1 else place * self.width
                     steps = block.taps * block.depth
-                    ahead = self.prefetch.start(following.offset, tile.number, steps)
-                    self._tile(block, tile, sums, ahead)
+                    ahead = self.prefetch.start(upcoming, tile.number, steps)
+                    self._tile(block, tile, shared, sums, ahead)
+
+    def share(self, block: _KBlock, rows: Expr) -> tuple[SSAValue, Expr]:
+        """The buffer and the offset at which the tiles of so many rows find a K block."""
+        return self.right.buffer, self.right.offset(block.place)
 
     def _k_block(self, batch: Expr, panel: Expr, number: Expr) -> _KBlock:
         blocks, (group, part) = self.blocks, divmod(number, self.k_blocks_of_a_tap)
         first_tap, first = group * blocks.block_taps, part * blocks.block_depth
         point = self.roles.at(batch) | dict.fromkeys(self.contract.axes, Expr())
-        index = [self.contract.rhs.index(point)[0], panel, first_tap * self.depth + first, 0]
+        place = self.contract.rhs.index(point)[0], panel, first_tap * self.depth + first
         taps = block_length(self.taps, group, blocks.block_taps)
-        depth = block_length(self.depth, part, blocks.block_depth, UNROLLED_STEPS)
+        depth = block_length(
+            self.depth, part, blocks.block_depth, max(UNROLLED_STEPS, self.right.unit)
+        )
         if not at_most(1, self.depth):
             depth = minimum(depth, self.depth)
-        offset = flatten(index, self.layout.shape)
-        return _KBlock(batch, panel, number, first_tap, taps, first, depth, offset)
+        return _KBlock(batch, panel, number, first_tap, taps, first, depth, place)
 
     def _following(self, batch: Expr, first: Expr, panels: Expr, n: Expr, number: Expr) -> _KBlock:
         """The next K block. The loops over panels, K blocks and N blocks count on like digits."""
@@ -130,39 +138,39 @@ class Gemm:
         carry, number = divmod(number + carry, self.k_blocks)
         return self._k_block(batch, (first + carry * panels + n) % self.panels, number)
 
-    def _tile(self, block: _KBlock, tile: Tile, sums: Expr, ahead: Expr) -> None:
+    def _tile(
+        self, block: _KBlock, tile: Tile, shared: tuple[SSAValue, Expr], sums: Expr, ahead: Expr
+    ) -> None:
         b, finished = self.b, tile.present * ((block.number + 1) // self.k_blocks)
+        buffer, offset = shared
         if self.streamed:
             with b.loop(finished, "row") as r:
                 start = self.roles.at(block.batch, tile.row(r), block.panel * self.width)
                 prefetch_accesses(self.f.at(start), self.streamed, self.width)
         if self.is_short:
             # LLVM would hoist all the weights out of the loop over tiles, and then spill the sums.
-            moving = b.apply(native.OpaqueOp, b.index(block.offset + tile.number))
-            offset = b.bind(b.sub(moving, b.index(tile.number)), self.layout.elements)
-            block = replace(block, offset=offset)
+            moving = b.apply(native.OpaqueOp, b.index(offset + tile.number))
+            offset = b.bind(b.sub(moving, b.index(tile.number)), self.right.layout.elements)
         for rows in tile.variants():
-            self._multiply(block, rows, sums, ahead)
+            self._multiply(block, rows, self.right.reader_in(buffer, offset), sums, ahead)
         with b.loop(finished, "row", unroll=self.is_shallow) as r:
             self._finish_row(block, tile.row(r), sums + r * self.width)
 
-    def _multiply(self, block: _KBlock, rows: list[Expr], sums: Expr, ahead: Expr) -> None:
+    def _multiply(
+        self, block: _KBlock, rows: list[Expr], right: Vectors, sums: Expr, ahead: Expr
+    ) -> None:
         b, points = self.b, [self.roles.at(block.batch, row) for row in rows]
         if self.taps != 1:
             points = list(map(self._computed_once, points))
-        across = [b.lanes(v * self.lanes, self.lanes, self.lanes) for v in range(self.vectors)]
+        across = self.right.across()
         slots = [(sums + r * self.width + v.position, v) for r in range(len(rows)) for v in across]
         if self.k_blocks != 1:
             with b.when(b.compare("eq", b.index(block.number), 0)):
                 for slot in slots:
                     b.store(self.zero, self.sums, *slot)
-
-        def right(step: Expr) -> list[SSAValue]:
-            start = block.offset + step * self.width
-            return [b.load(self.packed, start + v.position, v) for v in across]
-
-        if len(rows) == 1 and (streams := self._count_streams(block)) > 1:
-            totals = self._one_row(block, points[0], right, streams)
+        streams = self._count_streams(block)
+        if len(rows) == 1 and (streams > 1 or isinstance(self.right, CompressedFactor)):
+            totals = self._one_row(block, points[0], streams)
         else:
             totals = self._rows(block, points, right, ahead)
         for slot, total in zip(slots, totals, strict=True):
@@ -172,7 +180,7 @@ class Gemm:
     def _rows(
         self, block: _KBlock, rows: list[Point], right: Vectors, ahead: Expr
     ) -> Sequence[SSAValue]:
-        weight_bytes = self.layout.elements * self.layout.dtype.numpy.itemsize
+        weight_bytes = self.contract.rhs.source_type.bytes
         is_cached = self.has_many_tiles and at_most(weight_bytes, self.f.target.machine.l1_bytes)
 
         def one_tap(tap: Expr, totals: Sequence[SSAValue]) -> Sequence[SSAValue]:
@@ -202,33 +210,38 @@ class Gemm:
         free = self.f.target.vector_registers - 1 - self.driver.microkernel.temporaries
         if block.taps == 1 and isinstance(self.contract, DotOp) and self.contract.offset:
             return 1  # each stream would add the group's offset
-        shared = block.depth if block.taps == 1 else block.taps
+        shared = block.depth // self.right.unit if block.taps == 1 else block.taps
         counts = range(min(free // self.vectors, self.most_streams), 1, -1)
         return next((n for n in counts if shared % n == 0), 1)
 
-    def _one_row(
-        self, block: _KBlock, row: Point, right: Vectors, streams: int
-    ) -> Sequence[SSAValue]:
+    def _one_row(self, block: _KBlock, row: Point, streams: int) -> Sequence[SSAValue]:
         """Each stream has sums of its own, over its share of the taps, or else of the only one."""
         b, is_by_taps = self.b, block.taps != 1
         taps = block.taps // streams if is_by_taps else block.taps
         depth = block.depth if is_by_taps else block.depth // streams
+        (*panel, start), unit, vectors = block.place, self.right.unit, self.vectors
 
         def one_tap(tap: Expr, totals: Sequence[SSAValue]) -> Sequence[SSAValue]:
             places = [
                 (tap + n * taps, Expr()) if is_by_taps else (tap, n * depth) for n in range(streams)
             ]
-            starts = [row | self._window(block, tap) for tap, _ in places]
+            points = [row | self._window(block, tap) for tap, _ in places]
             readers = [
-                (self.reader(start, block.first + first), tap * block.depth + first)
-                for start, (tap, first) in zip(starts, places, strict=True)
+                (self.reader(point, block.first + first), start + tap * block.depth + first)
+                for point, (tap, first) in zip(points, places, strict=True)
             ]
 
-            def factors(k: Expr) -> list[OuterProduct]:
-                return [([read(k)], right(done + k)) for read, done in readers]
+            def one_stream(n: int, k: Expr, sums: Sequence[SSAValue]) -> Sequence[SSAValue]:
+                left, first = readers[n]
+                right, own = self.right.reader((*panel, first + k)), sums[n * vectors :][:vectors]
+                return self.driver.multiply(
+                    unit, own, lambda step: [([left(k + step)], right(step))], unroll=unit
+                )
 
-            run = partial(self.driver.multiply, depth, factors=factors, unroll=1)
-            return self.add_tap(starts, totals, run)
+            def one_unit(k: Expr, sums: Sequence[SSAValue]) -> Sequence[SSAValue]:
+                return [x for n in range(streams) for x in one_stream(n, k * unit, sums)]
+
+            return self.add_tap(points, totals, partial(b.fold, depth // unit, step=one_unit))
 
         parts = b.fold(taps, [self.zero] * streams * self.vectors, one_tap, "tap")
         return [reduce(b.add, parts[v :: self.vectors]) for v in range(self.vectors)]
@@ -276,10 +289,20 @@ class NarrowGemm(Gemm):
     into the float32 sums.
     """
 
-    def operand(self, factor: LoadOp) -> tuple[SSAValue, TensorType]:
-        buffer, type = super().operand(factor)
-        words = native.WordsOp(operands=[buffer], result_types=[buffer_type(i32)])
-        return self.b.emit(words).result, TensorType.of(DType.i32, type.shape[:-1])
+    def factors(self) -> tuple[SSAValue, RightFactor]:
+        dot, left = self.contract, self.f.buffers[self.contract.lhs.source]
+        assert isinstance(dot, DotOp)
+        right = (CompressedFactor if dot.dequantised else RightFactor)(self.f, dot, self.lanes)
+        return left if dot.per_word == 1 else self.b.words(left), right
+
+    def share(self, block: _KBlock, rows: Expr) -> tuple[SSAValue, Expr]:
+        if not isinstance(self.right, CompressedFactor) or rows == 1:
+            return super().share(block, rows)
+        b, steps = self.b, self.blocks.block_taps * self.blocks.block_depth
+        expanded = b.scratch(f32 if self.right.dtype.is_float else i32, steps * self.width, "panel")
+        with b.when(b.compare("sgt", b.index(rows), 1)):
+            self.right.expand_into(expanded, block.place, block.taps * block.depth)
+        return expanded, Expr()
 
     def reader(self, point: Point, first: Expr) -> Callable[[Expr], SSAValue]:
         lhs = self.contract.lhs

@@ -96,7 +96,10 @@ class WinogradLoops(ABC):
 
     def emit(self, task_tiles: Expr) -> None:
         b, tiling, block = self.b, self.tiling, self.block
-        prefetch = Prefetch.of(b, self.packed, self.layout, ceil_div(block, self.driver.height))
+        tiles = ceil_div(block, self.driver.height)
+        prefetch = Prefetch.of(
+            b, self.packed, self.layout, self.layout.shape[-1].evaluate({}), tiles
+        )
         with self.f.task_groups(self.panels) as (task, first_panel, panels):
             first = b.let(task * task_tiles, tiling.tiles)
             count = b.let(minimum(tiling.tiles - first, task_tiles), block + 1)
