@@ -11,7 +11,7 @@ from ...dialects import aten
 from ...dialects.aten.call import AtenOp, Number, map_leaves
 from ...dialects.graph import WeightOp
 from ...dialects.index import Expr
-from ...dialects.tensor import type_of
+from ...dialects.tensor import TensorType, type_of
 from ...lowering.compilation import Weights, weight_name
 from .rounding import rounded, widened
 
@@ -78,10 +78,17 @@ def _can_compute(value: SSAValue) -> bool:
         return False
     if not isinstance(op, _MOVES) and not (op.name in _ARITHMETIC and type.dtype.is_float):
         return False
+    if isinstance(op, aten.ToCopyOp) and _widens_a_matrix(type_of(op.input), type):
+        return False
     literals: list[Any] = []
     map_leaves(list(op.arguments.values()), literals.append)
     is_static = all(extent.constant is not None for extent in type.shape)
     return is_static and not any(isinstance(literal, Expr) for literal in literals)
+
+
+def _widens_a_matrix(old: TensorType, new: TensorType) -> bool:
+    """A weight that arrives in fewer bits than it is used in must not be stored in more."""
+    return old.rank > 1 and old.dtype.bits < min(new.dtype.bits, 32)
 
 
 def _operands(value: SSAValue) -> tuple[SSAValue, ...]:

@@ -519,7 +519,7 @@ def script_objects_replaced(tensors_in: Callable[[Any], Any]) -> Iterator[None]:
             if (tensors := tensors_in(value)) is not None:
                 del constants[value]
                 for name, tensor in tensors.items():
-                    constants.add(tensor, f"{paths[0].partition('._packed')[0]}.{name}")
+                    constants.add(tensor, f"{paths[0].replace('._packed_params', '')}.{name}")
         return constants
 
     with ExitStack() as patches:

@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from ...errors import InputError
 from .calls import tensors_in
@@ -14,7 +15,8 @@ _ADVICE = "Train the original model, and accelerate it afterwards."
 
 def refuse_training(module: torch.nn.Module, inputs: Sequence[Any]) -> None:
     name = type(module).__name__
-    if module.training:
+    # An exported graph, such as PT2E's, has its mode in its operators, and refuses `.eval()`.
+    if module.training and not (isinstance(module, GraphModule) and "eval" in vars(module)):
         raise InputError(
             f"This {name} is in training mode, and Stepwell compiles inference.\n"
             f"Call .eval() on it. {_ADVICE}"

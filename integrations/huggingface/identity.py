@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from ...compiler.frontend.capture.fingerprint import digests_of
+from ...compiler.frontend.decompositions.quantised.prepacked import contents_of, is_prepacked
 from ...compiler.frontend.state.slots import PRIMITIVES, is_one_value, slots_of
 from ...compiler.frontend.torch_compat import pytree
 from .executed_code import digest_of_code
@@ -67,6 +68,8 @@ def _described(value: Any) -> str:
     """
     if type(value) in PRIMITIVES or is_one_value(value):
         return ascii(value)
+    if is_prepacked(value):
+        return ascii(digests_of(contents_of(value).tensors().values()))
     if isinstance(value, set | frozenset):
         return ascii(sorted(map(_described, value)))
     if isinstance(value, np.ndarray | np.generic):

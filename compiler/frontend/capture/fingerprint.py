@@ -37,23 +37,22 @@ def fingerprint(captured: Captured) -> str | None:
     """A digest of the captured graph and its weights, or None if no digest would be reliable.
 
     The graph is hashed before decomposition if possible. The body of a custom operator shows only
-    afterwards.
+    afterwards, and so does what a tensor subclass computes.
     """
     with suppress(_Opaque):
-        return _fingerprint(captured, captured.program.graph, [])
+        return _fingerprint(captured, captured.program.graph, _tensors_of(captured.program))
     with suppress(_Opaque):
-        constants = [x.tensor for node, x in captured.core.stored.items() if node.op == "get_attr"]
-        return _fingerprint(captured, captured.core.graph, constants)
+        core = captured.core
+        return _fingerprint(captured, core.graph, [x.tensor for x in core.stored.values()])
     return None
 
 
-def _fingerprint(captured: Captured, graph: Graph, constants: list[torch.Tensor]) -> str:
+def _fingerprint(captured: Captured, graph: Graph, tensors: list[Any]) -> str:
     call = (program := captured.program).module_call_graph[0].signature
     assert call is not None
     facts = [
         list(_nodes(graph)),
-        _weights(program),
-        digests_of(constants),
+        _weights(tensors),
         str(program.graph_signature),
         (call.in_spec, call.out_spec, call.forward_arg_names),
         (program.range_constraints, saved_guards(program)),
@@ -112,11 +111,12 @@ def _value(value: Any) -> Any:
     raise _Opaque
 
 
-def _weights(program: ExportedProgram) -> list[object]:
+def _tensors_of(program: ExportedProgram) -> list[Any]:
     stored = {**program.state_dict, **program.constants}
-    tensors: list[Any] = [
-        stored.get(s.target) for s in program.graph_signature.input_specs if s.target
-    ]
+    return [stored.get(s.target) for s in program.graph_signature.input_specs if s.target]
+
+
+def _weights(tensors: list[Any]) -> list[object]:
     if not all(type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu for x in tensors):
         raise _Opaque
     layouts, first_at = list(map(_value, tensors)), dict[int, int]()

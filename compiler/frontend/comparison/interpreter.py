@@ -17,6 +17,10 @@ from ..shapes.expressions import evaluate
 
 aten: Any = torch.ops.aten
 
+# Where a model quantises, the last bits of a sum can decide a whole step.
+_ROUNDINGS = {"aten.round", "aten.round_to_grid"}
+_NEAR_TIE = 2.0**-18
+
 
 def run_graph(graph: Graph, operands: Mapping[Node, Any], noise: torch.Generator | None) -> Any:
     """Runs the graph in PyTorch and returns its outputs.
@@ -63,6 +67,8 @@ class _Run:
             return self._number(example)
         if name_of(node).startswith("aten.as_strided"):
             return self._strided(node, *args)
+        if self.noise is not None and name_of(node) in _ROUNDINGS:
+            args = self._off_its_ties(args[0]), *args[1:]
         # A real tensor can have other strides than its example, which a view may not fit.
         call: Any = torch.reshape if target is aten.view.default else target
         return self._with_noise(node, call(*args, **kwargs))
@@ -105,6 +111,14 @@ class _Run:
                 )
                 for root in sympy.solve(known - value)[-1:]:
                     self.symbols[new[0].name] = int(root)
+
+    def _off_its_ties(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Moves the input of a rounding up or down, so that each near tie falls both ways in turn."""
+        assert self.noise is not None
+        if not tensor.is_floating_point() or not tensor.numel():
+            return tensor
+        shift = _NEAR_TIE * tensor.nan_to_num(0, 0, 0).abs().max()
+        return tensor + (shift if self.noise.initial_seed() % 2 else -shift)
 
     def _with_noise(self, node: Node, result: Any) -> Any:
         if self.noise is None or not isinstance(result, torch.Tensor):

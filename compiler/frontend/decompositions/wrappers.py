@@ -4,10 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from ..fx.calls import map_values
-from ..torch_compat import FakeTensor
+from ..fx.storage import is_wrapper
 
 
 @dataclass(frozen=True)
@@ -24,11 +22,7 @@ class Wrapper:
     @staticmethod
     def taken_apart(tree: Any, function: Callable[[Any], Any]) -> Any:
         def leaf(x: Any) -> Any:
-            if (
-                torch.is_tensor(x)
-                and not isinstance(x, FakeTensor)
-                and hasattr(x, "__tensor_flatten__")
-            ):
+            if is_wrapper(x):
                 return Wrapper.of(x, lambda name: leaf(getattr(x, name)))
             return function(x)
 
@@ -37,8 +31,9 @@ class Wrapper:
     @staticmethod
     def mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
         def leaf(x: Any) -> Any:
-            is_wrapper = isinstance(x, Wrapper)
-            return replace(x, inner=map_values(x.inner, leaf)) if is_wrapper else function(x)
+            if isinstance(x, Wrapper):
+                return replace(x, inner=map_values(x.inner, leaf))
+            return function(x)
 
         return map_values(tree, leaf)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from ..fx.storage import is_wrapper
 from .layout import Layout, example_of, expression_of, storage_of
 
 # These return their operand if its strides allow, and otherwise a copy.
@@ -17,12 +18,18 @@ _MAY_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
 class Kind(Enum):
     TENSOR = auto()
     WEIGHT = auto()
+    WRAPPER = auto()
+    """A tensor that wraps others, as a quantised weight does. It is always compiled in."""
     EXTENT = auto()
     """An integer that is the size of a tensor's axis."""
     INTEGER = auto()
     FLOAT = auto()
     """A Python float, which Dynamo wraps in a tensor."""
     UNUSED = auto()
+
+    @property
+    def can_be_frozen(self) -> bool:
+        return self in (Kind.WEIGHT, Kind.WRAPPER)
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,8 @@ def arguments_of(graph: GraphModule, hints: Mapping[Any, int]) -> Iterator[Argum
             yield Argument(node, Kind.UNUSED)
         elif getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False) and _is_read(node):
             yield Argument(node, Kind.FLOAT)
+        elif is_wrapper(example):
+            yield Argument(node, Kind.WRAPPER)
         elif n in layouts:
             yield _tensor(node, layouts[n], hints)
         elif isinstance(example, torch.SymInt) and expression_of(example) in extents:

@@ -61,14 +61,14 @@ class _Graph:
         self._places = symbol_places(graph)
         hints = {symbol: hint_of(examples[n]) for symbol, n in self._places.items()}
         self._arguments, self._results = list(arguments_of(graph, hints)), Results(graph, hints)
-        self._plans = list(self._plans_for(graph, examples, options.pop("freezing", False)))
+        self._plans = list(self._plans_for(graph, examples, options.pop("freezing", None)))
         self._options = options
         self._variants: dict[object, Variant] = {}
         self._failed: set[int] = set()
         self._switches: list[Any] = [x for x in graph.graph.nodes if x.target in _SWITCHES]
 
     def _plans_for(
-        self, graph: GraphModule, examples: Sequence[Any], freezing: bool
+        self, graph: GraphModule, examples: Sequence[Any], freezing: bool | None
     ) -> Iterator[Plan]:
         """Yields the plans for compiling the graph, the most general first.
 
@@ -78,8 +78,12 @@ class _Graph:
         def places(*kinds: Kind) -> list[int]:
             return [n for n, argument in enumerate(self._arguments) if argument.kind in kinds]
 
+        if freezing is None:  # nobody trains integers, and their kernels need them packed
+            dtypes = {examples[n].dtype for n in places(Kind.WEIGHT)}
+            freezing = bool(places(Kind.WRAPPER) or dtypes & {torch.int8, torch.uint8})
         # A tensor that was made in inference mode does not count its changes.
         weights = [n for n in places(Kind.WEIGHT) if freezing and not examples[n].is_inference()]
+        weights += places(Kind.WRAPPER)
         numbers = [], places(Kind.FLOAT), places(Kind.FLOAT, Kind.INTEGER)
         for fixed in dict.fromkeys(map(tuple, numbers)):
             yield Plan(graph, self._arguments, self._results, [*weights, *fixed], is_static=False)
@@ -112,16 +116,21 @@ class _Graph:
                 self._failed.add(number)
                 return None
             if variant.writes_weights:  # the model has to see those writes
-                self._plans = [replace(x, fixed=self._numbers_in(x)) for x in self._plans]
+                if plan.fixed == self._without_weights(plan):
+                    raise CompileError(
+                        "The model writes to a tensor of a subclass that wraps others.\n"
+                        "Keep its state in plain tensors."
+                    )
+                self._plans = [replace(x, fixed=self._without_weights(x)) for x in self._plans]
                 return self._variant(number, args)
             kept = [x for x in self._variants.items() if not x[1].frozen.are_orphaned]
             self._variants = dict([*kept[1 - _MOST_VARIANTS :], (key, variant)])
         return variant
 
-    def _numbers_in(self, plan: Plan) -> list[int]:
+    def _without_weights(self, plan: Plan) -> list[int]:
         return [n for n in plan.fixed if self._arguments[n].kind is not Kind.WEIGHT]
 
     def _identity(self, n: int, value: Any) -> object:
         if (kind := self._arguments[n].kind) is Kind.FLOAT:
             return repr(value.item())  # 0.0 is not -0.0, and a NaN is a NaN
-        return id(value) if kind is Kind.WEIGHT else value
+        return id(value) if kind.can_be_frozen else value

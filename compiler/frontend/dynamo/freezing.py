@@ -15,6 +15,7 @@ from ....runtime.threads.pool import check_threads
 from ....runtime.threads.quotas import usable_cores
 from ....runtime.watch.digests import Span
 from ....runtime.watch.watching import Watch
+from ..fx.storage import is_wrapper, plain_tensors_in
 from ..torch_compat import version_of
 
 
@@ -23,7 +24,8 @@ class FrozenWeights:
         """Starts watching `weights`, keyed by argument index. Create this before compiling."""
         check_threads(threads, CompileError)
         self._weights = [(n, weakref.ref(x), _stamp(x)) for n, x in weights.items()]
-        spans = [_span_of(weight) for weight in weights.values() if _has_memory(weight)]
+        parts = (x for weight in weights.values() for x in plain_tensors_in(weight))
+        spans = [_span_of(part) for part in parts if _has_memory(part)]
         self._watch = Watch(spans, threads or usable_cores()) if spans else None
 
     @property
@@ -36,7 +38,9 @@ class FrozenWeights:
         return self._watch is not None and self._watch.has_changed()
 
 
-def _stamp(weight: torch.Tensor) -> tuple[int, int]:
+def _stamp(weight: torch.Tensor) -> object:
+    if is_wrapper(weight):
+        return list(map(_stamp, plain_tensors_in(weight)))
     return weight.data_ptr(), version_of(weight)
 
 

@@ -14,6 +14,7 @@ from ....errors import CompileError, InputError
 from ....runtime.call.arrays import as_plain_tensor
 from ....runtime.function import Function
 from ...driver import compile
+from ..fx.storage import is_wrapper
 from ..torch_compat import ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD
 from .arguments import Argument, Kind
 from .freezing import FrozenWeights
@@ -46,7 +47,7 @@ class Plan:
 class Variant:
     def __init__(self, plan: Plan, args: Sequence[Any], options: dict[str, Any]) -> None:
         self._passed = [(n, plan.arguments[n]) for n in plan.passed]
-        weights = [n for n in plan.fixed if plan.arguments[n].kind is Kind.WEIGHT]
+        weights = [n for n in plan.fixed if plan.arguments[n].kind.can_be_frozen]
         self.frozen = FrozenWeights({n: args[n] for n in weights}, options.get("threads"))
         shapes = [
             dict.fromkeys([0] if x.kind is Kind.INTEGER else x.dynamic_axes, _DYNAMIC) or None
@@ -94,8 +95,9 @@ class _Model(torch.nn.Module):
         super().__init__()
         self.plan, self.numbers = plan, dict[int, Any]()
         for n in plan.fixed:
-            if (argument := plan.arguments[n]).kind is Kind.WEIGHT:
-                self.register_buffer(f"weight{n}", as_plain_tensor(args[n]).detach())
+            if (argument := plan.arguments[n]).kind.can_be_frozen:
+                weight = args[n] if is_wrapper(args[n]) else as_plain_tensor(args[n]).detach()
+                self.register_buffer(f"weight{n}", weight)
             else:
                 self.numbers[n] = args[n].item() if argument.kind is Kind.FLOAT else args[n]
 

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from ....runtime.call.arrays import from_torch
 from ..torch_compat import is_fake, without_modes
 from .calls import SYMBOLIC, draws_random_numbers, is_random, name_of
-from .storage import memory_of, written_by
+from .storage import is_wrapper, memory_of, plain_tensors_in, written_by
 
 # Each of these gives its operand's values if it gives its operand's shape and dtype.
 _PERHAPS_IDENTITIES = {
@@ -161,6 +161,9 @@ def _contents(tensor: torch.Tensor) -> Hashable:
         return digest_of(tensor)
 
 
-def digest_of(tensor: torch.Tensor) -> str:
+def digest_of(tensor: Any) -> str:
+    if is_wrapper(tensor):
+        parts = list(map(digest_of, plain_tensors_in(tensor)))
+        return f"{type(tensor)} {tensor.__tensor_flatten__()} {parts}"
     data = np.ascontiguousarray(from_torch(tensor)).reshape(-1).view(np.uint8)
     return f"{tensor.dtype}{list(tensor.shape)} {hashlib.sha256(data.data).hexdigest()}"

@@ -112,6 +112,19 @@ def place_of(tensor: torch.Tensor) -> tuple[Hashable, ...]:
         return memory_id(tensor), str(layout)
 
 
+def is_wrapper(tensor: object) -> bool:
+    """Whether it is a tensor of a subclass that keeps its numbers in others, as torchao's do."""
+    return hasattr(type(tensor), "__tensor_flatten__")
+
+
+def plain_tensors_in(tensor: Any) -> list[torch.Tensor]:
+    """The tensor itself, or those that it wraps."""
+    if not is_wrapper(tensor):
+        return [tensor]
+    names, _ = tensor.__tensor_flatten__()
+    return [x for name in names for x in plain_tensors_in(getattr(tensor, name))]
+
+
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two real tensors may have an element in common."""
     if place_of(a)[0] != place_of(b)[0]:

@@ -101,7 +101,7 @@ def _layers(cell: str, input: Tensor, *args: Any, **_: Any) -> tuple[Tensor, ...
 
 def _cell(cell: str, input: Tensor, state: Any, *packed: Any) -> Any:
     matrices = [contents_of(x).matrices[0] for x in packed[:2]]
-    parameters, steps = _parameters(matrices), _steps(matrices[0], reduces_range=False)
+    parameters, steps = _parameters(matrices), _steps(matrices[0], reduces_range=True)
     first = list(state) if cell == "lstm" else [state]
     _, *last = torch.ops.stepwell.recurrent(
         input[None], first, parameters[:2], parameters[2:], cell, False, None, steps
