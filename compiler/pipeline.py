@@ -18,6 +18,7 @@ from ..lowering.kernel.layout.concatenation import WriteInPlace
 from ..lowering.kernel.layout.padding import FoldPadding
 from ..lowering.kernel.memory.planning import PlanMemory
 from ..lowering.kernel.pack_operands import PackOperands
+from ..lowering.kernel.quantised.fusion import FuseDequantise
 from ..lowering.kernel.rows.hoist_slices import HoistSlices
 from ..lowering.kernel.rows.skip_padding import SkipPadding
 from ..lowering.kernel.select_schedules import SelectSchedules
@@ -70,6 +71,7 @@ PIPELINE = (
     Step(FoldConstants(), "compute now what depends only on weights and fixed sizes"),
     Step(FoldViews(), "turn views into the indices of their readers"),
     Step(ChooseLayouts(), "keep the channels last from one convolution to the next"),
+    Step(FuseDequantise(), "multiply and look up quantised weights as they are stored"),
     Step(FuseElementwise(), "join chains of element-wise kernels"),
     Step(FuseEpilogues(), "move what follows a product into it"),
     Step(FuseRows(), "join reductions with their users"),

@@ -18,7 +18,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from ...dialects.graph import ControlOp, FuncOp, RepeatOp, SizeOp, WeightOp, ops_in
 from ...dialects.kernel import CheckOp, IndexOp, KernelOp, LoadOp, MapOp, YieldOp
-from ...dialects.tensor import type_of
+from ...dialects.tensor import DType, type_of
 from ...lowering.compilation import Compilation
 from ...lowering.kernel.fusion.inlining import product_fed_by
 from ...lowering.kernel.slicing import ancestors, exprs_in, free_values
@@ -31,6 +31,7 @@ MOST_ELEMENTS = 1 << 25
 # Arithmetic on operands this many times smaller is faster than reading its result from memory.
 BROADCAST = 4
 _CHEAP = LoadOp, IndexOp, YieldOp
+_BYTES = DType.i8, DType.u8
 
 
 class FoldConstants(ModulePass):
@@ -68,7 +69,7 @@ class FoldConstants(ModulePass):
         self, constant: dict[Operation, None], compilation: Compilation
     ) -> Iterator[OpResult]:
         """The constants that are read at run time, or else those that they are made from."""
-        cheap = _cheap_tensors(constant)
+        left_alone = _cheap_tensors(constant) | _dequantised(constant)
         growth = MOST_GROWTH
         room = MOST_GROWTH + sum(x.nbytes for x in compilation.weights.values())
         results = (x for op in constant for x in op.results)
@@ -76,8 +77,8 @@ class FoldConstants(ModulePass):
         for op in reversed(constant):
             for value in filter(wanted.__contains__, op.results):
                 is_view = isinstance(op, MapOp) and (load := op.only_load) and not load.padded
-                if not (is_view or value in cheap or isinstance(op, WeightOp)):
-                    size = _bytes(value)
+                if not (is_view or value in left_alone or isinstance(op, WeightOp)):
+                    size = _bytes(value) // (2 if _is_unpacked(value) else 1)
                     more = max(size - sum(_bytes(x.result) for x in _weights_behind(value)), 0)
                     if more <= growth and size <= room:
                         growth, room = growth - more, room - size
@@ -122,6 +123,29 @@ def _cheap_tensors(constant: dict[Operation, None]) -> set[SSAValue]:
             if BROADCAST * read <= _elements(op.result) and not any(map(product_fed_by, loads)):
                 cheap.add(op.result)
     return cheap
+
+
+def _dequantised(constant: dict[Operation, None]) -> set[SSAValue]:
+    """The tensors that are wider forms of bytes, which must not be stored in their place.
+
+    What is only broadcast into one of them, as a zero point is, does not count.
+    """
+    found: set[SSAValue] = set()
+    broadcast: list[SSAValue] = []
+    for op in (x for x in constant if isinstance(x, MapOp) and x.inputs()):
+        most = max(map(_elements, op.inputs()))
+        largest = [x for x in op.inputs() if _elements(x) == most]
+        is_wider = type_of(op.result).dtype.bits > 8 and _bytes(op.result) > most
+        if is_wider and all(x in found or type_of(x).dtype in _BYTES for x in largest):
+            found.add(op.result)
+            broadcast += (x for x in op.inputs() if BROADCAST * _elements(x) <= most)
+    return found - {x for op in ancestors(broadcast) for x in op.results}
+
+
+def _is_unpacked(value: SSAValue) -> bool:
+    """Whether it is bytes that come from bytes. If two came from each, they are packed again."""
+    tensors = value, *(x.result for x in _weights_behind(value))
+    return all(type_of(x).dtype in _BYTES for x in tensors)
 
 
 def _is_plain_arithmetic(op: Operation) -> bool:

@@ -113,7 +113,7 @@ class _Run:
                     self.symbols[new[0].name] = int(root)
 
     def _off_its_ties(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Moves the input of a rounding up or down, so that each near tie falls both ways in turn."""
+        """Moves the input of a rounding up or down, so that a near tie falls each way in turn."""
         assert self.noise is not None
         if not tensor.is_floating_point() or not tensor.numel():
             return tensor

@@ -16,7 +16,7 @@ from xdsl.rewriter import Rewriter
 
 from ....dialects.graph import FuncOp
 from ....dialects.index import Expr, Index, maximum
-from ....dialects.kernel import AttentionOp, ContractOp, KernelOp, LoadOp, MapOp
+from ....dialects.kernel import AttentionOp, ContractOp, DotOp, KernelOp, LoadOp, MapOp
 from ....dialects.source import inherit
 from ...to_kernel.builder import KernelBuilder, Tensor
 from ...to_kernel.scalar import Scalar
@@ -45,7 +45,7 @@ def can_pack(kernel: MapOp, demand: Demand) -> bool:
             fits = all(demand.layout_at(x, layout, at_key=True) for x in keys)
         else:  # as in a cache
             fits = all(is_shared(x, position) for x in keys)
-    elif isinstance(product, ContractOp):
+    elif isinstance(product, ContractOp | DotOp):
         rows, fits = product.lhs, is_shared(product.rhs, sequence, position)
     else:
         return product is None

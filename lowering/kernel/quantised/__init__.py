@@ -1,0 +1,1 @@
+"""fuse-dequantise: weights that arrive quantised are multiplied and looked up as stored."""

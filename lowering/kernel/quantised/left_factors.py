@@ -1,0 +1,139 @@
+"""Brings a product's left factor into the form that a `kernel.dot` reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from xdsl.ir import SSAValue
+from xdsl.pattern_rewriter import PatternRewriter
+
+from ....dialects.index import Expr, Shape, flatten
+from ....dialects.kernel import ContractOp, KernelOp, LoadOp
+from ....dialects.tensor import DType
+from ...to_kernel.builder import Formula, KernelBuilder, Tensor
+from ...to_kernel.scalar import Scalar
+from ..axes import Axes, extent_of
+from ..precision.runs import Runs
+from .forms import Dequantised
+
+
+@dataclass(frozen=True)
+class LeftFactors:
+    """Makes the tensors for one product. `made` has those of all, as Q, K and V can share them."""
+
+    b: KernelBuilder
+    rewriter: PatternRewriter
+    kernel: KernelOp
+    contract: ContractOp
+    made: dict[Hashable, SSAValue]
+
+    @property
+    def has_runs(self) -> bool:
+        return Runs.of(self.b, self.kernel, self.contract, None) is not None
+
+    def read_codes(self, form: Dequantised, dtype: DType) -> int:
+        """Makes the contract read the codes as `dtype`. Returns what that has added to them."""
+        b, lhs = self.b, self.contract.lhs
+        shift = 0 if dtype is DType.u7 else int(dtype.limits[0] - form.dtype.limits[0])
+        axes, source = Axes(), Tensor(b, lhs.source)
+        index, padding = lhs.index(axes), 0
+        if lhs.unproved(index):
+            assert isinstance(form.zero, int | float)
+            padding = int(form.zero) + shift
+
+        def code(*i: Expr) -> Scalar:
+            byte = form.at(i).code(b).to(dtype)
+            return byte + (shift - padding) if shift != padding else byte
+
+        codes = Tensor(b, form.codes.tensor)
+        is_same = (codes.shape, form.codes.index, codes.dtype) == (source.shape, form.index, dtype)
+        if padding or shift or not is_same:
+            codes = self._map((lhs.source, padding), source.shape, code, dtype)
+        if padding:
+            codes, index = self._bordered(codes, index, axes, padding)
+        load = LoadOp.of(codes.value, index, axes.by_variable, None if padding else lhs.padded)
+        self.rewriter.replace(lhs, load)
+        return shift
+
+    def _bordered(self, codes: Tensor, index: Shape, axes: Axes, code: int) -> tuple[Tensor, Shape]:
+        """A copy of `codes + code` with all the padding that `index` reaches, and the index there.
+
+        A padded load gives 0, which is seldom the code that stands for 0.
+        """
+        last = {v: extent_of(x) - 1 for v, x in axes.by_variable.items()}
+        starts, shape = [Expr()] * codes.rank, list(codes.shape)
+        for n in self.contract.lhs.unproved(index):
+            starts[n] = index[n].substitute(dict.fromkeys(last, Expr()))
+            shape[n] = index[n].substitute(last) - starts[n] + 1
+
+        def element(*i: Expr) -> Scalar:
+            return self.b.load(codes, [x + y for x, y in zip(i, starts, strict=True)], True) + code
+
+        copy = self._map((codes.value, *starts), shape, element, codes.dtype)
+        return copy, tuple(x - start for x, start in zip(index, starts, strict=True))
+
+    def row_sums(self, shape: Shape, point: Callable[..., dict[SSAValue, Expr]]) -> Tensor:
+        """The sum of the codes that the product reads, at each `point` in `shape`."""
+        b, lhs, summed = self.b, self.contract.lhs, self.contract.axes
+
+        def total(*i: Expr) -> Scalar:
+            def code(*k: Expr) -> Scalar:
+                index = lhs.index(point(*i) | dict(zip(summed, k, strict=True)))
+                return b.load(Tensor(b, lhs.source), index, lhs.padded is not None)
+
+            return b.sum(self.contract.extents, code, DType.i32)
+
+        return b.map(shape, total, DType.i32)
+
+    def in_words(self, dtype: DType, word: int) -> Words:
+        """The left factor as runs of `dtype`, padded with zeros to a multiple of `word`."""
+        b, lhs, k = self.b, self.contract.lhs, self.contract.axes[-1]
+        runs, source, axes = Runs.of(b, self.kernel, self.contract, None), lhs.source, Axes()
+        assert runs is not None
+        *outer, last = lhs.index(axes)
+        is_whole = (last, lhs.source_type.shape[-1]) == (axes[k], runs.length)
+        if is_whole and runs.length % word == 0 and not any(x.depends_on(last) for x in outer):
+            tensor = Tensor(b, source)
+            if tensor.dtype is not dtype:
+                tensor = self._map(source, tensor.shape, tensor.broadcast, dtype)
+            return Words(self.contract, tensor, lambda axes: lhs.index(axes)[:-1])
+        runs = replace(runs, group=runs.length + -runs.length % word)
+        element = runs.grouped(runs.element)
+        copy = b.map([*runs.shape, runs.group], lambda *i: element(*i[:-1], Expr(), i[-1]), dtype)
+        return Words(self.contract, copy, runs.run_at)
+
+    def _map(self, key: Hashable, shape: Sequence[Expr], formula: Formula, dtype: DType) -> Tensor:
+        if (key := (self.kernel.parent, key, *shape, dtype)) not in self.made:
+            self.made[key] = self.b.map(shape, formula, dtype).value
+        return Tensor(self.b, self.made[key])
+
+
+@dataclass(frozen=True)
+class Words:
+    """A left factor whose last axis is the product's, in whole words."""
+
+    contract: ContractOp
+    tensor: Tensor
+    run_at: Callable[[Axes], Shape]
+
+    def padded(self, rows: np.ndarray) -> np.ndarray:
+        """Rows of weights, with each tap's part as long as a run."""
+        length, whole = (x[-1].evaluate({}) for x in (self.contract.extents, self.tensor.shape))
+        taps = np.pad(rows.reshape(-1, length), [(0, 0), (0, whole - length)])
+        return taps.reshape(len(rows), -1)
+
+    def dot(self, weight: Sequence[Tensor], columns: Sequence[SSAValue]) -> Scalar:
+        """The product with `padded` rows of codes, which their steps and lows may follow."""
+        b, contract = self.tensor.builder, self.contract
+        axes, extents = b.inside(contract), (*contract.extents[:-1], self.tensor.shape[-1])
+
+        def loads(*point: Expr) -> list[Scalar]:
+            axes.update(zip(contract.axes, [*point[:-1], Expr()], strict=True))
+            index, is_padded = [*self.run_at(axes), point[-1]], contract.lhs.padded is not None
+            place = axes.position(columns), flatten(point, extents)
+            left = b.load(self.tensor, index, is_padded)
+            return [left, b.dequantise(weight, *place) if weight[1:] else weight[0][place]]
+
+        return b.dot(extents, loads)
