@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ..lowering.compilation import InputSizes
 from ..lowering.target.cpu import Target, fastest_first
 from ..lowering.to_llvm.translation import kernel_calls
 from ..runtime.call import seeds
@@ -57,10 +58,12 @@ class _Shared:
     def __init__(self, job: Job) -> None:
         self._job, self.weights, self.state = job, Block("weights"), Block("state")
         self._widths: dict[Target, dict[str, int]] = {}
+        self._input_sizes = InputSizes()
 
     def build(self, translation: Translation, blank: Record) -> tuple[Build, Record]:
         module, compilation = translation.module, translation.compilation
         compilation.earlier_widths = earlier = self._widths.get(compilation.target, {})
+        compilation.input_sizes = self._input_sizes
         translation.run_passes(self._job.steps, verify_all=self._job.dump is not None)
         self._widths[compilation.target] = compilation.widths | earlier
         offsets = self.weights.take(module, compilation.weights)
@@ -73,4 +76,5 @@ class _Shared:
             offsets=offsets | states,
             state_names=list(states),
             earlier_widths=earlier,
+            input_sizes=self._input_sizes,
         )

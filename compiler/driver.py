@@ -29,7 +29,7 @@ from .frontend.recipes import Recipe
 from .frontend.shapes.regions import Wanted
 from .inspect.origin import Origin, name_of
 from .inspect.record import Record
-from .pipeline import PIPELINE, Step
+from .pipeline import PIPELINE, PRECISIONS, Step
 from .precision.samples import example_of
 from .progress import Progress
 from .stages.dump import Dump
@@ -62,7 +62,7 @@ def compile(
         args, kwargs: Example inputs. An `ExportedProgram` or a `.pt2` file brings its own.
         dynamic_shapes: As `torch.export.export` takes it. A plain string also names a dimension.
         threads: By default, the cores that this process may use.
-        precision: "f32" leaves the weights as they are. "bf16" and "int8" store them smaller.
+        precision: "f32" leaves the weights as they are. "bf16", "int8" and "int4" shrink them.
         target: By default this CPU, or "x86-64-v2", "x86-64-v3", "x86-64-v4" or "aarch64".
             With a list, the function holds code for each, and runs the fastest that it can.
         disable: The names of optional passes to skip.
@@ -203,8 +203,8 @@ def _in_order(names: object) -> list[Target]:
 
 def _check_options(threads: object, precision: object, dump: object) -> None:
     check_threads(threads, CompileError)
-    if precision not in ("f32", "bf16", "int8"):
-        raise CompileError(f'Unknown precision {precision!r}. Use "f32", "bf16" or "int8".')
+    if precision not in PRECISIONS:
+        raise CompileError(f'Unknown precision {precision!r}. Use "f32", "bf16", "int8" or "int4".')
     if not isinstance(dump, str | os.PathLike | None):
         raise CompileError(f"dump must be the path of a folder, but is {dump!r}.")
 
@@ -224,7 +224,9 @@ def _enabled_steps(disable: Iterable[str], precision: str) -> list[Step]:
             raise CompileError(
                 f"Cannot disable {name!r}. The optional passes are {', '.join(optional)}."
             )
-    return [x for x in PIPELINE if x.name not in names and x.precision in (None, precision)]
+    return [
+        x for x in PIPELINE if x.name not in names and precision in (x.precisions or PRECISIONS)
+    ]
 
 
 def _check_resuming(

@@ -26,7 +26,7 @@ from ..lowering.kernel.winograd.choice import UseWinograd
 from ..lowering.to_kernel.lower import LowerToKernels
 from ..lowering.to_loops.lower import LowerToLoops
 from ..lowering.to_loops.math.expansion import ExpandMath
-from .precision.passes import QuantiseToInt8, RoundToBf16
+from .precision.passes import QuantiseToInt4, QuantiseToInt8, RoundToBf16
 from .rewrites.decompose_softmax import DecomposeSoftmax
 from .rewrites.fold_batch_norm import FoldBatchNorm
 from .rewrites.fold_constants import FoldConstants
@@ -43,8 +43,8 @@ class Step:
     optional: bool = True
     verified: bool = False
     """Whether its input is always verified. Verifying takes longer than most passes."""
-    precision: str | None = None
-    """The precision that it runs for, or None if it runs for all."""
+    precisions: tuple[str, ...] = ()
+    """The precisions that it runs for, unless it runs for all."""
     makes_loops: bool = False
     """Whether its result is on level 3, whose text is rebuilt only if somebody reads it."""
 
@@ -78,8 +78,9 @@ PIPELINE = (
     Step(HoistSlices(), "compute only the position that is read, as in a last layer"),
     Step(SkipPadding(), "compute only the tokens that can reach an output, packed together"),
     Step(FoldPadding(), "let convolutions pad without a copy"),
-    Step(RoundToBf16(), "store large weights as bfloat16", optional=False, precision="bf16"),
-    Step(QuantiseToInt8(), "store large weights as bytes", optional=False, precision="int8"),
+    Step(RoundToBf16(), "store large weights as bfloat16", False, precisions=("bf16",)),
+    Step(QuantiseToInt4(), "store large weights in four bits", False, precisions=("int4",)),
+    Step(QuantiseToInt8(), "store large weights as bytes", False, precisions=("int8", "int4")),
     Step(UseWinograd(), "3x3 convolutions -> Winograd's, where that pays"),
     Step(WriteInPlace(), "compute the parts of a concatenation where they belong"),
     Step(FuseBands(), "run chains of kernels on large images band by band"),
@@ -110,4 +111,5 @@ PIPELINE = (
         makes_loops=True,
     ),
 )
+PRECISIONS = "f32", "bf16", "int8", "int4"
 STAGE_NAMES = ["import", *(step.name for step in PIPELINE)]

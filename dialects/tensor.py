@@ -20,6 +20,11 @@ from ..uint4 import UINT4
 from .index import Expr, Index, Shape, ceil_div, product
 from .syntax import format_shape, parse_shape
 
+# After each group of a quantised tensor come so many 32-bit words.
+TRAILER_WORDS = 2
+# No scale is smaller, so that its reciprocal is finite.
+LEAST_SCALE = 2.0**-126
+
 
 class DType(Enum):
     """An element type. The member's name is its syntax, and its value is PyTorch's name for it."""
@@ -38,6 +43,13 @@ class DType(Enum):
     bf16 = "bfloat16"
     f32 = "float32"
     f64 = "float64"
+    q8 = "quantised"
+    """Floats that are rounded as they are stored. Each run along the last axis is a group: a byte
+    for each number, and then a trailer with their float32 scale, and -128 times their sum."""
+    q8h = "rotated and quantised"
+    """Like q8, after a Hadamard rotation of each 16 numbers."""
+    q7 = "quantised without sign"
+    """Like q8, for floats that are never negative. Its trailer has no sum."""
 
     @staticmethod
     def of(array: np.ndarray) -> DType:
@@ -61,13 +73,24 @@ class DType(Enum):
         return self in (DType.f16, DType.bf16)
 
     @property
+    def is_quantised(self) -> builtins.bool:
+        return self in (DType.q8, DType.q8h, DType.q7)
+
+    @property
+    def multiplied(self) -> DType:
+        """The dtype that a microkernel sees."""
+        return DType.u7 if self is DType.q7 else DType.i8 if self.is_quantised else self
+
+    @property
     def computed(self) -> DType:
-        """The dtype that arithmetic is done in. Half types and u4 are only stored."""
-        return DType.f32 if self.is_half else DType.u8 if self is DType.u4 else self
+        """The dtype that arithmetic is done in. The others are only stored."""
+        if self.is_half or self.is_quantised:
+            return DType.f32
+        return DType.u8 if self is DType.u4 else self
 
     @property
     def bits(self) -> int:
-        return 4 if self is DType.u4 else 8 * self.numpy.itemsize
+        return 4 if self is DType.u4 else 8 * self.multiplied.numpy.itemsize
 
     @property
     def limits(self) -> tuple[float, float]:
@@ -94,19 +117,27 @@ class DType(Enum):
         return builtin.i1 if self is DType.bool else self.computed.stored
 
     @property
+    def is_pytorchs(self) -> builtins.bool:
+        """Whether a model can have tensors of this type. The others come from a lower precision."""
+        return not self.is_quantised and self not in (DType.u4, DType.u7)
+
+    @property
     def stored(self) -> Attribute:
         """The type of one element in memory."""
         return _FLOATS.get(self) or builtin.IntegerType(self.bits)
 
 
 _NOT_IN_NUMPY = {DType.bf16: BFLOAT16, DType.u4: UINT4, DType.u7: np.uint8}
+_NOT_IN_NUMPY |= {x: np.float32 for x in DType if x.is_quantised}
 _FLOATS = {
     DType.f16: builtin.f16,
     DType.bf16: builtin.bf16,
     DType.f32: builtin.f32,
     DType.f64: builtin.f64,
 }
-_BY_SCALAR = {x.stored: x for x in DType if not x.is_unsigned} | {builtin.i1: DType.bool}
+_BY_SCALAR = {x.stored: x for x in DType if not (x.is_unsigned or x.is_quantised)} | {
+    builtin.i1: DType.bool
+}
 
 
 @irdl_attr_definition
@@ -137,6 +168,8 @@ class TensorType(Data[tuple[DType, Shape]], TypeAttribute):
     def bytes(self) -> Expr:
         if self.dtype is DType.u4:  # which is read in whole words
             return ceil_div(self.elements, 8) * 4
+        if self.dtype.is_quantised:
+            return product(self.shape[:-1]) * (self.shape[-1] + 4 * TRAILER_WORDS)
         return self.elements * self.dtype.numpy.itemsize
 
     def is_single(self, dtype: DType) -> bool:
@@ -157,6 +190,8 @@ class TensorType(Data[tuple[DType, Shape]], TypeAttribute):
     def verify(self) -> None:
         if not all(extent.is_size and (extent.constant or 0) >= 0 for extent in self.shape):
             raise VerifyException(f"{self.text} has an extent that is not a size")
+        if self.dtype.is_quantised and (self.rank < 2 or (self.shape[-1].constant or 1) % 16):
+            raise VerifyException(f"{self.text} needs rows of groups, of a multiple of 16 numbers")
 
 
 def parse_dtype(parser: AttrParser) -> DType:

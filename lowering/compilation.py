@@ -109,6 +109,22 @@ class Sample:
     sizes: Mapping[Var, int]
 
 
+class InputSizes(dict[str, list[int]]):
+    """By weight, the size of each input channel on an example, in half octaves below the largest.
+
+    All variants and targets share them, so that they come to the same weights.
+    """
+
+    def add(self, weight: str, sizes: np.ndarray) -> None:
+        relative = np.maximum(sizes / (sizes.max(initial=0) or 1), 2.0**-32)
+        self[weight] = np.rint(-2 * np.log2(relative)).astype(int).tolist()
+
+    def of(self, weight: str, channels: int) -> np.ndarray:
+        """The relative sizes, which are all 1 if they are not known."""
+        known = self.get(weight, [])
+        return np.exp2(np.array(known) / -2) if len(known) == channels else np.ones(channels)
+
+
 @dataclass
 class Compilation(Context):
     """The xDSL context that Stepwell's passes run in."""
@@ -118,6 +134,7 @@ class Compilation(Context):
     remarks: list[Remark] = field(default_factory=list)
     example: Sample | None = None
     """The example inputs on which a lower precision is measured."""
+    input_sizes: InputSizes = field(default_factory=InputSizes)
     earlier_widths: Mapping[str, int] = field(default_factory=dict)
     """The panel width in which earlier variants packed each weight. This one must use the same."""
     widths: dict[str, int] = field(default_factory=dict)

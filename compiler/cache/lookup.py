@@ -67,7 +67,7 @@ class Lookup:
             vars(x) | {"features": sorted(x.features), "triple": x.triple} for x in self._targets
         ]
         facts = [first, targets, [step.name for step in self._steps], _COMPILER]
-        if not self._any_examples and any(step.precision for step in self._steps):
+        if not self._any_examples and any(step.precisions for step in self._steps):
             facts.append(digests_of_examples(next(iter(exports))))  # they decide what stays float
         self._first, self._key = first, hashlib.sha256(repr(facts).encode()).hexdigest()
         if (entry := self._folder.read(self._key)) is None:

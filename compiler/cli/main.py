@@ -127,7 +127,7 @@ def _add_compiler_options(command: argparse.ArgumentParser) -> None:
 
 
 def _add_precision_and_cache(command: argparse.ArgumentParser) -> None:
-    add, precisions = command.add_argument, ("f32", "bf16", "int8")
+    add, precisions = command.add_argument, ("f32", "bf16", "int8", "int4")
     add("--precision", choices=precisions, default="f32", help="of large weights; default: f32")
     add("--no-cache", action="store_true", help="neither use nor fill the cache")
 

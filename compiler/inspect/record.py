@@ -38,6 +38,7 @@ class Record:
     state_names: Sequence[str] = ()
     earlier_widths: Mapping[str, int] = field(default_factory=dict)
     """The panel widths that earlier variants chose, as in `Compilation.earlier_widths`."""
+    input_sizes: Mapping[str, list[int]] = field(default_factory=dict)
     is_reused: bool = False
     """Whether the compilation came from the cache."""
 

@@ -29,7 +29,7 @@ from ..assembly import place_as_in
 from ..frontend.comparison.expected import expected_of
 from ..frontend.entry import exported, import_best
 from ..pipeline import Step
-from ..precision.passes import QuantiseToInt8, RoundToBf16
+from ..precision.passes import QuantiseToInt4, QuantiseToInt8, RoundToBf16
 from ..precision.samples import example_of
 from ..stages.listing import first_line_of, print_module
 from ..stages.recording import Changes
@@ -42,7 +42,7 @@ from .verification import Verification
 # Relative to an output's largest value. The coarsest float type in the graph decides.
 TOLERANCES = {DType.f64: 1e-9, DType.f32: 1e-4, DType.f16: 1e-2, DType.bf16: 5e-2}
 # From these passes on, the weights are not the model's.
-LOSSY = {RoundToBf16.name: 5e-2, QuantiseToInt8.name: 1e-1}
+LOSSY = {RoundToBf16.name: 5e-2, QuantiseToInt8.name: 1e-1, QuantiseToInt4.name: 5e-1}
 _Probe = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)
 _CHANGED = (
     "The model has changed since it was compiled, or a pass gives other weights each time.\n"
@@ -88,6 +88,7 @@ class _Verifier:
         self.program, self.threads, self.inputs = program, threads, inputs
         self.offsets, self.sizes = record.offsets, sizes_of(program.signature, inputs)
         self.compilation = Compilation(target=record.target, earlier_widths=record.earlier_widths)
+        self.compilation.input_sizes.update(record.input_sizes)
 
     def follow(
         self, module: ModuleOp, steps: Sequence[Step], expected: Sequence[np.ndarray]
@@ -152,7 +153,7 @@ class _Verifier:
         def probe(event: int, output: int | None) -> None:
             op, is_done = kernels[event // 2], event % 2
             if is_done and isinstance(op, TensorOp) and not is_data_dependent(op.result):
-                if op.result not in computed:
+                if op.result not in computed and not op.result.type.dtype.is_quantised:
                     computed[op.result] = self._tensor_at(output or 0, op.result.type)
 
         probed = with_probes(self.program, loops, self.compilation.target)

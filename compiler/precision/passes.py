@@ -1,7 +1,7 @@
-"""round-to-bf16 and quantise-to-int8: each large weight is quantised, unless that spoils a result.
+"""The passes for `precision=`: each large weight is narrowed, unless that spoils a result.
 
-The reference evaluator runs the model with and without quantisation. No scale comes from those
-runs, only the choice of weights.
+The reference evaluator runs the model with and without them. No limit on an input comes from those
+runs, so nothing is ever clipped.
 """
 
 import math
@@ -13,8 +13,14 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from ...lowering.compilation import Compilation
+from ...lowering.kernel.fusion.narrowing import FuseIntoNarrowing
 from ...lowering.kernel.precision.bf16 import RoundProduct, RoundTable
-from ...lowering.kernel.precision.int8 import QuantiseProduct, QuantiseTable
+from ...lowering.kernel.precision.integers import (
+    ProductToInt4,
+    ProductToInt8,
+    TableToInt4,
+    TableToInt8,
+)
 from ...lowering.kernel.precision.proposals import Proposal, accept
 from ...lowering.kernel.precision.rewrites import Narrowing
 from ...lowering.rewriting import forget_unused_weights, walk
@@ -27,6 +33,9 @@ LAYER_LIMIT = 0.1
 class NarrowingPass(ModulePass):
     REWRITES: ClassVar[Sequence[type[Narrowing]]]
     PRECISION: ClassVar[str]
+    SLACK: ClassVar[float] = 1
+    """By what factor its errors may exceed the limits."""
+    OTHERWISE: ClassVar[str] = "stays in float"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         compilation, proposals = Compilation.of(ctx), list[Proposal]()
@@ -36,10 +45,11 @@ class NarrowingPass(ModulePass):
         reasons = self._refusals(op, proposals, compilation) if proposals else {}
         for proposal in proposals:
             why = reasons.get(proposal.weight)
-            outcome = f"stays in float: {why}" if why else f"is stored as {self.PRECISION}"
+            outcome = f"{self.OTHERWISE}: {why}" if why else f"is stored as {self.PRECISION}"
             compilation.remark(self.name, proposal.op, not why, f"{proposal.weight} {outcome}")
         accept(op, [proposal for proposal in proposals if proposal.weight not in reasons])
         forget_unused_weights(op, compilation.weights)
+        walk(FuseIntoNarrowing(compilation, self.name), op)
 
     def _refusals(
         self, module: ModuleOp, proposals: Sequence[Proposal], compilation: Compilation
@@ -53,9 +63,11 @@ class NarrowingPass(ModulePass):
         for weight in weights:
             if (error := measurement.layer_errors.get(weight)) is None:
                 reasons[weight] = "no example puts it to use, so its error is unknown"
-            elif error > LAYER_LIMIT:
+            elif error > self.SLACK * LAYER_LIMIT:
                 reasons[weight] = f"in {self.PRECISION}, its own layer is off {_amount(error)}"
-        for group in spoiling([x for x in weights if x not in reasons], measurement.error):
+        for group in spoiling(
+            [x for x in weights if x not in reasons], measurement.error, self.SLACK
+        ):
             others = len(group.weights) - 1
             who = f"it and {others} more move" if others else "it moves"
             error = max(group.error.largest, group.error.typical)
@@ -74,7 +86,25 @@ class RoundToBf16(NarrowingPass):
     PRECISION = "bf16"
 
 
-class QuantiseToInt8(NarrowingPass):
+class _Quantise(NarrowingPass):
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        from .input_sizes import measure_input_sizes  # it imports PyTorch too
+
+        measure_input_sizes(op, Compilation.of(ctx))
+        super().apply(ctx, op)
+
+
+class QuantiseToInt8(_Quantise):
     name = "quantise-to-int8"
-    REWRITES = (QuantiseProduct, QuantiseTable)
+    REWRITES = (ProductToInt8, TableToInt8)
     PRECISION = "int8"
+
+
+class QuantiseToInt4(_Quantise):
+    """quantise-to-int8 follows it, and takes the weights that it leaves."""
+
+    name = "quantise-to-int4"
+    REWRITES = (ProductToInt4, TableToInt4)
+    PRECISION = "int4"
+    SLACK = 3
+    OTHERWISE = "needs more bits"

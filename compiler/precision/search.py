@@ -24,17 +24,18 @@ class Group:
     error: Distance
     """The error in the model's results with only these weights quantised."""
 
-    @property
-    def is_acceptable(self) -> bool:
+    def is_acceptable(self, slack: float) -> bool:
         limit = min(max(LIMIT_PER_WEIGHT * len(self.weights), LEAST_LIMIT), GREATEST_LIMIT)
-        return self.error.largest <= limit and self.error.typical <= TYPICAL_LIMIT
+        return self.error.largest <= slack * limit and self.error.typical <= slack * TYPICAL_LIMIT
 
     @property
     def harm(self) -> float:
         return max(self.error.largest / LEAST_LIMIT, self.error.typical / TYPICAL_LIMIT)
 
 
-def spoiling(weights: Sequence[str], error_of: Callable[[Sequence[str]], Distance]) -> list[Group]:
+def spoiling(
+    weights: Sequence[str], error_of: Callable[[Sequence[str]], Distance], slack: float = 1
+) -> list[Group]:
     """The groups of weights to leave unquantised, so that all others together are acceptable."""
     measured: dict[tuple[str, ...], Group] = {(): Group((), Distance())}
 
@@ -44,7 +45,7 @@ def spoiling(weights: Sequence[str], error_of: Callable[[Sequence[str]], Distanc
         return measured[names]
 
     kept, left_out = [group(*weights)], list[Group]()
-    while not group(*(weight for part in kept for weight in part.weights)).is_acceptable:
+    while not group(*(weight for part in kept for weight in part.weights)).is_acceptable(slack):
         worst = max(kept, key=lambda part: part.harm)
         place, middle = kept.index(worst), len(worst.weights) // 2
         if middle and len(measured) < MOST_RUNS:

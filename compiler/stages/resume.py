@@ -115,7 +115,9 @@ def _made_by(op: Operation) -> str:
         case kernel.DotOp() if op.packed:
             return "pack-operands"
         case kernel.DotOp():
-            return "round-to-bf16" if op.scale is None else "quantise-to-int8"
+            if not op.has_groups:
+                return "round-to-bf16"
+            return "quantise-to-int4" if op.dequantised else "quantise-to-int8"
         case kernel.KernelOp():
             return "lower-to-kernels"
         case _:
@@ -144,10 +146,10 @@ def _steps_left(path: Path, module: ModuleOp, reached: str, steps: Sequence[Step
             )
     # A lower precision would miss the products that write-in-place has turned into scatters.
     latest = len(done) - 1 if "write-in-place" in done else _latest_work(module)
-    for step in [x for x in steps if x.precision and STAGE_NAMES.index(x.name) < latest]:
+    for step in [x for x in steps if x.precisions and STAGE_NAMES.index(x.name) < latest]:
         if not any(path.parent.glob(f"*-{step.name}.mlir")):
             raise CompileError(
-                f'precision="{step.precision}" needs {step.name}, and {path} is past it.\n'
+                f'precision="{step.precisions[0]}" needs {step.name}, and {path} is past it.\n'
                 "Start from an earlier stage."
             )
         steps = [other for other in steps if other is not step]

@@ -80,6 +80,8 @@ _DOTS = (
     [DType.f32, DType.f32],
     [DType.bf16, DType.bf16],
     *_BYTES,
+    *([lhs, rhs] for lhs in (DType.q8, DType.q8h) for rhs in (DType.i8, DType.u8)),
+    [DType.q7, DType.i8],
     *([*factors, DType.f32] for factors in _BYTES),
     [DType.i8, DType.u8, DType.f32, DType.i32],
 )
@@ -89,10 +91,14 @@ _DOTS = (
 class DotOp(ProductOp):
     """The sum of `lhs * rhs`, where rhs is a weight in few bits: a load, or a `kernel.dequantise`.
 
-    Floats are summed in float32. Bytes give their exact sum, as an i32 that wraps. If the body also
-    yields a `scale` and perhaps an `offset`, the sum of bytes is a float32, to which each point of
-    the other axes adds `scale * (offset + the exact sum along the last axis)`. Beside an i8 lhs, an
-    i8 rhs is never -128.
+    - Floats are summed in float32.
+    - For a quantised lhs, each group is summed exactly, and the groups in float32. A u8 rhs then
+      stands for itself minus `BIAS`.
+    - Bytes give their exact sum, as an i32 that wraps. But if the body also yields a `scale` and
+      perhaps an `offset`, each point of the other axes adds to a float32 `scale * (offset + the
+      exact sum along the last axis)`.
+
+    Where lhs has a sign, an i8 rhs is never -128.
 
     When `packed`, the rhs tensor has the shape [batch, panel, word, width, place in the word], and
     its steps and lows have [batch, panel, group, width].
@@ -101,6 +107,7 @@ class DotOp(ProductOp):
     name = "kernel.dot"
     FLAGS: ClassVar[Sequence[str]] = ("packed",)
     YIELDS: ClassVar[Sequence[int]] = (2, 3, 4)
+    BIAS: ClassVar[int] = 128
     LONGEST_EXACT_SUM: ClassVar[int] = 512
     """The most products of bytes whose sum stays below 2^24, where float32 holds every integer."""
 
@@ -124,7 +131,7 @@ class DotOp(ProductOp):
     def factors(self) -> tuple[DType, DType]:
         """The dtypes that are multiplied."""
         right = load_of(self.dequantised.low) if self.dequantised else self.rhs
-        return self.lhs.source_type.dtype, right.source_type.dtype
+        return self.lhs.source_type.dtype.multiplied, right.source_type.dtype
 
     @property
     def scale(self) -> SSAValue | None:
@@ -133,6 +140,16 @@ class DotOp(ProductOp):
     @property
     def offset(self) -> SSAValue | None:
         return next(iter(self.yielded[3:]), None)
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether each run along the last axis has a scale."""
+        return self.scale is not None or self.lhs.source_type.dtype.is_quantised
+
+    @property
+    def has_offsets(self) -> bool:
+        is_biased = self.lhs.source_type.dtype.is_quantised and self.factors[1] is DType.u8
+        return self.offset is not None or is_biased
 
     @property
     def per_word(self) -> int:
@@ -162,7 +179,7 @@ class DotOp(ProductOp):
         word = self.per_word * self.steps_per_word
         if not length or length % word or tuple(self.lhs.axes[-1:]) != last:
             raise VerifyException("its last axis is that of its lhs tensor, in whole words")
-        if self.scale and length > self.LONGEST_EXACT_SUM:
+        if self.has_groups and length > self.LONGEST_EXACT_SUM:
             raise VerifyException(f"at most {self.LONGEST_EXACT_SUM} bytes share a scale")
         if any(last[0] in load_of(value).axes for value in values[2:]):
             raise VerifyException("a scale and an offset cannot vary along the last axis")

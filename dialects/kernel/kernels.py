@@ -24,7 +24,7 @@ from ..tensor import DType, TensorType, parse_dtype
 from .allocation import Allocation, AllocationAttr
 from .dots import DotOp
 from .indexing import LoadOp
-from .loops import LoopOp, parse_axes, parse_body
+from .loops import LoopOp, YieldOp, parse_axes, parse_body
 from .reductions import AttentionOp, ContractOp, ReduceOp
 from .schedule import ScheduleAttr, ScheduleCall
 
@@ -106,6 +106,11 @@ class TensorOp(KernelOp):
         super().verify_()
         if self.result.type.dtype is DType.u4:
             raise VerifyException("only a weight has the dtype u4")
+        if self.result.type.dtype.is_quantised:
+            readers = {(x.operation.name, x.operation.parent_op().name) for x in self.result.uses}  # pyright: ignore[reportOptionalMemberAccess]
+            allowed = {(LoadOp.name, DotOp.name), (YieldOp.name, "kernel.bands")}
+            if self.name not in ("kernel.map", "kernel.bands") or readers - allowed:
+                raise VerifyException("a quantised tensor is a map that only kernel.dot reads")
 
     def verify_body(self) -> None:
         type = self.result.type

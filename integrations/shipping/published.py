@@ -20,7 +20,7 @@ from .inputs import Inputs, processed_inputs
 from .tokenizer import LONG_TEXTS, Tokenization
 
 # The norm of the difference over that of the library's result.
-_TOLERANCES = {"f32": 1e-3, "bf16": 0.1, "int8": 0.3}
+_TOLERANCES = {"f32": 1e-3, "bf16": 0.1, "int8": 0.3, "int4": 0.8}
 
 
 @dataclass(frozen=True)

@@ -76,8 +76,8 @@ def forget_schedules(module: ModuleOp, compilation: Compilation) -> None:
 def check_schedule(kernel: TensorOp, target: Target) -> None:
     """Raises ImpossibleSchedule unless lower-to-loops can obey the schedule on a kernel."""
     schedule = schedule_of(kernel)
-    if not schedule.applies_to(kernel):
-        fitting = " or ".join(name for name, x in SCHEDULES.items() if x.applies_to(kernel))
+    if type(schedule) not in (usable := _usable(kernel)):
+        fitting = " or ".join(x.name for x in usable)
         raise ImpossibleSchedule(f"{schedule.name} cannot compute this kernel; use {fitting}")
     schedule.check(kernel, target)
     if (packed := _packed_width(kernel)) and (packing := schedule.packing(kernel, target)):
@@ -88,8 +88,13 @@ def check_schedule(kernel: TensorOp, target: Target) -> None:
         )
 
 
+def _usable(kernel: TensorOp) -> list[type[Schedule]]:
+    is_plain = not kernel.result.type.dtype.is_quantised
+    return [x for x in SCHEDULES.values() if (is_plain or x.quantises) and x.applies_to(kernel)]
+
+
 def _choose(kernel: TensorOp, target: Target, width: int | None) -> _Choice:
-    fitting = (x for x in reversed(SCHEDULES.values()) if x.applies_to(kernel))
+    fitting = reversed(_usable(kernel))
     schedule, reason = next(filter(None, (x.select(kernel, target, width) for x in fitting)))
     kernel.schedule = schedule.attribute
     check_schedule(kernel, target)

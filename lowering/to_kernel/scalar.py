@@ -68,6 +68,8 @@ class Scalar:
         if dtype.is_half:
             half = self.builder.insert(arith.TruncFOp(self.to(DType.f32).value, dtype.stored))
             return self._emit(arith.ExtFOp(half, f32), dtype)
+        if dtype.is_quantised:  # it is rounded with its group, as it is stored
+            return Scalar(self.builder, self.to(DType.f32).value, dtype)
         if source.scalar == dtype.scalar:
             return Scalar(self.builder, self.value, dtype)
         widens = source is DType.bool or source.numpy.itemsize < dtype.numpy.itemsize

@@ -14,9 +14,7 @@ from torch.fx.node import map_aggregate
 from ....dialects.tensor import DType
 from ..torch_compat import FakeTensor, FakeTensorMode, pytree, schema_of
 
-DTYPES: dict[torch.dtype, DType] = {
-    getattr(torch, x.value): x for x in DType if x not in (DType.u4, DType.u7)
-}
+DTYPES: dict[torch.dtype, DType] = {getattr(torch, x.value): x for x in DType if x.is_pytorchs}
 SYMBOLIC = torch.SymInt | torch.SymBool | torch.SymFloat
 
 

@@ -203,8 +203,10 @@ def _softmax(scores: np.ndarray, is_safe: bool) -> np.ndarray:
 
 
 def _dot(op: kernel.DotOp, lhs: np.ndarray, rhs: np.ndarray, *groups: np.ndarray) -> np.ndarray:
-    summed, (lhs, rhs) = len(op.extents), map(_as_loaded, (lhs, rhs), op.factors)
-    if lhs.dtype.kind == "f":
+    summed, rhs = len(op.extents), _as_loaded(rhs, op.factors[1])
+    if op.lhs.source_type.dtype.is_quantised:
+        return _contract(lhs, np.subtract(rhs, op.BIAS * op.has_offsets, dtype=lhs.dtype), summed)
+    if (lhs := _as_loaded(lhs, op.factors[0])).dtype.kind == "f":
         return _contract(lhs, rhs, summed)
     if not groups:  # float64 holds these sums exactly, and multiplies far faster than integers
         return _contract(lhs.astype(np.float64), rhs.astype(np.float64), summed).astype(np.int64)

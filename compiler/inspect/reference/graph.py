@@ -133,7 +133,8 @@ class Evaluator:
         if op.allocation is None or not array.size:
             return
         space, start = op.allocation.data.space, self._scope.number(op.allocation.data.position)
-        span, staying = range(start, start + (array.nbytes if space == "arena" else 1)), []
+        length = self._scope.number(op.result.type.bytes) if space == "arena" else 1
+        span, staying = range(start, start + length), []
         for allocation in self._allocations:
             if (
                 allocation[0] == space

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from ....dialects import kernel
-from ....dialects.tensor import DType
+from ....dialects.tensor import LEAST_SCALE, DType
+from ....lowering.kernel.precision.rotation import rotated
 from ...frontend.comparison.in_pytorch import sorted_positions
 from .bodies import COMBINERS, Scope, widest
 from .scalars import converted
@@ -34,7 +35,15 @@ def evaluate_kernel(op: kernel.TensorOp, scope: Scope) -> np.ndarray:
             elements = eliminated(op.mode.data, *scope.yielded(op))
         case _:
             (elements,) = scope.yielded(op)
+    if dtype.is_quantised and not isinstance(op, kernel.BandsOp):
+        elements = _quantised(rotated(elements) if dtype is DType.q8h else elements)
     return np.array(converted(elements, dtype), order="C")
+
+
+def _quantised(groups: np.ndarray) -> np.ndarray:
+    """The floats that the bytes of each group stand for."""
+    scales = np.maximum(np.abs(groups).max(-1, keepdims=True) * np.float32(1 / 127), LEAST_SCALE)
+    return np.rint(groups * (1 / scales)) * scales
 
 
 def holds(check: kernel.CheckOp, scope: Scope) -> bool:

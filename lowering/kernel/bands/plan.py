@@ -48,13 +48,19 @@ class Link:
         return [1, *(extent.evaluate({}) for extent in self.kernel.extents[ROW:])]
 
     def bytes_of(self, shape: Sequence[int]) -> int:
-        return math.prod(shape) * self.kernel.result.type.dtype.numpy.itemsize
+        return math.prod(shape) * self.kernel.result.type.dtype.bits // 8
+
+    @property
+    def is_convolution(self) -> bool:
+        dot = self.kernel.product  # whose last two axes are one run of channels
+        return len(dot.axes) > 2 if isinstance(dot, DotOp) else self.kernel.convolution is not None
 
     @cached_property
     def instructions(self) -> int:
         """How many vector instructions one vector of results takes."""
         steps = sum(product(loop.extents).evaluate({}) for loop in _loops(self.kernel))
-        return steps + len(self.kernel.block.ops)
+        per_step = dot.per_word if isinstance(dot := self.kernel.product, DotOp) else 1
+        return steps // per_step + len(self.kernel.block.ops)
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -130,7 +136,7 @@ def _as_last(kernel: MapOp) -> Link:
 
 
 def _plans(chain: Sequence[Link], target: Target) -> Iterator[Plan]:
-    if not any(link.kernel.convolution for link in chain):
+    if not any(link.is_convolution for link in chain):
         return
     _, height, width, *_ = chain[0].shape
     cuts: list[dict[int, int]] = [{}]
@@ -159,10 +165,10 @@ def _cuttable(kernel: MapOp) -> list[int]:
         return []
     dimensions = [n for n in (ROW, COLUMN) if n < len(kernel.axes) - 1 and kernel.extents[n] != 1]
     match kernel.product:
-        case AttentionOp() | DotOp():
+        case AttentionOp() | ContractOp(tiled=[_, *_]):
             return []
-        case ContractOp(tiled=tiled, rhs=weights):
-            if tiled or kernel.axes[SAMPLE] in weights.axes:
+        case ContractOp(rhs=weights) | DotOp(rhs=weights):
+            if kernel.axes[SAMPLE] in weights.axes:
                 return []
             return [n for n in dimensions if kernel.axes[n] not in weights.axes]
     return dimensions

@@ -29,7 +29,7 @@ class FuseEpilogue(Rewrite):
             return
         if consumer.result.type.elements != producer.result.type.elements:
             return
-        if set(loads[0].axes) == set(proper_axes(consumer)) and _keeps_roles(producer, loads[0]):
+        if set(loads[0].axes) == set(proper_axes(consumer)) and keeps_roles(producer, loads[0]):
             consumer.location = producer.location  # users look for a product, not for its ReLU
             if _flattens_an_image(producer, consumer, loads[0]):
                 _unflatten(consumer, producer.extents, rewriter)
@@ -60,7 +60,7 @@ def _unflatten(kernel: MapOp, shape: Shape, rewriter: PatternRewriter) -> None:
     inline(kernel, all_loads_of(kernel), rewriter)
 
 
-def _keeps_roles(producer: MapOp, load: LoadOp) -> bool:
+def keeps_roles(producer: MapOp, load: LoadOp) -> bool:
     """Whether `load` keeps the product's batch, row and column axes apart.
 
     An axis that ran over both rows and columns would leave no tile to keep in registers.

@@ -35,11 +35,13 @@ class RoundProduct(NarrowProduct):
 
     def narrowed(
         self, b: KernelBuilder, kernel: KernelOp, contract: ContractOp, matrices: WeightMatrices
-    ) -> Scalar:
+    ) -> Scalar | None:
+        if why := self.faster_in_float(kernel, DType.bf16):
+            return self.decline(kernel, why)
         has_dot, roles = has_fast_dot(self.compilation.target), ProductAxes.of(kernel)
         if has_dot and (runs := Runs.of(b, kernel, contract, longest_group=None)):
             rhs = _stored(self, b, contract.rhs, runs.padded(matrices.rows()))
-            lhs = b.map(runs.grouped_shape, runs.grouped(runs.element), DType.bf16)
+            lhs = runs.narrowed(runs.element, DType.bf16)
             return runs.dot(lhs, [rhs], lambda axes: matrices.column(roles, axes))
 
         rhs, axes = _stored(self, b, contract.rhs, matrices.weight), b.inside(contract)

@@ -1,87 +1,99 @@
-"""Quantises weights: `(rows - means) / spreads`, arranged, is about `values * scales[:, None]`."""
+"""Quantises a weight: `(rows - means) / spreads`, arranged, is about `bytes * scales[:, None]`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from ....dialects.tensor import LEAST_SCALE
+from .encodings import LARGEST, Parts
 from .rewrites import as_float32
 
-LARGEST = 127
-# VNNI takes one factor as unsigned, so there the weights have this added.
-BIAS = 128
-# No scale is smaller, so that its reciprocal is finite.
-LEAST_SCALE = 2.0**-126
 # Among fewer rows, a mean can be large by chance.
 MANY_ROWS = 64
-# Equalising takes a pass over the input, so it waits for a channel this far below the usual size.
-UNLIKE = 4
+# An input channel counts as at least this share of the usual one, whatever the example shows.
+SMALLEST_INPUT = 0.5
+# A weight is converted in pieces of so many numbers, which stay in the cache and take no memory.
+PIECE = 1 << 16
 
 
 @dataclass(frozen=True)
 class Quantised:
-    values: np.ndarray
+    parts: Parts
     scales: np.ndarray
-    spreads: np.ndarray | None = None
-    means: np.ndarray | None = None
+    spreads: np.ndarray
+    means: np.ndarray | None
 
     @staticmethod
     def of(
         weight: np.ndarray,
-        channels: int,
-        may_standardise: bool,
+        input_sizes: np.ndarray,
+        may_centre: bool,
         arrange: Callable[[np.ndarray], np.ndarray],
+        encode: Callable[[np.ndarray, int], Parts],
     ) -> Quantised | None:
-        """Quantises a weight, or gives None if it is not finite. A row has `channels` per tap.
+        """Quantises a weight, or gives None if it is not finite.
 
-        An input that all rows weigh alike is in effect a bias. Models give such inputs huge values,
-        which would multiply the weights' rounding errors: GPT-2's perplexity rises by a quarter.
-        So what the rows share is taken out, and the rest is brought to one size.
+        For each of its taps, a row has a number for each input channel.
         """
-        rows, spreads, means = as_float32(weight), None, None
-        if may_standardise and len(rows) >= MANY_ROWS:
-            with np.errstate(over="ignore", invalid="ignore"):
-                mean = rows.mean(0, np.float64).astype(np.float32)
-                centred = rows - mean
-                spread = np.sqrt(np.square(centred).mean(0, np.float64)).astype(np.float32)
-            if (np.abs(mean) > spread).any() and np.isfinite(spread).all():
-                spreads, means = spread, mean
-                rows = np.divide(centred, spread, out=np.zeros_like(centred), where=spread > 0)
+        taps, pieces, scales = weight.shape[1] // len(input_sizes), list[Parts](), []
         with np.errstate(over="ignore", invalid="ignore"):
-            if spreads is None and (spreads := _unlike_sizes(rows, channels)) is not None:
-                divisors = np.where(spreads > 0, spreads, np.float32(1))
-                rows = (rows.reshape(-1, channels) / divisors).reshape(rows.shape)
-            rows = arrange(rows)
-        if not np.isfinite(rows).all():
-            return None
-        scales = np.maximum(_largest(rows) / LARGEST, LEAST_SCALE)
-        return Quantised(np.rint(rows / scales[:, None]).astype(np.int8), scales, spreads, means)
+            means = _shared_by_all_rows(weight) if may_centre else None
+            spreads = spreads_for(_weight_sizes(weight, means, taps), input_sizes)
+            divisors = np.tile(np.where(spreads == 0, np.float32(1), spreads), taps)
+            for rows in (arrange(x / divisors) for x in _pieces(weight, means)):
+                if not np.isfinite(largest := np.abs(rows).max(1, keepdims=True)).all():
+                    return None
+                scales.append(np.maximum(largest / LARGEST, LEAST_SCALE))
+                pieces.append(encode((rows / scales[-1]).clip(-LARGEST, LARGEST), taps))
+        parts = {name: np.concatenate([x[name] for x in pieces]) for name in pieces[0]}
+        return Quantised(parts, np.concatenate(scales)[:, 0], spreads, means)
 
 
-def _largest(rows: np.ndarray) -> np.ndarray:
-    """Each row's largest magnitude, without the copy that `abs` would make."""
-    return np.maximum(rows.max(1), -rows.min(1))
+def spreads_for(weight_sizes: np.ndarray, input_sizes: np.ndarray) -> np.ndarray:
+    """The factor that moves from each channel's weights into its input, so that both round well.
 
-
-def _unlike_sizes(rows: np.ndarray, channels: int) -> np.ndarray | None:
-    """The size of each input channel's weights, if some are far smaller than the others.
-
-    Small weights may stand for large inputs, as after a folded BatchNorm. Then the weights would
-    round to 0, and their inputs would round all others to 0. With these sizes moved from the
-    weights into the input, each channel is as large as its share of the results, whatever the data.
+    The rounding of each factor is multiplied by the other, which costs least if they are equally
+    large, as in SmoothQuant (Xiao and others, 2023). Small weights are taken to stand for large
+    inputs, as after a folded BatchNorm, even if the example has none. If that is wrong, such a
+    channel adds no more error than any other. Weights of 0 silence their input.
     """
-    even = (rows / np.maximum(_largest(rows), LEAST_SCALE)[:, None]).reshape(-1, channels)
-    sizes = np.abs(even, out=even).mean(0)
-    live = sizes[sizes > 0]
-    if not live.size or UNLIKE * live.min() >= np.sqrt(np.square(live).mean()):
-        return None if sizes.all() else np.sign(sizes)
-    # Powers of two round nothing, and leave the channels of the usual size as they are.
+    weights, inputs = map(_relative, (weight_sizes, input_sizes))
     with np.errstate(divide="ignore"):
-        exponents = np.rint(np.log2(sizes) - np.log2(np.median(live)))
-    return np.exp2(exponents - exponents.max())
+        inputs = np.maximum(inputs, SMALLEST_INPUT * np.maximum(1, 1 / weights))
+    spreads = np.sqrt(weights / inputs)
+    return (spreads / (spreads.max() or 1)).astype(np.float32)  # so that no input overflows
 
 
-def biased(values: np.ndarray) -> np.ndarray:
-    return values.view(np.uint8) ^ np.uint8(BIAS)
+def _relative(sizes: np.ndarray) -> np.ndarray:
+    live = sizes[sizes > 0]
+    return sizes / np.median(live) if live.size else sizes
+
+
+def _pieces(weight: np.ndarray, means: np.ndarray | None = None) -> Iterator[np.ndarray]:
+    for rows in np.array_split(weight, min(-(-weight.size // PIECE), len(weight))):
+        yield as_float32(rows) if means is None else as_float32(rows) - means
+
+
+def _weight_sizes(weight: np.ndarray, means: np.ndarray | None, taps: int) -> np.ndarray:
+    """The root of the sum of squares for each input channel, once all rows have one size."""
+    squares = np.zeros(weight.shape[1])
+    for rows in _pieces(weight, means):
+        even = rows / np.maximum(np.abs(rows).max(1, keepdims=True), LEAST_SCALE)
+        squares += np.einsum("ij,ij->j", even, even, dtype=np.float64)
+    return np.sqrt(squares.reshape(taps, -1).sum(0))
+
+
+def _shared_by_all_rows(weight: np.ndarray) -> np.ndarray | None:
+    """The mean of the rows, if there is an input that they all weigh alike.
+
+    Such an input is in effect a bias. Models give it huge values, which would multiply the weights'
+    rounding errors: GPT-2's perplexity rises by a quarter.
+    """
+    if len(weight) < MANY_ROWS:
+        return None
+    means = as_float32(sum(x.sum(0, np.float64) for x in _pieces(weight)) / len(weight))
+    variances = sum(np.einsum("ij,ij->j", x, x) for x in _pieces(weight, means)) / len(weight)
+    return means if (np.square(means) > variances).any() else None

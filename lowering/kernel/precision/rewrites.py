@@ -15,6 +15,7 @@ from ...to_kernel.builder import KernelBuilder, Tensor
 from ...to_kernel.scalar import Scalar
 from ..axes import Axes, ProductAxes, is_depthwise
 from ..weight_matrices import WeightMatrices
+from ..winograd.choice import beats_direct
 from .proposals import Proposal
 
 # Smaller weights save next to nothing, and often hold what a model is most sensitive to.
@@ -71,6 +72,14 @@ class NarrowProduct(Narrowing):
         b = KernelBuilder(rewriter, kernel)
         if (narrow := self.narrowed(b, kernel, contract, matrices)) is not None:
             self.propose(contract.rhs, contract, narrow)
+
+    def faster_in_float(self, kernel: KernelOp, lhs: DType) -> str | None:
+        """Says so, if the model of the machine expects more from Winograd's method."""
+        target = self.compilation.target
+        speed_up = max(target.speed_up(target.microkernels(lhs)[0]), 1)
+        if beats_direct(kernel, self.compilation, speed_up):
+            return "it is faster in float32, by Winograd's method"
+        return None
 
     def narrowed(
         self, b: KernelBuilder, kernel: KernelOp, contract: ContractOp, matrices: WeightMatrices

@@ -10,6 +10,7 @@ import numpy as np
 
 from ....dialects.index import Expr, Shape, flatten, lies_within
 from ....dialects.kernel import ContractOp, KernelOp
+from ....dialects.tensor import DType
 from ...to_kernel.builder import KernelBuilder, Tensor
 from ...to_kernel.scalar import Scalar
 from ..axes import Axes, ProductAxes
@@ -39,14 +40,18 @@ class Runs:
 
     @staticmethod
     def of(
-        b: KernelBuilder, kernel: KernelOp, contract: ContractOp, longest_group: int | None
+        b: KernelBuilder,
+        kernel: KernelOp,
+        contract: ContractOp,
+        longest_group: int | None,
+        step: int = STEP,
     ) -> Runs | None:
         """The runs of a product's left factor, or None unless each tap reads one whole run."""
         lhs, length = contract.lhs, contract.extents[-1].evaluate({})
         source, roles = Tensor(b, lhs.source), ProductAxes.of(kernel)
         if length < SHORTEST_ROW or not source.rank:
             return None
-        cut = _cut(length, longest_group)
+        cut = _cut(length, longest_group, step)
         if not contract.is_convolution and not lhs.padded:
 
             def in_row(run: Shape, k: Expr) -> Scalar:
@@ -76,8 +81,13 @@ class Runs:
     def grouped_shape(self) -> Shape:
         return *self.shape, Expr.of(self.groups), Expr.of(self.group)
 
-    def grouped(self, element: Callable[[Shape, Expr], Scalar]) -> Callable[..., Scalar]:
-        """`element` as a formula over `grouped_shape`, with zeros in the padding."""
+    def narrowed(self, element: Callable[[Shape, Expr], Scalar], dtype: DType) -> Tensor:
+        """A tensor of `grouped_shape` that holds `element`, with zeros in the padding."""
+        tensor = self.b.map(self.grouped_shape, self._grouped(element), dtype)
+        tensor.value.name_hint = f"{tensor.value.name_hint or 'input'}.{dtype.name}"
+        return tensor
+
+    def _grouped(self, element: Callable[[Shape, Expr], Scalar]) -> Callable[..., Scalar]:
         if self.groups * self.group == self.length:
             return lambda *i: element(i[:-2], i[-2] * self.group + i[-1])
         copy = self.b.map([*self.shape, self.length], lambda *i: element(i[:-1], i[-1]))
@@ -112,8 +122,8 @@ class Runs:
         return b.dot(extents, loads)
 
 
-def padded_rows(table: np.ndarray, longest_group: int | None) -> np.ndarray:
-    return _padded(table, math.prod(_cut(table.shape[-1], longest_group)))
+def padded_rows(table: np.ndarray, longest_group: int | None, step: int = STEP) -> np.ndarray:
+    return _padded(table, math.prod(_cut(table.shape[-1], longest_group, step)))
 
 
 def _padded(array: np.ndarray, length: int) -> np.ndarray:
@@ -121,9 +131,9 @@ def _padded(array: np.ndarray, length: int) -> np.ndarray:
     return np.concatenate([array, zeros], -1) if zeros.size else array
 
 
-def _cut(length: int, longest: int | None) -> tuple[int, int]:
+def _cut(length: int, longest: int | None, step: int) -> tuple[int, int]:
     """Cuts a run into groups at the least cost. Returns their number and their length."""
-    whole = math.ceil(length / STEP) * STEP
-    lengths = range(min(longest, whole), 0, -STEP) if longest else [whole]
+    whole = math.ceil(length / step) * step
+    lengths = range(min(longest, whole), 0, -step) if longest else [whole]
     group = min(lengths, key=lambda n: math.ceil(length / n) * (n + GROUP_COST))
     return math.ceil(length / group), group

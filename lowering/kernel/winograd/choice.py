@@ -11,6 +11,7 @@ It rounds differently. filters.py and guard.py keep it to where nothing else cha
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
@@ -19,10 +20,11 @@ from xdsl.ir import Block, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
 from ....dialects.index import Expr, at_most
-from ....dialects.kernel import ContractOp, LoadOp, MapOp, YieldOp
+from ....dialects.kernel import ContractOp, KernelOp, LoadOp, MapOp, YieldOp
 from ....dialects.tensor import DType
-from ...compilation import read_weight, weight_name
+from ...compilation import Compilation, Weights, read_weight, weight_name
 from ...rewriting import Rewrite, RewritePass
+from ...target.cpu import Target
 from ...to_loops.schedules.products.blocking import LONGEST_K_BLOCK
 from ..axes import Axes, ProductAxes, count_points, extent_of, proper_axes
 from .filters import importance, refusal
@@ -37,56 +39,87 @@ FEWEST_TILES = 4
 MOST_TAPS = 32
 
 
-class TransformWindow(Rewrite):
-    @op_type_rewrite_pattern
-    def match_and_rewrite(self, kernel: MapOp, rewriter: PatternRewriter) -> None:
+@dataclass(frozen=True)
+class _Window:
+    """A convolution that has the form for Winograd's method, and the ways to tile it."""
+
+    contract: ContractOp
+    roles: ProductAxes
+    taps: list[SSAValue]
+    tilings: list[Tiling]
+
+    @staticmethod
+    def of(kernel: KernelOp) -> "_Window | None":
         contract = kernel.convolution
         if contract is None or contract.tiled or contract.packed:
-            return
+            return None
         roles = ProductAxes.of(kernel)
         taps = [axis for axis in proper_axes(contract) if axis is not contract.axes[-1]]
         tiled = dict(found for tap in taps if (found := _slides_along(tap, contract.lhs, roles)))
         inputs, outputs = contract.extents[-1].constant, count_points(roles.columns).constant
         if len(tiled) != len(taps) or len(taps) not in (1, 2) or not inputs or not outputs:
-            return
+            return None
         window = [extent_of(tap).evaluate({}) for tap in taps]
-        if not (patches := [x for x in PAIRS if _suits(x, window, inputs)]):
-            return
-        if roles.batch or not _has_runs_of_channels(contract):
-            return
-        filter = self._filter(contract, [*taps, contract.axes[-1], *roles.columns])
-        if filter is None or contract.lhs.source_type.dtype is not DType.f32:
-            return self.decline(kernel, "its weights are not constant, finite and in float32")
+        patches = [x for x in PAIRS if _suits(x, window, inputs)]
+        if not patches or roles.batch or not _has_runs_of_channels(contract):
+            return None
+        tilings = [Tiling(roles.rows, tiled, window[0], x, inputs, outputs) for x in patches]
+        return _Window(contract, roles, taps, tilings)
 
-        target = self.compilation.target
-        options = [Tiling(roles.rows, tiled, window[0], x, inputs, outputs) for x in patches]
-        fitting = [option for option in options if option.most_tiles(target) >= FEWEST_TILES]
-        paying = [option for option in fitting if option.is_worth_its_memory(target)]
+    def filter(self, weights: Weights) -> np.ndarray | None:
+        """The weights by tap, input and output, if they are constant, finite and in float32."""
+        contract, axes = self.contract, Axes()
+        order = [*self.taps, contract.axes[-1], *self.roles.columns]
+        offset, weight = axes.offset(contract.rhs), weights.of(contract.rhs.source)
+        if weight is None or any(variable.is_size for variable in offset.variables):
+            return None
+        if contract.lhs.source_type.dtype is not DType.f32 or weight.dtype != np.float32:
+            return None
+        extents = [extent_of(axis).evaluate({}) for axis in order]
+        filter = read_weight(weight, offset, [axes[axis] for axis in order], extents)
+        shape = -1, self.tilings[0].inputs, self.tilings[0].outputs
+        return filter.reshape(shape) if np.isfinite(filter).all() else None
+
+    def best(self, target: Target, speed_up: float = 1) -> Tiling | None:
+        """The fastest tiling, if it beats a direct product that has `speed_up` over float32."""
+        fitting = [x for x in self.tilings if x.most_tiles(target) >= FEWEST_TILES]
+        paying = [x for x in fitting if x.is_worth_its_memory(target, speed_up)]
         best = min(paying, key=lambda option: option.cycles(target), default=None)
-        if best is None or best.direct_cycles(target) < LEAST_GAIN * best.cycles(target):
-            return self.decline(kernel, "transforms and larger weights would cost what it saves")
+        pays = best and best.direct_cycles(target) >= speed_up * LEAST_GAIN * best.cycles(target)
+        return best if pays else None
 
-        filter = filter.reshape(-1, inputs, outputs)
+
+def beats_direct(kernel: KernelOp, compilation: Compilation, speed_up: float) -> bool:
+    """Whether use-winograd would make a kernel faster than a narrow type with this speed-up."""
+    if (window := _Window.of(kernel)) is None or not window.best(compilation.target, speed_up):
+        return False
+    return (filter := window.filter(compilation.weights)) is not None and not refusal(filter)
+
+
+class TransformWindow(Rewrite):
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, kernel: MapOp, rewriter: PatternRewriter) -> None:
+        if (window := _Window.of(kernel)) is None:
+            return
+        if (filter := window.filter(self.weights)) is None:
+            return self.decline(kernel, "its weights are not constant, finite and in float32")
+        if (best := window.best(self.compilation.target)) is None:
+            return self.decline(kernel, "transforms and larger weights would cost what it saves")
         if reason := refusal(filter):
             return self.decline(kernel, reason)
 
-        self.report(kernel, f"computed in tiles of {' x '.join([str(best.tile)] * len(tiled))}")
+        self.report(
+            kernel, f"computed in tiles of {' x '.join([str(best.tile)] * len(best.tiled))}"
+        )
         arrays = {"winograd": _transformed(filter, best), "importance": importance(filter)}
-        name = weight_name(contract.rhs.source)
+        contract, name = window.contract, weight_name(window.contract.rhs.source)
         weights = [
             rewriter.insert(self.weights.add(f"{name}.{part}", array)).result
             for part, array in arrays.items()
         ]
-        rewriter.replace(contract, _over_patches(contract, taps, best, weights, roles))
-
-    def _filter(self, contract: ContractOp, order: list[SSAValue]) -> np.ndarray | None:
-        axes, weight = Axes(), self.weights.of(contract.rhs.source)
-        offset = axes.offset(contract.rhs)
-        if weight is None or any(variable.is_size for variable in offset.variables):
-            return None
-        extents = [extent_of(axis).evaluate({}) for axis in order]
-        filter = read_weight(weight, offset, [axes[axis] for axis in order], extents)
-        return filter if filter.dtype == np.float32 and np.isfinite(filter).all() else None
+        rewriter.replace(
+            contract, _over_patches(contract, window.taps, best, weights, window.roles)
+        )
 
 
 def _slides_along(tap: SSAValue, load: LoadOp, roles: ProductAxes) -> tuple[SSAValue, int] | None:

@@ -131,10 +131,10 @@ class Tiling:
         rows = product(map(self._typical, self.rows)).evaluate({})
         return self._product_cycles(target, rows, self.taps ** len(self.tiled), blocks=1)
 
-    def is_worth_its_memory(self, target: Target) -> bool:
+    def is_worth_its_memory(self, target: Target, speed_up: float) -> bool:
         matrices = self.points * self.parts - self.taps ** len(self.tiled)
         added = matrices * self.inputs * self.outputs * FLOAT_BYTES
-        saved = self.direct_cycles(target) - self.cycles(target)
+        saved = self.direct_cycles(target) / speed_up - self.cycles(target)
         return added <= SMALL_GROWTH or saved >= CYCLES_PER_ADDED_BYTE * added
 
     def _patches(self, axis: SSAValue, extent: Expr) -> Expr:

@@ -19,6 +19,7 @@ from .schedule import Schedule, schedule_of
 @dataclass(frozen=True, kw_only=True)
 class Bands(Schedule):
     name = "bands"
+    quantises = True
 
     tasks_per_thread: int = TASKS_PER_THREAD
 
@@ -48,7 +49,8 @@ class Bands(Schedule):
             for number, step in enumerate(steps):
                 output, type = f.output, step.result.type
                 if step is not steps[-1]:
-                    scratch = b.scratch(type.dtype.stored, type.elements.evaluate({}), "band")
+                    count = type.bytes if type.dtype.is_quantised else type.elements
+                    scratch = b.scratch(type.dtype.stored, count.evaluate({}), "band")
                     output = buffers[step.result] = b.as_parameter(scratch)
                 schedule = schedule_of(step)
                 callee = f.module.outline(

@@ -81,7 +81,8 @@ def large_accesses(f: KernelFunction, along: Sequence[SSAValue]) -> list[LoadOp 
     found: list[LoadOp | None] = [
         op for op in plain if is_large(op.source_type) and runs_along(axes.offset(op))
     ]
-    if is_large(stored_type(kernel)) and runs_along(f.result_offset(axes)):
+    result = stored_type(kernel)
+    if is_large(result) and not result.dtype.is_quantised and runs_along(f.result_offset(axes)):
         found.append(None)
     return found
 

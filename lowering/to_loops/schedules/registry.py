@@ -13,6 +13,7 @@ from .products.contraction import Contraction
 from .products.depthwise import Depthwise
 from .products.inner_products import InnerProducts
 from .products.winograd import Winograd
+from .quantise import Quantise
 from .rows import AcrossRows, AlongRows
 from .scan import Scan
 from .scatter import Scatter
@@ -26,7 +27,7 @@ ScheduleType = TypeVar("ScheduleType", bound=type[Schedule])
 BUILT_IN: tuple[type[Schedule], ...] = (
     *(AcrossRows, AlongRows, Transpose, Scan, Scatter, Sort, Bands),
     *(Contraction, InnerProducts, Depthwise, Winograd, Attention, DecodeAttention),
-    *(Fourier, Elimination),
+    *(Fourier, Elimination, Quantise),
 )
 SCHEDULES.update({schedule.name: schedule for schedule in BUILT_IN})
 

@@ -42,6 +42,8 @@ class Schedule(ABC):
     """
 
     name: ClassVar[str]
+    quantises: ClassVar[bool] = False
+    """Whether it can store a result of a quantised dtype."""
 
     grain: int = GRAIN_CYCLES
     """A thread takes at least this many cycles' worth of tasks at once."""

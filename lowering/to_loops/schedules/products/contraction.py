@@ -35,6 +35,7 @@ class Contraction(Schedule):
     """A task is some rows of one panel: an M block, or fewer if threads would be idle."""
 
     name = "contraction"
+    quantises = True
 
     microkernel: str
     tile: tuple[int, int]
@@ -65,6 +66,8 @@ class Contraction(Schedule):
             idle = tasks % 2 / tasks if tasks > TASKS_PER_THREAD else 0  # fewer are split further
             return (1 + K_SPLIT_COST * splits_k(tile)) * (1 + ODD_TASK_COST * idle)
 
+        if (group := _group_stored(kernel)) and (width or 1) % group:
+            width = group
         tile, why = model.best(rows, columns, width, overhead)
         if splits_k(tile):
             why += f"; K blocks of {blocks(tile)[2]} keep the sums short and the rows in the cache"
@@ -76,9 +79,12 @@ class Contraction(Schedule):
         k, contract = self.block[2], _product_of(kernel)
         unit = _block_unit(kernel)
         require(k % unit == 0, f"a K block is a multiple of {unit} steps")
-        if isinstance(contract, DotOp) and contract.scale is not None:
+        if isinstance(contract, DotOp) and contract.has_groups:
             group = _steps_of(kernel)[-1]
             require(at_most(group, k), f"a K block must hold the {group} steps that share a scale")
+        if group := _group_stored(kernel):
+            is_last = ProductAxes.of(kernel).columns[-1:] == [kernel.axes[-1]]
+            require(is_last and self.tile[1] % group == 0, "a tile must store whole groups")
 
     def packing(self, kernel: TensorOp, target: Target) -> Packing:
         return Packing(ProductAxes.of(kernel), self.tile[1])
@@ -125,6 +131,10 @@ def block_chooser(
     contract, steps = _product_of(kernel), _steps_of(kernel)
     itemsize = 4 if isinstance(contract, DotOp) else contract.rhs.source_type.dtype.numpy.itemsize
     return partial(choose_blocks, target, model.lanes, itemsize, rows, steps, _block_unit(kernel))
+
+
+def _group_stored(kernel: TensorOp) -> int | None:
+    return kernel.extents[-1].constant if kernel.result.type.dtype.is_quantised else None
 
 
 def _block_unit(kernel: TensorOp) -> int:

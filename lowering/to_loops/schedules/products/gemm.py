@@ -26,9 +26,11 @@ from xdsl.ir import SSAValue
 from .....dialects import native
 from .....dialects.index import Expr, Shape, at_most, ceil_div, maximum, minimum, product
 from .....dialects.kernel import ContractOp, DotOp
+from .....dialects.tensor import TRAILER_WORDS
 from ....kernel.axes import Point, ProductAxes, extent_of, unflatten
 from ..function import KernelFunction
 from ..prefetch import Prefetch, large_accesses, prefetch_accesses
+from ..quantise import store_group
 from ..tiles import UNROLLED_STEPS, OuterProduct, Tile, TileDriver, block_length
 from .blocking import Blocking
 from .left_factor import LeftFactor
@@ -85,7 +87,8 @@ class Gemm:
         # The sums pass through memory, so that the epilogue is a loop and not a copy for each.
         kept = driver.height if self.k_blocks == 1 else blocks.block_panels * blocks.most_block_rows
         self.sums = f.b.scratch(contract.result.type, kept * width, "sums")
-        self.left_factor = LeftFactor(f, contract, self.left, blocks.block_depth, self.lanes)
+        longest = blocks.block_depth + TRAILER_WORDS
+        self.left_factor = LeftFactor(f, contract, self.left, longest, self.lanes)
         step = -(-width // self.right.steps_per_word)
         tiles = ceil_div(minimum(self.rows, blocks.block_rows), driver.height)
         self.prefetch = Prefetch.of(f.b, self.right.buffer, self.right.layout, step, tiles)
@@ -208,7 +211,7 @@ class Gemm:
         It is the most that divide the K block evenly, and whose sums fit in registers.
         """
         free = self.f.target.vector_registers - 1 - self.driver.microkernel.temporaries
-        if block.taps == 1 and isinstance(self.contract, DotOp) and self.contract.offset:
+        if block.taps == 1 and isinstance(self.contract, DotOp) and self.contract.has_offsets:
             return 1  # each stream would add the group's offset
         shared = block.depth // self.right.unit if block.taps == 1 else block.taps
         counts = range(min(free // self.vectors, self.most_streams), 1, -1)
@@ -275,11 +278,21 @@ class Gemm:
     def _finish_row(self, block: _KBlock, row: Expr, sums: Expr) -> None:
         present = block_length(self.columns, block.panel, self.width, self.lanes)
         group = min(self.f.group, self.vectors)
+        is_quantised = self.f.tensor.result.type.dtype.is_quantised
         for v in self.b.vectors(present, self.lanes, group, self.is_shallow):
             total = self.b.load(self.sums, sums + v.position, v)
             column = block.panel * self.width + v.position
             body = self.f.at(self.roles.at(block.batch, row, column), v)
-            body.given(self.contract.result, total).store_result()
+            body.given(self.contract.result, total)
+            if is_quantised:
+                self.b.store(body[self.f.kernel.yielded[0]], self.sums, sums + v.position, v)
+            else:
+                body.store_result()
+        if is_quantised:
+            length = self.f.kernel.extents[-1]
+            with self.b.loop(present // length, "group") as n:
+                first = self.roles.at(block.batch, row, block.panel * self.width + n * length)
+                store_group(self.f, self.sums, sums + n * length, self.f.at(first).point)
 
 
 class NarrowGemm(Gemm):
@@ -307,20 +320,28 @@ class NarrowGemm(Gemm):
     def reader(self, point: Point, first: Expr) -> Callable[[Expr], SSAValue]:
         lhs = self.contract.lhs
         *index, _ = lhs.index(self.f.at(point | {self.contract.axes[-1]: Expr()}).point)
-        return self.reader_at((*index, first), (*lhs.source_type.shape[:-1], self.depth))
+        words = self.depth + TRAILER_WORDS * lhs.source_type.dtype.is_quantised
+        return self.reader_at((*index, first), (*lhs.source_type.shape[:-1], words))
 
     def add_tap(
         self, rows: Sequence[Point], totals: Sequence[SSAValue], run: Multiply
     ) -> Sequence[SSAValue]:
         assert isinstance(self.contract, DotOp)
-        b, scale, offset = self.b, self.contract.scale, self.contract.offset
-        if scale is None:
+        if not self.contract.has_groups:
             return run(totals)
-        zero, bodies = self.driver.zero, list(map(self.f.at, rows))
-        starts = [zero if offset is None else b.splat(x[offset], self.lanes) for x in bodies]
+        b, starts = self.b, [self.driver.zero] * len(rows)
+        if self.contract.has_offsets:
+            starts = [b.splat(self._of_group(row, 1), self.lanes) for row in rows]
         exact = run([x for x in starts for _ in range(self.vectors)])
+        scales = [b.apply(arith.BitcastOp, self._of_group(row, 0), result=f32) for row in rows]
         floats = (b.apply(arith.SIToFPOp, x, result=f32) for x in exact)
         return [
-            b.fma(part, bodies[n // self.vectors][scale], total)
+            b.fma(part, scales[n // self.vectors], total)
             for n, (part, total) in enumerate(zip(floats, totals, strict=True))
         ]
+
+    def _of_group(self, row: Point, word: int) -> SSAValue:
+        """A group's scale or its offset, from the dot's body or else from the group's trailer."""
+        if given := self.contract.yielded[2:]:
+            return self.f.at(row)[given[word]]
+        return self.reader(row, Expr())(self.depth + word)
