@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from ....errors import CompileError
 from ....runtime.forks import COMPILING
 from ..decompositions import decompose
+from ..decompositions.quantised.dynamic import refuse_static_layers
 from ..fx.core import CoreGraph
 from ..fx.storage import addressed_inputs
 from ..shapes.decisions import Decision, Decisions
@@ -112,6 +113,7 @@ def captures(
     module = _as_module(model)
     if not inspect.isfunction(model):  # a function may use only a part of what it names
         refuse_training_modules(module)
+        refuse_static_layers(module)
     original, given = Original(module), prepare_examples(module, args, kwargs, dynamic_shapes)
     with explained("torch.export could not capture the model"):
         for trace in exports(original, given):

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from ....errors import CompileError
 from ..fx.core import Stored
-from ..fx.storage import SHARES_MEMORY, overlap, place_of
+from ..fx.storage import SHARES_MEMORY, is_wrapper, overlap, place_of
 from ..torch_compat import FakeTensor
 from .functional import FunctionalGraph, Tensor, Value
 from .wrappers import Wrapper
@@ -64,6 +64,8 @@ class Arguments:
 
         if not torch.is_tensor(real):
             return None  # an object of a custom class, whose operators are unsupported
+        if is_wrapper(real) and isinstance(example, FakeTensor):  # a .pt2 file drops its class
+            example = example.fake_mode.from_tensor(real, static_shapes=True)
         if not isinstance(example, FakeTensor):
             return Wrapper.of(example, inner)
         if (place := place_of(real)) not in self._tied:

@@ -84,12 +84,13 @@ class QuantisedMatrix:
     def origin(self, least: int, greatest: int) -> np.ndarray | None:
         """What to take from each group's codes to bring them into a range, or None if nothing does.
 
-        It is as near to the zero point as the range allows, so that little is left to correct.
+        The zero point comes as near to the middle as the range allows. In a signed range, nothing
+        is then left to correct, and otherwise a power of two, which rounds nothing.
         """
         lowest, highest = self.extremes[1] - greatest, self.extremes[0] - least
         if (lowest > highest).any():
             return None
-        return np.clip(np.rint(self.zero), lowest, highest).astype(np.int32)
+        return np.clip(np.rint(self.zero) - (least + greatest + 1) // 2, lowest, highest).astype(np.int32)
 
     def moved(self, origin: np.ndarray) -> np.ndarray:
         """The rows of `codes - origin`, as bytes that wrap."""

@@ -25,9 +25,16 @@ def traceable(function: Any) -> Any:
     )
 
 
+def refuse_static_layers(model: torch.nn.Module) -> None:
+    """Export would fail at their scales, before any of their operators is seen."""
+    for kind in map(type, model.modules()):
+        if (kind.__module__, kind.__name__) == ("torch.ao.nn.quantized.modules", "Quantize"):
+            _refuse("Quantize")
+
+
 def _refuse(what: str, *_: Any, **__: Any) -> NoReturn:
     raise CompileError(
-        f"The model calls {what}, a part of torch.ao.quantization that Stepwell does not support.\n"
+        f"The model uses {what}, a part of torch.ao.quantization that Stepwell does not support.\n"
         "Quantise the float model with quantize_dynamic, or with torchao's quantize_ or "
         'convert_pt2e, or compile it with precision="int8".'
     )
@@ -85,8 +92,7 @@ def _embedding_bag(
 
 def _parameters(matrices: Sequence[Matrix]) -> list[Tensor]:
     """The weights and then the biases of one direction of a recurrent layer."""
-    biases = (torch.zeros(x.codes.shape[0]) if x.bias is None else x.bias for x in matrices)
-    return [*(x.dequantised() for x in matrices), *biases]
+    return [*(x.dequantised() for x in matrices), *(x.bias for x in matrices if x.bias is not None)]
 
 
 def _layers(cell: str, input: Tensor, *args: Any, **_: Any) -> tuple[Tensor, ...]:

@@ -102,4 +102,5 @@ def _table(packed: Any) -> Matrix:
     low = -table.q_per_channel_zero_points().float()[:, None] * scale
     if table.dtype is torch.quint4x2:
         codes = torch.stack([codes & 15, codes >> 4], -1).view(table.shape)
+        scale, low = scale.half(), low.half()
     return Matrix(codes, None, scale, low)
