@@ -91,20 +91,20 @@ class PackRightFactor(Rewrite):
         rewriter: PatternRewriter,
     ) -> None:
         assert dot.dequantised is not None
-        axes, (batches, depth, columns) = Axes(), matrices.shape
+        axes, (_, depth, _) = Axes(), matrices.shape
         _, *loads = dot.dequantised.loads
         length, rest = divmod(depth, groups := loads[0].source_type.shape[-1].evaluate({}))
-        group, shape = axes.position(dot.axes) // length, (batches * columns, groups)
-        expected, word = (matrices.column(roles, axes), group), dot.per_word * dot.steps_per_word
+        group, word = axes.position(dot.axes) // length, dot.per_word * dot.steps_per_word
+        row, _ = dot.rhs.index(axes)
         for place, load in enumerate(loads, 1):
             array = self.weights.of(load.source)
-            is_regular = load.index(axes) == expected and not rest and length % word == 0
-            if array is None or array.shape != shape or not is_regular:
+            is_regular = load.index(axes) == (row, group) and not rest and length % word == 0
+            if array is None or array.shape != (len(matrices.weight), groups) or not is_regular:
                 raise CompileError(
                     f"The kernel.dequantise at {Source.of(dot)} cannot be packed.\n"
                     "Give it a step and a low for each column and each group of whole words."
                 )
-            panels = _in_panels(array.reshape(batches, columns, groups).swapaxes(1, 2), width)
+            panels = _in_panels(array[matrices.rows_read()].swapaxes(1, 2), width)
             packed = rewriter.insert(self.weights.add(f"{weight_name(load.source)}.packed", panels))
             panel, lane = divmod(axes.position(roles.columns), width)
             at = matrices.batch(roles, axes), panel, group, lane

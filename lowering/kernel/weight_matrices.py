@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -52,6 +52,12 @@ class WeightMatrices:
     def rows(self) -> np.ndarray:
         """The weights as a matrix with one row for each `column`."""
         return self.read().swapaxes(1, 2).reshape(-1, self.shape[1])
+
+    def rows_read(self) -> np.ndarray:
+        """Which row of a weight `[column, k]` is each column of each matrix. Fusion may permute."""
+        numbers = np.arange(len(self.weight))
+        row = self.offset // self.weight.shape[1]
+        return replace(self, weight=numbers, offset=row).read()[:, 0]
 
     def batch(self, roles: ProductAxes, axes: Axes) -> Expr:
         """The index of the matrix that the product reads at `axes`."""

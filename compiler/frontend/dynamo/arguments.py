@@ -19,7 +19,7 @@ class Kind(Enum):
     TENSOR = auto()
     WEIGHT = auto()
     WRAPPER = auto()
-    """A tensor that wraps others, as a quantised weight does. It is always compiled in."""
+    """A weight that wraps other tensors, as a quantised one does. It is always compiled in."""
     EXTENT = auto()
     """An integer that is the size of a tensor's axis."""
     INTEGER = auto()
@@ -60,7 +60,7 @@ def arguments_of(graph: GraphModule, hints: Mapping[Any, int]) -> Iterator[Argum
             yield Argument(node, Kind.UNUSED)
         elif getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False) and _is_read(node):
             yield Argument(node, Kind.FLOAT)
-        elif is_wrapper(example):
+        elif is_wrapper(example) and _is_the_models(node):
             yield Argument(node, Kind.WRAPPER)
         elif n in layouts:
             yield _tensor(node, layouts[n], hints)
@@ -70,6 +70,10 @@ def arguments_of(graph: GraphModule, hints: Mapping[Any, int]) -> Iterator[Argum
             yield Argument(node, Kind.INTEGER if isinstance(example, torch.SymInt) else Kind.TENSOR)
 
 
+def _is_the_models(node: Node) -> bool:
+    return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
 def _is_read(node: Node) -> bool:
     return all(user.target == "item" for user in node.users)
 
@@ -77,7 +81,7 @@ def _is_read(node: Node) -> bool:
 def _tensor(node: Node, layout: Layout, hints: Mapping[Any, int]) -> Argument:
     order = layout.order(hints)
     dynamic = [n for n, axis in enumerate(order) if getattr(layout.shape[axis], "free_symbols", ())]
-    is_weight = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type") and not dynamic
+    is_weight = _is_the_models(node) and not dynamic
     why = ""
     if example_of(node).grad_fn is not None:
         why = "that gradients flow through.\nCall the model under torch.no_grad()."

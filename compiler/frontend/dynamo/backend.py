@@ -13,6 +13,7 @@ from .arguments import Kind, arguments_of, symbol_places
 from .layout import hint_of
 from .results import Results
 from .variant import SET_GRAD, Plan, Variant
+from .wrapped import WrappedResults
 
 _OPTIONS = "freezing", "threads", "precision", "target", "disable", "cache"
 _MOST_VARIANTS = 64
@@ -58,7 +59,7 @@ class _Graph:
     def __init__(
         self, graph: GraphModule, examples: Sequence[Any], options: dict[str, Any]
     ) -> None:
-        self._places = symbol_places(graph)
+        self._places, self._wrapped = symbol_places(graph), WrappedResults(graph)
         hints = {symbol: hint_of(examples[n]) for symbol, n in self._places.items()}
         self._arguments, self._results = list(arguments_of(graph, hints)), Results(graph, hints)
         self._plans = list(self._plans_for(graph, examples, options.pop("freezing", None)))
@@ -98,7 +99,8 @@ class _Graph:
             if variant is not None and (values := variant.run(args)) is not None:
                 for switch in self._switches:
                     switch.target(*switch.args)
-                return self._results.rebuild(args, values, self._places)
+                results = self._results.rebuild(args, values, self._places)
+                return self._wrapped.rebuild(results, args, self._places)
         raise CompileError("The graph does not take the sizes that it was compiled for.")
 
     def _variant(self, number: int, args: Sequence[Any]) -> Variant | None:

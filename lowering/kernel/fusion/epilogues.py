@@ -4,7 +4,7 @@ from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint
 
 from ....dialects.index import Shape, count_calls, unflatten
-from ....dialects.kernel import LoadOp, MapOp
+from ....dialects.kernel import DotOp, LoadOp, MapOp
 from ...rewriting import Rewrite
 from ...to_kernel.builder import KernelBuilder, Tensor
 from ...to_kernel.operators.views import reshaped
@@ -67,6 +67,9 @@ def keeps_roles(producer: MapOp, load: LoadOp) -> bool:
     """
     index = dict(zip(producer.axes, load.index(Axes()), strict=True))
     roles = ProductAxes.of(producer)
+    sizes = (v.is_size for axis in roles.batch + roles.columns for v in index[axis].variables)
+    if isinstance(producer.product, DotOp) and any(sizes):
+        return False  # its weight is packed before the sizes are known
     batch, rows, columns = (
         {variable for axis in role for variable in index[axis].variables if not variable.is_size}
         for role in (roles.batch, roles.rows, roles.columns)

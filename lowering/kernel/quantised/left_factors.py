@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -13,6 +13,7 @@ from ....dialects.index import Expr, Shape, flatten
 from ....dialects.kernel import ContractOp, KernelOp, LoadOp
 from ....dialects.tensor import DType
 from ...to_kernel.builder import Formula, KernelBuilder, Tensor
+from ...to_kernel.operators.placements import padded
 from ...to_kernel.scalar import Scalar
 from ..axes import Axes, extent_of
 from ..precision.runs import Runs
@@ -99,9 +100,9 @@ class LeftFactors:
             if tensor.dtype is not dtype:
                 tensor = self._map(source, tensor.shape, tensor.broadcast, dtype)
             return Words(self.contract, tensor, lambda axes: lhs.index(axes)[:-1])
-        runs = replace(runs, group=runs.length + -runs.length % word)
-        element = runs.grouped(runs.element)
-        copy = b.map([*runs.shape, runs.group], lambda *i: element(*i[:-1], Expr(), i[-1]), dtype)
+        copy = b.map([*runs.shape, runs.length], lambda *i: runs.element(i[:-1], i[-1]), dtype)
+        if rest := -runs.length % word:
+            copy = padded(copy, [*runs.shape, runs.length + rest], [0] * copy.rank, 0)
         return Words(self.contract, copy, runs.run_at)
 
     def _map(self, key: Hashable, shape: Sequence[Expr], formula: Formula, dtype: DType) -> Tensor:

@@ -90,7 +90,9 @@ class QuantisedMatrix:
         lowest, highest = self.extremes[1] - greatest, self.extremes[0] - least
         if (lowest > highest).any():
             return None
-        return np.clip(np.rint(self.zero) - (least + greatest + 1) // 2, lowest, highest).astype(np.int32)
+        return np.clip(np.rint(self.zero) - (least + greatest + 1) // 2, lowest, highest).astype(
+            np.int32
+        )
 
     def moved(self, origin: np.ndarray) -> np.ndarray:
         """The rows of `codes - origin`, as bytes that wrap."""

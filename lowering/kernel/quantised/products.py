@@ -60,10 +60,10 @@ class MultiplyCodes(Rewrite):
         def decline(why: str) -> None:
             self.decline(kernel, f"{name} is dequantised in each call: {why}")
 
-        if is_depthwise(kernel) or not left.has_runs:
-            return decline(f"its product sums over no runs of {SHORTEST_ROW} or more")
         if (matrix := QuantisedMatrix.of(form, contract, roles, self.weights)) is None:
             return decline("its scales, or which of its codes are read, depend on the call")
+        if is_depthwise(kernel) or not left.has_runs:
+            return decline(f"its product sums over no runs of {SHORTEST_ROW} or more")
         if not matrix.is_finite:
             return decline("a scale is NaN, infinite or nearly so")
         product = _Product(self.compilation, name, left, matrix, roles)
@@ -72,7 +72,9 @@ class MultiplyCodes(Rewrite):
         elif product.can_expand:
             result, how = product.of_floats(), "is expanded in registers"
         else:
-            return decline("its groups are no whole words, or its product is in float64")
+            return decline(
+                f"only float32 is expanded, and only in groups of a multiple of {_BYTES}"
+            )
         for op in kernel.block.ops:
             inherit(op, contract.location)
         self.report(kernel, f"{name} {how}")

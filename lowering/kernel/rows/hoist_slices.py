@@ -19,7 +19,7 @@ from xdsl.rewriter import Rewriter
 
 from ....dialects.graph import FuncOp
 from ....dialects.index import Expr, at_most, lies_within
-from ....dialects.kernel import AttentionOp, LoadOp, MapOp, PositionOp, ProductOp
+from ....dialects.kernel import AttentionOp, DotOp, LoadOp, MapOp, PositionOp, ProductOp
 from ...compilation import Compilation
 from ...rewriting import RewritePass, erase_dead_ops
 from ...to_kernel.builder import Tensor
@@ -137,6 +137,8 @@ def _only_position(kernel: MapOp, dimension: int) -> Expr | _Lookup | None:
         factors = (op.rhs for op in kernel.walk() if isinstance(op, ProductOp))
         if any(kernel.axes[dimension] in load.axes for load in factors):  # they must stay plain
             return None
+    elif isinstance(dot := kernel.product, DotOp) and kernel.axes[dimension] in dot.rhs.axes:
+        return None  # its weight is packed before a position that depends on sizes is known
     return position
 
 
