@@ -144,8 +144,8 @@ def _dequantised(constant: dict[Operation, None]) -> set[SSAValue]:
 
 def _is_unpacked(value: SSAValue) -> bool:
     """Whether it is bytes that come from bytes. If two came from each, they are packed again."""
-    tensors = value, *(x.result for x in _weights_behind(value))
-    return all(type_of(x).dtype in _BYTES for x in tensors)
+    is_bytes = type_of(value).dtype in _BYTES
+    return is_bytes and all(x.result.type.dtype in _BYTES for x in _weights_behind(value))
 
 
 def _is_plain_arithmetic(op: Operation) -> bool:
