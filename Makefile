@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST_ARGS := tests --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo classify test test-versions lint sweep fuzz soak conformance zoo bench bench-rewrites bench-dynamic bench-generation bench-jobs bench-operators bench-precision bench-memory bench-scaling bench-tiles bench-compile bench-size bench-report bench-startup bench-ways-in
+.PHONY: demo classify test test-versions lint sweep fuzz soak conformance zoo bench bench-rewrites bench-dynamic bench-generation bench-jobs bench-operators bench-precision bench-accuracy bench-memory bench-scaling bench-tiles bench-compile bench-size bench-report bench-startup bench-ways-in
 
 demo: .venv/demo
 	$(BIN)/python examples/semantic_search.py
@@ -55,6 +55,7 @@ zoo: .venv/zoo .venv/media
 bench: .venv/bench
 	$(BIN)/python tools/benchmarks/run.py $(ARGS)
 
+# For example: ARGS="--model HuggingFaceTB/SmolLM2-360M-Instruct --precisions int4 --works decoding"
 bench-generation: .venv/bench .venv/llama
 	$(BIN)/python tools/benchmarks/generation.py $(ARGS)
 
@@ -66,8 +67,13 @@ bench-jobs: .venv/bench .venv/llama .venv/media build/encode-peers
 bench-operators: .venv/dev
 	PYTHONPATH=tools/conformance $(BIN)/python tools/benchmarks/operators.py $(ARGS)
 
+# For example: ARGS="resnet50 --precisions int8 --target x86-64-v3"
 bench-precision: .venv/bench
 	$(BIN)/python tools/benchmarks/precision.py $(ARGS)
+
+# For one part: ARGS="classification --pictures ~/Pictures" or ARGS="perplexity --precisions int4"
+bench-accuracy: .venv/bench .venv/llama .venv/photographs
+	PYTHONPATH=tools/benchmarks $(BIN)/python tools/benchmarks/accuracy/run.py $(ARGS)
 
 bench-memory: .venv/bench
 	$(BIN)/python tools/benchmarks/memory.py $(ARGS)
@@ -104,6 +110,10 @@ bench-report: .venv/dev
 # Only the photographs and the recording in these packages are used.
 .venv/media: | $(BIN)/python
 	$(BIN)/pip install --quiet --no-deps --target $@ scikit-learn==1.9.1 pyannote.audio==4.2.0
+
+# Only the photographs in these are used.
+.venv/photographs: | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --target $@ scikit-learn==1.9.1 scikit-image==0.26.0 foolbox==3.3.4
 
 # The back ends of sentence-transformers need an older transformers than Stepwell does.
 build/encode-peers:

@@ -1,6 +1,5 @@
 """Stepwell and its peers, each set up the way its own documentation recommends for latency."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +8,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
+import openvino_peer
 import torch
 
 import stepwell
@@ -53,34 +53,19 @@ def with_inductor(job: Job) -> Run:
 
 
 def with_onnxruntime(job: Job) -> Run:
-    return onnx_session(job, job.onnx_file)
-
-
-def onnx_session(job: Job, file: Path) -> Run:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = job.threads, 1
-    session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(job.onnx_file, options, ["CPUExecutionProvider"])
     feed = {input.name: x for input, x in zip(session.get_inputs(), job.arrays, strict=True)}
     return lambda: session.run(None, feed)[0]
 
 
 def with_openvino(job: Job) -> Run:
-    # Importing the converter, which is not needed here, reports usage over the network.
-    sys.modules.setdefault("openvino.tools.ovc", None)
-    import openvino
-
-    settings = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
-        "INFERENCE_NUM_THREADS": job.threads,
-        # Pinning would change the affinity of the thread that every engine is called from.
-        "ENABLE_CPU_PINNING": False,
-    }
-    request = openvino.Core().compile_model(job.onnx_file, "CPU", settings).create_infer_request()
-    return lambda: request.infer(job.arrays, share_inputs=True)[0]
+    function = openvino_peer.compiled(job.onnx_file, job.threads, "f32")
+    return lambda: function(*job.arrays)
 
 
 ENGINES: dict[str, Callable[[Job], Run]] = {

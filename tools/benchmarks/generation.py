@@ -1,17 +1,21 @@
-"""Text generation with a Llama, beside transformers, llama.cpp and the memory's bandwidth."""
+"""Text generation with a Llama, beside llama.cpp, transformers and the memory's bandwidth."""
 
 import argparse
-import statistics
+import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import llama_peer
+import numpy as np
+import resident
 import torch
-from measure import PAUSE_SECONDS
+from decoders import MODEL, Decoder, cache_bytes_of_a_token, decoder_of
+from measure import be_quiet, quartiles, take_turns
 
 import stepwell
 from stepwell.compiler.inspect.roofs import memory_bandwidth
@@ -19,12 +23,40 @@ from stepwell.integrations.huggingface.pretrained import causal_model
 from stepwell.lowering.target.cpu import host
 from stepwell.runtime.threads.quotas import usable_cores
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NEW, PROMPT, LONG = 128, 256, 2000
-TOKENS = torch.randint(1000, (LONG,), generator=torch.Generator().manual_seed(0)).tolist()
-WORKS = "decoding", "long", "prompt"
-# Each gives the seconds for one token.
-Timers = dict[str, Callable[[], float]]
+NEW, PROMPT, LONG = 64, 256, 4096
+# llama.cpp's settings are chosen on fewer tokens, since a long context takes long to fill.
+TRIAL_NEW, TRIAL_CONTEXT, TRIALS = 16, 1024, 3
+TOKENS = np.random.default_rng(0).integers(1, 1000, LONG).tolist()
+# The mean number of tokens that a step of each kind of decoding attends to.
+CONTEXTS = {"decoding": NEW // 2, "long": LONG - NEW // 2}
+WORKS = *CONTEXTS, "prompt"
+PEERS = {"f32": "transformers"} | llama_peer.FORMATS
+# Does some work, and gives the seconds for one token.
+Timer: TypeAlias = Callable[[], float]
+NewDecoder: TypeAlias = Callable[[int], Decoder]
+
+
+@dataclass(frozen=True)
+class Engine:
+    timers: Mapping[str, Timer]
+    step_bytes: Mapping[str, float]
+    """The weights, keys and values that a step reads, for each kind of decoding."""
+    file_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Weights:
+    """What is kept of the model in float32, which is too large to keep whole."""
+
+    nbytes: int
+    share_read: float
+    """A step reads all of them but an embedding table that the output does not share."""
+
+    @staticmethod
+    def of(model: Any) -> "Weights":
+        nbytes, table = sum(x.nbytes for x in model.parameters()), model.get_input_embeddings()
+        unread = 0 if model.config.tie_word_embeddings else table.weight.nbytes
+        return Weights(nbytes, 1 - unread / nbytes)
 
 
 def per_token(count: int, work: Callable[[], object]) -> float:
@@ -33,122 +65,169 @@ def per_token(count: int, work: Callable[[], object]) -> float:
     return (time.perf_counter() - start) / count
 
 
-def timers_of(new_decoder: Callable[[int], Any]) -> Timers:
-    """The same three kinds of work for any engine, given a decoder with room for so many tokens."""
-    short, long = new_decoder(PROMPT), new_decoder(LONG + NEW)
-    short.go_to(TOKENS[:PROMPT])
-    long.go_to(TOKENS)
+def decoding(decoder: Decoder, context: int, count: int) -> Timer:
+    """Fills the cache once. The timer then decodes the last `count` of `context` tokens."""
+    prompt = TOKENS[: context - count + 1]
 
-    def decode(decoder: Any, known: int) -> None:
-        logits = decoder.go_to(TOKENS[: known + 1])
-        for _ in range(NEW - 1):
+    def decode() -> None:
+        logits = decoder.go_to(prompt)  # only its last token is computed again
+        for _ in range(count - 1):
             logits = decoder.append(int(logits.argmax()))
 
-    def take_prompt() -> None:
-        short.tokens.clear()
-        short.go_to(TOKENS[:PROMPT])
-
-    return {
-        "decoding": partial(per_token, NEW, partial(decode, short, 0)),
-        "long": partial(per_token, NEW, partial(decode, long, LONG - NEW // 2)),
-        "prompt": partial(per_token, PROMPT, take_prompt),
-    }
+    decoder.go_to(prompt)
+    return partial(per_token, count, decode)
 
 
-def with_stepwell(precision: str, threads: int, folder: Path) -> Timers:
-    start = time.perf_counter()
-    model = stepwell.LanguageModel(MODEL, precision=precision, threads=threads, cache=False)
-    seconds, file = time.perf_counter() - start, folder / "model.stepwell"
-    model.function.save(file)
-    print(f"{precision}: compiled in {seconds:.0f} s, saved in {file.stat().st_size / 1e6:.1f} MB")
+def prompting(decoder: Decoder) -> Timer:
+    def timer() -> float:
+        decoder.go_to([0])  # no prompt begins so, and the cache is then of no use
+        return per_token(PROMPT, partial(decoder.go_to, TOKENS[:PROMPT]))
 
-    def new_decoder(room: int) -> Any:
-        (decoder := model._loaded.decoder()).reserve(room)
-        return decoder
-
-    return {f"{precision} {work}": timer for work, timer in timers_of(new_decoder).items()}
+    timer()
+    return timer
 
 
-def with_transformers(model: Any) -> Timers:
+def timer_for(work: str, new_decoder: NewDecoder) -> Timer:
+    if work == "prompt":
+        return prompting(new_decoder(PROMPT))
+    context = CONTEXTS[work] + NEW // 2
+    return decoding(new_decoder(context), context, NEW)
+
+
+def with_stepwell(
+    precision: str, original: Weights, options: argparse.Namespace, folder: Path
+) -> Engine:
+    before, start = resident.reset_peak(), time.perf_counter()
+    ours = stepwell.LanguageModel(
+        options.model, precision=precision, threads=options.threads, cache=False
+    )
+    line = f"{precision}: loaded and compiled in {time.perf_counter() - start:.0f} s"
+    if before is not None:
+        peak = resident.peak() - before
+        share = peak / original.nbytes
+        line += f", at a peak of {peak / 1e6:,.0f} MB, or {share:.2f} times the model in float32"
+    print(line, flush=True)
+    ours.function.save(file := folder / f"{precision}.stepwell")
+    weights = ours.function._program.weights.nbytes * original.share_read
+    return Engine(
+        {work: timer_for(work, partial(decoder_of, ours)) for work in options.works},
+        {work: weights + n * cache_bytes_of_a_token(ours) for work, n in CONTEXTS.items()},
+        file.stat().st_size,
+    )
+
+
+def with_transformers(model: Any) -> Engine:
     lengths = {"min_new_tokens": NEW, "max_new_tokens": NEW}
     decode = partial(model.generate, torch.tensor([TOKENS[:1]]), do_sample=False, **lengths)
-    return {"transformers decoding": partial(per_token, NEW, decode)}
+    return Engine({"decoding": partial(per_token, NEW, decode)}, {})
 
 
-def with_llama_cpp(model: Any, threads: int, folder: Path) -> Timers:
-    """Each kind of work has the settings that are the fastest for it."""
-    llama_peer.write_q8_0(model, file := folder / "model.gguf")
-    candidates = {
-        settings: timers_of(partial(llama_peer.Decoder, file, threads, settings=settings))
-        for settings in llama_peer.SETTINGS
+def fastest_settings(file: Path, works: Sequence[str], threads: int) -> dict[str, tuple[str, str]]:
+    """llama.cpp's best settings for each kind of work. They only concern attention.
+
+    A step's time is linear in its context, so that at `LONG` follows from two shorter ones.
+    """
+    timers: dict[tuple[str, tuple[str, str]], Timer] = {}
+    for settings in llama_peer.SETTINGS:
+        new_decoder = partial(llama_peer.Decoder, file, threads, settings=settings)
+        timers["decoding", settings] = decoding(new_decoder(NEW), TRIAL_NEW, TRIAL_NEW)
+        if "long" in works:
+            decoder = new_decoder(TRIAL_CONTEXT)
+            timers["long", settings] = decoding(decoder, TRIAL_CONTEXT, TRIAL_NEW)
+        if "prompt" in works:
+            timers["prompt", settings] = prompting(new_decoder(PROMPT))
+    times = {key: min(seconds) for key, seconds in take_turns(timers, TRIALS).items()}
+
+    def estimate(work: str, settings: tuple[str, str]) -> float:
+        seconds, short = times[work, settings], times["decoding", settings]
+        return short + (seconds - short) * LONG / TRIAL_CONTEXT if work == "long" else seconds
+
+    best = {work: min(llama_peer.SETTINGS, key=partial(estimate, work)) for work in works}
+    for work, (attention, cache) in best.items():
+        print(f"llama.cpp {work}: {attention}, with keys and values in {cache}", flush=True)
+    return best
+
+
+def with_llama_cpp(model: Any, options: argparse.Namespace, folder: Path) -> dict[str, Engine]:
+    formats = [name for x, name in llama_peer.FORMATS.items() if x in options.precisions]
+    if not formats:
+        return {}
+    files = llama_peer.quantised(model, formats, folder)
+    best = fastest_settings(files[formats[-1]], options.works, options.threads)
+
+    def engine(file: Path) -> Engine:
+        timers, step_bytes, weights = {}, {}, llama_peer.weight_bytes_of_a_step(file)
+        for work, settings in best.items():
+            new_decoder = partial(llama_peer.Decoder, file, options.threads, settings=settings)
+            timers[work] = timer_for(work, new_decoder)
+            if work in CONTEXTS:
+                token = llama_peer.cache_bytes_of_a_token(model.config, settings)
+                step_bytes[work] = weights + CONTEXTS[work] * token
+        return Engine(timers, step_bytes, file.stat().st_size)
+
+    return {name: engine(file) for name, file in files.items()}
+
+
+def compare(engines: Mapping[str, Engine], options: argparse.Namespace) -> None:
+    timers = {
+        (name, work): engine.timers[work]
+        for work in options.works
+        for name, engine in engines.items()
+        if work in engine.timers
     }
-    timers = {}
-    for work in WORKS:
-        best = min(candidates, key=lambda x: min(candidates[x][work]() for _ in range(2)))
-        print(f"llama.cpp {work}: {best[0]}, with keys and values in {best[1]}")
-        timers[f"llama.cpp {work}"] = candidates[best][work]
-    return timers
+    timers["memory", "byte"] = lambda: 1 / memory_bandwidth(options.threads)
+    times = take_turns(timers, options.rounds)
+    byte = times.pop(("memory", "byte"))
 
-
-def take_turns(timers: Timers, rounds: int) -> dict[str, list[float]]:
-    times: dict[str, list[float]] = {name: [] for name in timers}
-    for turn in range(rounds):
-        for name in list(timers)[:: -1 if turn % 2 else 1]:
-            time.sleep(PAUSE_SECONDS)
-            times[name].append(timers[name]())
-    return times
-
-
-def report(times: dict[str, list[float]], model: Any) -> None:
-    def show(what: str, ratio: Callable[[dict[str, float]], float]) -> None:
-        rounds = (dict(zip(times, row, strict=True)) for row in zip(*times.values(), strict=True))
-        low, middle, high = statistics.quantiles(map(ratio, rounds))
-        print(f"  {what:<52}{middle:.2f} ({low:.2f} to {high:.2f})")
-
-    config, weights = model.config, sum(x.nbytes for x in model.parameters())
-    entry = 2 * 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    print(
-        f"\nThe memory gives {1e-9 / statistics.median(times['byte']):.1f} GB/s. Tokens a second:"
-    )
-    for name in sorted(times.keys() - {"byte"}):
-        print(f"  {name:<52}{1 / statistics.median(times[name]):.1f}")
-    print("The median ratio in a round, and its quartiles:")
-    show("f32 decoding / transformers", lambda t: t["transformers decoding"] / t["f32 decoding"])
-    show("f32 decoding / what the memory allows", lambda t: weights * t["byte"] / t["f32 decoding"])
-    for work in WORKS:
-        show(f"int8 {work} / llama.cpp", lambda t: t[f"llama.cpp {work}"] / t[f"int8 {work}"])
-    show(
-        "int8 decoding / what the memory allows",
-        lambda t: weights / 4 * t["byte"] / t["int8 decoding"],
-    )
-    for x in ("f32", "int8"):
-        show(
-            f"{x} extra time at {LONG:,} tokens / reading the cache",
-            lambda t: (t[f"{x} long"] - t[f"{x} decoding"]) / (LONG - NEW // 2) / entry / t["byte"],
-        )
+    print(f"\nThe memory gives {1e-9 / np.median(byte):.1f} GB/s.", end=" ")
+    print("Ratios are taken in each round: the median, and its quartiles.")
+    print(f"{'':<22}{'tokens/s':>9}  {'over the peer':<21}{'MB a step':>9}  share of the bandwidth")
+    for (name, work), seconds in times.items():
+        peer = times.get((PEERS.get(name, ""), work))
+        lead = "" if peer is None else quartiles(peer / seconds)
+        row = f"{work:<9}{name:<13}{1 / np.median(seconds):9.1f}  {lead:<21}"
+        if read := engines[name].step_bytes.get(work):
+            row += f"{read / 1e6:9.1f}  {quartiles(read * byte / seconds)}"
+        print(row.rstrip())
+    for precision in options.precisions:
+        ours, peer = engines[precision].file_bytes, engines[PEERS[precision]].file_bytes
+        line = f"The file in {precision} has {ours / 1e6:.1f} MB"
+        if peer:
+            line += f", or {ours / peer:.2f} times the {peer / 1e6:.1f} MB of {PEERS[precision]}"
+        print(f"{line}.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="a Llama, by name or folder")
+    parser.add_argument("--precisions", nargs="+", choices=PEERS, default=["int8", "int4"])
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=WORKS)
     parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    if (threads := options.threads) < 1 or options.rounds < 2:
-        parser.error("give 1 or more threads, and 2 or more rounds")
-    if lacking := llama_peer.instructions_lacking():
-        parser.error(
-            f"llama.cpp was built without this CPU's {', '.join(lacking)}, so it is not at its "
-            "best. Remove .venv/llama, and `make bench-generation` builds it for this CPU."
-        )
-    torch.set_num_threads(threads)
-    print(f"{MODEL} on {host().cpu}, {threads} thread(s)")
-    model = causal_model(MODEL)
+    if options.threads < 1 or options.rounds < 3:
+        parser.error("give 1 or more threads, and 3 or more rounds")
+    llama_peer.require_native_build()
+    be_quiet()
+    torch.set_num_threads(options.threads)
+    print(
+        f"{options.model} on {host().cpu}, {options.threads} thread(s). The works are decoding "
+        f"{NEW} tokens, the same up to a long context of {LONG:,}, and a prompt of {PROMPT}.",
+        flush=True,
+    )
+    model = causal_model(options.model)
+    # So that the first precision is not charged for the memory of the compiler's own code.
+    stepwell.compile(torch.nn.Linear(2, 2), torch.ones(2, 2), cache=False)
     with tempfile.TemporaryDirectory() as folder:
-        timers = with_transformers(model) | with_stepwell("f32", threads, Path(folder))
-        timers["byte"] = lambda: 1 / memory_bandwidth(threads)
-        timers |= with_stepwell("int8", threads, Path(folder))
-        timers |= with_llama_cpp(model, threads, Path(folder))
-        report(take_turns(timers, options.rounds), model)
+        engines = with_llama_cpp(model, options, Path(folder))
+        if "f32" in options.precisions:
+            engines["transformers"] = with_transformers(model)
+        original = Weights.of(model)
+        del model
+        for precision in options.precisions:
+            engines[precision] = with_stepwell(precision, original, options, Path(folder))
+        os.sync()
+        compare(engines, options)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""llama.cpp as a peer: a Llama's weights in its Q8_0 format, and the work to time on them."""
+"""llama.cpp as a peer: a Llama in the formats of its own quantiser, and ways to run it."""
 
 import ctypes
 import re
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterable, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import gguf
 import llama_cpp
 import numpy as np
+from llama_cpp._logger import set_verbose
 from llvmlite.binding import get_host_cpu_features
 
 from stepwell.integrations.generation.decoder import shared_length
@@ -26,24 +28,62 @@ _INSTRUCTIONS = {
     "dotprod": "DOTPROD",
     "i8mm": "MATMUL_INT8",
 }
+# The format that each of Stepwell's precisions is compared with.
+FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}
 # The attention, and the type of the keys and values. The fastest depends on the work and the CPU.
 SETTINGS = [
     *product(["flash attention"], ["Q8_0", "F16", "F32"]),
     *product(["plain attention"], ["F16", "F32"]),
 ]
+DEFAULT_SETTINGS = "flash attention", "F16"
 
 
-def instructions_lacking() -> list[str]:
-    """Those that this CPU has and that the installed llama.cpp was built without."""
+def require_native_build() -> None:
+    """Exits if llama.cpp was built without instructions that this CPU has."""
     built = re.findall(r"(\w+) = 1", llama_cpp.llama_print_system_info().decode())
     present = get_host_cpu_features()
-    return [name for x, name in _INSTRUCTIONS.items() if present.get(x) and name not in built]
+    if lacking := [
+        name for x, name in _INSTRUCTIONS.items() if present.get(x) and name not in built
+    ]:
+        raise SystemExit(
+            f"llama.cpp was built without this CPU's {', '.join(lacking)}, so it is not at its "
+            "best. Remove .venv/llama, and `make .venv/llama` builds it for this CPU."
+        )
 
 
-def write_q8_0(model: Any, path: Path) -> None:
-    """The file has no tokenizer, since the benchmark gives tokens."""
+def quantised(model: Any, formats: Iterable[str], folder: Path) -> dict[str, Path]:
+    """Writes a file in each format, as `llama-quantize` makes it from float32 by default."""
+    if (kind := model.config.model_type) != "llama":
+        raise SystemExit(f"Only a Llama can be written for llama.cpp, and this model is a {kind}.")
+    files = {name: folder / f"{name}.gguf" for name in formats}
+    set_verbose(False)
+    with tempfile.TemporaryDirectory() as scratch:
+        _write_float32(model, source := Path(scratch, "model.gguf"))
+        for name, file in files.items():
+            options = llama_cpp.llama_model_quantize_default_params()
+            options.ftype = gguf.LlamaFileType[f"MOSTLY_{name}"]
+            if llama_cpp.llama_model_quantize(bytes(source), bytes(file), ctypes.byref(options)):
+                raise RuntimeError(f"llama.cpp cannot quantise the model to {name}")
+    return files
+
+
+def weight_bytes_of_a_step(file: Path) -> int:
+    """The bytes of all weights but an embedding table that the output does not share."""
+    sizes = {x.name: int(x.n_bytes) for x in gguf.GGUFReader(file).tensors}
+    return sum(sizes.values()) - sizes["token_embd.weight"] * ("output.weight" in sizes)
+
+
+def cache_bytes_of_a_token(config: Any, settings: tuple[str, str]) -> float:
+    """The bytes of one token's keys and values in all layers."""
+    numbers = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    block_numbers, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[settings[1]]]
+    return numbers * block_bytes / block_numbers
+
+
+def _write_float32(model: Any, path: Path) -> None:
+    """The file has no tokenizer, since the benchmarks give tokens."""
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
@@ -53,15 +93,20 @@ def write_q8_0(model: Any, path: Path) -> None:
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_rope_dimension_count(config.head_dim)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_rope_freq_base(base := config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    if config.rope_parameters["rope_type"] != "default":  # as Llama 3 slows its low frequencies
+        plain = base ** -np.linspace(0, 1, config.head_dim // 2, endpoint=False)
+        divisors = plain / model.model.rotary_emb.inv_freq.numpy()
+        writer.add_tensor("rope_freqs.weight", divisors.astype(np.float32))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for ours, parameter in model.named_parameters():  # a tied weight comes once
-        name, array = names.get_name(ours, try_suffixes=[".weight"]), parameter.detach().numpy()
-        if ours.endswith(("q_proj.weight", "k_proj.weight")):
+        array = parameter.detach().numpy()
+        if ours.split(".")[-2] in ("q_proj", "k_proj"):
             array = _with_rotated_pairs_adjacent(array, config.head_dim)
-        kind = gguf.GGMLQuantizationType["Q8_0" if array.ndim == 2 else "F32"]
-        writer.add_tensor(name, gguf.quantize(array, kind), raw_dtype=kind)
+        writer.add_tensor(names.get_name(ours, try_suffixes=[".weight", ".bias"]), array)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -69,7 +114,7 @@ def write_q8_0(model: Any, path: Path) -> None:
 
 
 def _with_rotated_pairs_adjacent(rows: np.ndarray, head: int) -> np.ndarray:
-    return rows.reshape(-1, 2, head // 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
+    return rows.reshape(-1, 2, head // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
 
 class Decoder:

@@ -8,7 +8,7 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -62,11 +62,11 @@ class Measurement:
 
 def in_a_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
     """So that no measurement inherits another's caches or memory."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _be_quiet) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), be_quiet) as process:
         return process.submit(function, *arguments).result()
 
 
-def _be_quiet() -> None:
+def be_quiet() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
 
@@ -160,5 +160,20 @@ def ratio_quartiles(above: Run, below: Run, rounds: int) -> str:
     for turn in range(rounds):
         times = {call: burst(call, 0.05) for call in (above, below)[:: 1 if turn % 2 else -1]}
         ratios.append(times[above] / times[below])
+    return quartiles(ratios)
+
+
+def take_turns(timers: Mapping[T, Callable[[], float]], rounds: int) -> dict[T, np.ndarray]:
+    """The seconds that each timer gives in each round. Every other round goes backwards."""
+    times = {name: np.empty(rounds) for name in timers}
+    for turn in range(rounds):
+        for name in list(timers)[:: -1 if turn % 2 else 1]:
+            time.sleep(PAUSE_SECONDS)
+            times[name][turn] = timers[name]()
+    return times
+
+
+def quartiles(ratios: Iterable[float]) -> str:
+    """The median, and in brackets the quartiles."""
     low, middle, high = statistics.quantiles(ratios)
     return f"{middle:.2f} ({low:.2f} to {high:.2f})"

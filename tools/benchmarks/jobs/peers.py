@@ -102,12 +102,11 @@ def complete(sequences: int) -> Work:
     sys.path.append(str(Path(__file__).parents[1]))
     import llama_peer
 
-    if lacking := llama_peer.instructions_lacking():
-        raise SystemExit(f"llama.cpp was built without {', '.join(lacking)}. Remove .venv/llama.")
+    llama_peer.require_native_build()
     given = prompts(SMOL, 8, SMOL_PROMPT)[:sequences]
     with tempfile.TemporaryDirectory() as folder:
         model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
-        llama_peer.write_q8_0(model, file := Path(folder, "model.gguf"))
+        file = llama_peer.quantised(model, ["Q8_0"], Path(folder))["Q8_0"]
         candidates = [
             llama_peer.Batch(file, THREADS, given, SMOL_NEW, x) for x in llama_peer.SETTINGS
         ]
