@@ -24,8 +24,8 @@ from stepwell.lowering.target.cpu import host
 from stepwell.runtime.threads.quotas import usable_cores
 
 NEW, PROMPT, LONG = 64, 256, 4096
-# llama.cpp's settings are chosen on fewer tokens, since a long context takes long to fill.
-TRIAL_NEW, TRIAL_CONTEXT, TRIALS = 16, 1024, 3
+# For choosing llama.cpp's settings.
+TRIAL_NEW, TRIALS = 16, 3
 TOKENS = np.random.default_rng(0).integers(1, 1000, LONG).tolist()
 # The mean number of tokens that a step of each kind of decoding attends to.
 CONTEXTS = {"decoding": NEW // 2, "long": LONG - NEW // 2}
@@ -65,9 +65,8 @@ def per_token(count: int, work: Callable[[], object]) -> float:
     return (time.perf_counter() - start) / count
 
 
-def decoding(decoder: Decoder, context: int, count: int) -> Timer:
-    """Fills the cache once. The timer then decodes the last `count` of `context` tokens."""
-    prompt = TOKENS[: context - count + 1]
+def decoding(decoder: Decoder, prompt: Sequence[int], count: int) -> Timer:
+    """Takes the prompt once. The timer then decodes `count` tokens, from the prompt's last on."""
 
     def decode() -> None:
         logits = decoder.go_to(prompt)  # only its last token is computed again
@@ -91,7 +90,7 @@ def timer_for(work: str, new_decoder: NewDecoder) -> Timer:
     if work == "prompt":
         return prompting(new_decoder(PROMPT))
     context = CONTEXTS[work] + NEW // 2
-    return decoding(new_decoder(context), context, NEW)
+    return decoding(new_decoder(context), TOKENS[: context - NEW + 1], NEW)
 
 
 def with_stepwell(
@@ -122,29 +121,19 @@ def with_transformers(model: Any) -> Engine:
     return Engine({"decoding": partial(per_token, NEW, decode)}, {})
 
 
-def fastest_settings(file: Path, works: Sequence[str], threads: int) -> dict[str, tuple[str, str]]:
-    """llama.cpp's best settings for each kind of work. They only concern attention.
+def fastest_settings(file: Path, work: str, threads: int) -> tuple[str, str]:
+    """llama.cpp's best settings for one kind of work, by short trials that take turns."""
 
-    A step's time is linear in its context, so that at `LONG` follows from two shorter ones.
-    """
-    timers: dict[tuple[str, tuple[str, str]], Timer] = {}
-    for settings in llama_peer.SETTINGS:
-        new_decoder = partial(llama_peer.Decoder, file, threads, settings=settings)
-        timers["decoding", settings] = decoding(new_decoder(NEW), TRIAL_NEW, TRIAL_NEW)
-        if "long" in works:
-            decoder = new_decoder(TRIAL_CONTEXT)
-            timers["long", settings] = decoding(decoder, TRIAL_CONTEXT, TRIAL_NEW)
-        if "prompt" in works:
-            timers["prompt", settings] = prompting(new_decoder(PROMPT))
-    times = {key: min(seconds) for key, seconds in take_turns(timers, TRIALS).items()}
+    def trial(settings: tuple[str, str]) -> Timer:
+        if work == "long":
+            decoder = llama_peer.RepeatingDecoder(file, threads, LONG, settings)
+            decoder.fill(TOKENS[:NEW], LONG // NEW - 1)
+            return decoding(decoder, [*decoder.tokens, 0], TRIAL_NEW)
+        return timer_for(work, partial(llama_peer.Decoder, file, threads, settings=settings))
 
-    def estimate(work: str, settings: tuple[str, str]) -> float:
-        seconds, short = times[work, settings], times["decoding", settings]
-        return short + (seconds - short) * LONG / TRIAL_CONTEXT if work == "long" else seconds
-
-    best = {work: min(llama_peer.SETTINGS, key=partial(estimate, work)) for work in works}
-    for work, (attention, cache) in best.items():
-        print(f"llama.cpp {work}: {attention}, with keys and values in {cache}", flush=True)
+    times = take_turns({x: trial(x) for x in llama_peer.SETTINGS}, TRIALS)
+    attention, cache = best = min(times, key=lambda x: times[x].min())
+    print(f"llama.cpp {work}: {attention}, with keys and values in {cache}", flush=True)
     return best
 
 
@@ -153,7 +142,8 @@ def with_llama_cpp(model: Any, options: argparse.Namespace, folder: Path) -> dic
     if not formats:
         return {}
     files = llama_peer.quantised(model, formats, folder)
-    best = fastest_settings(files[formats[-1]], options.works, options.threads)
+    # The settings only concern attention, which is the same in every format.
+    best = {x: fastest_settings(files[formats[-1]], x, options.threads) for x in options.works}
 
     def engine(file: Path) -> Engine:
         timers, step_bytes, weights = {}, {}, llama_peer.weight_bytes_of_a_step(file)

@@ -3,7 +3,9 @@
 import ctypes
 import re
 import tempfile
+import weakref
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -117,44 +119,76 @@ def _with_rotated_pairs_adjacent(rows: np.ndarray, head: int) -> np.ndarray:
     return rows.reshape(-1, 2, head // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
 
+@cache
+def _loaded(path: Path) -> llama_cpp.Llama:
+    return llama_cpp.Llama(str(path), n_ctx=32, verbose=False)
+
+
+def _context(path: Path, threads: int, settings: tuple[str, str], **more: int) -> Any:
+    """A new context on the file's weights. `more` are fields of `llama_context_params`."""
+    options = llama_cpp.llama_context_default_params()
+    options.n_threads = options.n_threads_batch = threads
+    options.flash_attn_type, options.no_perf = int(settings[0] == "flash attention"), True
+    options.type_k = options.type_v = gguf.GGMLQuantizationType[settings[1]].value
+    for name, value in more.items():
+        setattr(options, name, value)
+    if not (context := llama_cpp.llama_init_from_model(_loaded(path).model, options)):
+        raise RuntimeError(f"llama.cpp cannot run {path.name} with {settings}")
+    return context
+
+
 class Decoder:
     """One sequence, with the methods of Stepwell's decoder. It calls the C interface directly."""
 
-    def __init__(self, path: Path, threads: int, room: int, settings: tuple[str, str]) -> None:
-        attention, cache = settings
-        kind = gguf.GGMLQuantizationType[cache].value
-        self._llama = llama_cpp.Llama(
-            str(path),
-            n_ctx=room,
-            n_batch=room,
-            n_threads=threads,
-            n_threads_batch=threads,
-            flash_attn=attention == "flash attention",
-            type_k=kind,
-            type_v=kind,
-            no_perf=True,
-            verbose=False,
-        )
-        self._vocabulary = self._llama.n_vocab()
+    def __init__(
+        self, path: Path, threads: int, room: int, settings: tuple[str, str], **more: int
+    ) -> None:
+        self._context = _context(path, threads, settings, n_ctx=room, n_batch=room, **more)
+        weakref.finalize(self, llama_cpp.llama_free, self._context)
+        self._memory = llama_cpp.llama_get_memory(self._context)
+        self._vocabulary = _loaded(path).n_vocab()
         self.tokens: list[int] = []
 
     def go_to(self, prompt: Sequence[int]) -> np.ndarray:
         del self.tokens[shared_length(self.tokens, prompt[:-1]) :]
-        memory = llama_cpp.llama_get_memory(self._llama.ctx)
-        llama_cpp.llama_memory_seq_rm(memory, 0, len(self.tokens), -1)
+        llama_cpp.llama_memory_seq_rm(self._memory, 0, len(self.tokens), -1)
         return self._take(prompt[len(self.tokens) :])
 
     def append(self, token: int) -> np.ndarray:
         return self._take([token])
 
     def _take(self, tokens: Sequence[int]) -> np.ndarray:
-        array, context = (ctypes.c_int32 * len(tokens))(*tokens), self._llama.ctx
+        array, context = (ctypes.c_int32 * len(tokens))(*tokens), self._context
         batch = llama_cpp.llama_batch_get_one(array, len(tokens))
         if status := llama_cpp.llama_decode(context, batch):
             raise RuntimeError(f"llama_decode failed with status {status}")
         self.tokens += tokens
         logits = llama_cpp.llama_get_logits_ith(context, -1)
         return np.ctypeslib.as_array(logits, (self._vocabulary,))
+
+
+class RepeatingDecoder(Decoder):
+    """Fills a long context at once, with copies of the keys and values of a short prompt.
+
+    A step then does all the work of that context, but its logits mean nothing.
+    """
+
+    def __init__(self, path: Path, threads: int, room: int, settings: tuple[str, str]) -> None:
+        super().__init__(path, threads, room, settings, n_seq_max=2, kv_unified=True)
+
+    def fill(self, prompt: Sequence[int], copies: int) -> None:
+        self.go_to(prompt)
+        size = llama_cpp.llama_state_seq_get_size(self._context, 0)
+        llama_cpp.llama_state_seq_get_data(
+            self._context, state := (ctypes.c_uint8 * size)(), size, 0
+        )
+        for _ in range(1, copies):  # each is read into sequence 1, and moved to the end of 0
+            if not llama_cpp.llama_state_seq_set_data(self._context, state, size, 1):
+                raise RuntimeError("llama.cpp cannot restore its cache")
+            llama_cpp.llama_memory_seq_add(self._memory, 1, -1, -1, len(self.tokens))
+            llama_cpp.llama_memory_seq_cp(self._memory, 1, 0, -1, -1)
+            llama_cpp.llama_memory_seq_rm(self._memory, 1, -1, -1)
+            self.tokens += prompt
 
 
 class Batch:
@@ -169,14 +203,9 @@ class Batch:
         settings: tuple[str, str],
     ) -> None:
         self._prompts, self._count = prompts, count
-        self._llama = llama_cpp.Llama(str(path), n_ctx=32, verbose=False)
-        options = llama_cpp.llama_context_default_params()
-        options.n_seq_max, options.no_perf = len(prompts), True
-        options.n_ctx = len(prompts) * (max(map(len, prompts)) + count)
-        options.n_threads = options.n_threads_batch = threads
-        options.flash_attn_type = int(settings[0] == "flash attention")
-        options.type_k = options.type_v = gguf.GGMLQuantizationType[settings[1]].value
-        self._context = llama_cpp.llama_init_from_model(self._llama.model, options)
+        room = len(prompts) * (max(map(len, prompts)) + count)
+        self._context = _context(path, threads, settings, n_ctx=room, n_seq_max=len(prompts))
+        self._vocabulary = _loaded(path).n_vocab()
         self._batch = llama_cpp.llama_batch_init(sum(map(len, prompts)), 0, 1)
 
     def __call__(self) -> list[list[int]]:
@@ -185,7 +214,7 @@ class Batch:
         for _ in range(self._count):
             self._take(sequences, new)
             logits = llama_cpp.llama_get_logits(self._context)
-            rows = np.ctypeslib.as_array(logits, (len(sequences), self._llama.n_vocab()))
+            rows = np.ctypeslib.as_array(logits, (len(sequences), self._vocabulary))
             new = rows.argmax(1)[:, None].tolist()
             for sequence, token in zip(sequences, new, strict=True):
                 sequence += token
