@@ -50,7 +50,10 @@ class Weights:
 
     nbytes: int
     share_read: float
-    """A step reads all of them but an embedding table that the output does not share."""
+    """A step reads all but an embedding table that the output does not share.
+
+    In bytes, this share is exact only if that table is stored as narrow as the other weights.
+    """
 
     @staticmethod
     def of(model: Any) -> "Weights":

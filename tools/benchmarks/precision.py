@@ -68,7 +68,7 @@ def compare(workload: str, options: argparse.Namespace) -> None:
     print(f"\n{workload:<25}{'ms':>8}{'error':>9}{'file MB':>9}  {'over the peer':<21}over f32")
     for name, seconds in times.items():
         error = np.linalg.norm(runs[name]() - expected) / np.linalg.norm(expected)
-        row = f"  {name:<23}{1e3 * np.median(seconds):8.2f}{error:9.1e}"
+        row = f"  {name:<23}{1e3 * np.median(seconds):8.3f}{error:9.1e}"
         if name in sizes:
             peer = min((times[x] for x in times if x.startswith(PEERS[name])), key=np.median)
             row += f"{sizes[name] / 1e6:9.1f}  {quartiles(peer / seconds):<21}"
