@@ -25,15 +25,20 @@ class FuseEpilogue(Rewrite):
         consumer, loads = sole_consumer(producer), loads_of(producer)
         if producer.product is None or not isinstance(consumer, MapOp):
             return
-        if consumer.product or consumer.reductions or count_indices(loads) > 1:
-            return
-        if consumer.result.type.elements != producer.result.type.elements:
-            return
-        if set(loads[0].axes) == set(proper_axes(consumer)) and keeps_roles(producer, loads[0]):
+        if takes_each_once(consumer, producer) and keeps_roles(producer, loads[0]):
             consumer.location = producer.location  # users look for a product, not for its ReLU
             if _flattens_an_image(producer, consumer, loads[0]):
                 _unflatten(consumer, producer.extents, rewriter)
             inline(producer, loads_of(producer), rewriter)
+
+
+def takes_each_once(consumer: MapOp, producer: MapOp) -> bool:
+    """Whether `consumer` is element-wise, with one result for each element of `producer`."""
+    loads = loads_of(producer)
+    if consumer.product or consumer.reductions or count_indices(loads) > 1:
+        return False
+    is_as_large = consumer.result.type.elements == producer.result.type.elements
+    return is_as_large and set(loads[0].axes) == set(proper_axes(consumer))
 
 
 def _flattens_an_image(producer: MapOp, consumer: MapOp, load: LoadOp) -> bool:

@@ -122,6 +122,6 @@ def _rotated(b: LoopBuilder, x: SSAValue) -> SSAValue:
         return b.add(x, b.shuffle(x, x, [lane ^ distance for lane in range(LANES)]))
 
     for distance in (1, 4):
-        half = b.mul(x, 0.5)
-        x = b.sub(reduce(with_partner, [distance, 2 * distance], half), x)
+        sums = reduce(with_partner, [distance, 2 * distance], x)
+        x = b.fma(sums, 0.5, b.apply(arith.NegfOp, x))
     return x

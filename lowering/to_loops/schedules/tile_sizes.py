@@ -72,7 +72,8 @@ class TileModel:
             vectors * (1 + target.vector_bytes / machine.l2_bytes_per_cycle),
             machine.latency,
         )
-        return bound + loads * CYCLES_PER_LOAD
+        # Narrow products gain up to a tenth from tiles that stream fewer vectors.
+        return bound + (loads + vectors * (self.microkernel.depth > 1)) * CYCLES_PER_LOAD
 
     def panel_cycles(self, rows: Expr, height: int, vectors: int) -> float:
         """The cycles for one K step of all the tiles that cover `rows`."""

@@ -21,7 +21,8 @@ from ..schedule import Packing, Schedule
 from ..tile_sizes import TileModel, check_tile
 from ..tiles import UNROLLED_STEPS, TileDriver
 from .blocking import Blocking, choose_blocks
-from .gemm import Gemm, NarrowGemm
+from .gemm import Gemm
+from .narrow_gemm import NarrowGemm
 from .right_factor import unit_of
 
 # With several K blocks, the sums pass through memory and the rows are read for each N block.

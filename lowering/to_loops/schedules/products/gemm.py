@@ -10,7 +10,7 @@
                     after the last K block, for each row of the tile: epilogue and store
 
 A panel's K block comes from memory once, and from the cache for every further tile. If it is
-compressed, it is expanded onto the stack for them. A tile of one row only waits for memory, so it
+not stored as it is multiplied, it is expanded onto the stack for them. A tile of one row only waits for memory, so it
 reads the K block in several streams instead, and multiplies what it expands at once.
 """
 
@@ -19,7 +19,6 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import TypeAlias
 
-from xdsl.dialects import arith
 from xdsl.dialects.builtin import VectorType, f32, i32
 from xdsl.ir import SSAValue
 
@@ -29,12 +28,12 @@ from .....dialects.kernel import ContractOp, DotOp
 from .....dialects.tensor import TRAILER_WORDS
 from ....kernel.axes import Point, ProductAxes, extent_of, unflatten
 from ..function import KernelFunction
-from ..prefetch import Prefetch, large_accesses, prefetch_accesses
+from ..prefetch import FEW_TILES, Prefetch, large_accesses, prefetch_accesses
 from ..quantise import store_group
 from ..tiles import UNROLLED_STEPS, OuterProduct, Tile, TileDriver, block_length
 from .blocking import Blocking
 from .left_factor import LeftFactor
-from .right_factor import CompressedFactor, RightFactor, Vectors
+from .right_factor import RightFactor, Vectors
 
 # Among this many tiles, the last may overlap the one before.
 MANY_TILES = 32
@@ -47,7 +46,7 @@ Multiply: TypeAlias = Callable[[Sequence[SSAValue]], Sequence[SSAValue]]
 
 
 @dataclass(frozen=True)
-class _KBlock:
+class KBlock:
     """A K block of one panel: `depth` steps along the last axis, for each of some taps."""
 
     batch: Expr
@@ -95,6 +94,10 @@ class Gemm:
         self.has_many_tiles = at_most(MANY_TILES * driver.height, self.rows.constant or 0)
         self.is_shallow = f.group == 1 and at_most(self.taps * self.depth, SHALLOW)
         self.is_short = at_most(self.taps * self.depth, SMALL_WINDOW)
+        # Halves take one or two instructions to widen, which few tiles do better by themselves.
+        is_few = at_most(self.rows, FEW_TILES * driver.height)
+        is_worth_it = self.rows != 1 if self.right.is_compressed else not is_few
+        self.is_expanded = is_worth_it and (self.right.is_compressed or self.right.holds_halves)
         self.streamed = large_accesses(f, self.roles.columns[-1:])
 
     def factors(self) -> tuple[SSAValue, RightFactor]:
@@ -110,7 +113,7 @@ class Gemm:
             with b.loop(self.k_blocks, "k_block") as number, b.loop(panels, "panel") as n:
                 block = self._k_block(batch, b.let(first_panel + n, self.panels), number)
                 following = self._following(batch, first_panel, panels, n, number)
-                upcoming, shared = self.right.offset(following.place), self.share(block, count)
+                upcoming, shared = self.right.offset(following.place), self._share(block, count)
                 for tile in self.driver.tiles(first_row, count, rows, self.has_many_tiles):
                     place = n * blocks.most_block_rows + tile.number * self.driver.height
                     sums = Expr() if self.k_blocks == 1 else place * self.width
@@ -118,11 +121,17 @@ class Gemm:
                     ahead = self.prefetch.start(upcoming, tile.number, steps)
                     self._tile(block, tile, shared, sums, ahead)
 
-    def share(self, block: _KBlock, rows: Expr) -> tuple[SSAValue, Expr]:
+    def _share(self, block: KBlock, rows: Expr) -> tuple[SSAValue, Expr]:
         """The buffer and the offset at which the tiles of so many rows find a K block."""
-        return self.right.buffer, self.right.offset(block.place)
+        if not self.is_expanded:
+            return self.right.buffer, self.right.offset(block.place)
+        b, steps = self.b, self.blocks.block_taps * self.blocks.block_depth
+        panel = b.scratch(f32 if self.right.holds_floats else i32, steps * self.width, "panel")
+        with b.when(b.compare("sgt", b.index(rows), 1)):
+            self.right.expand_into(panel, block.place, block.taps * block.depth)
+        return panel, Expr()
 
-    def _k_block(self, batch: Expr, panel: Expr, number: Expr) -> _KBlock:
+    def _k_block(self, batch: Expr, panel: Expr, number: Expr) -> KBlock:
         blocks, (group, part) = self.blocks, divmod(number, self.k_blocks_of_a_tap)
         first_tap, first = group * blocks.block_taps, part * blocks.block_depth
         point = self.roles.at(batch) | dict.fromkeys(self.contract.axes, Expr())
@@ -133,16 +142,16 @@ class Gemm:
         )
         if not at_most(1, self.depth):
             depth = minimum(depth, self.depth)
-        return _KBlock(batch, panel, number, first_tap, taps, first, depth, place)
+        return KBlock(batch, panel, number, first_tap, taps, first, depth, place)
 
-    def _following(self, batch: Expr, first: Expr, panels: Expr, n: Expr, number: Expr) -> _KBlock:
+    def _following(self, batch: Expr, first: Expr, panels: Expr, n: Expr, number: Expr) -> KBlock:
         """The next K block. The loops over panels, K blocks and N blocks count on like digits."""
         carry, n = divmod(n + 1, panels)
         carry, number = divmod(number + carry, self.k_blocks)
         return self._k_block(batch, (first + carry * panels + n) % self.panels, number)
 
     def _tile(
-        self, block: _KBlock, tile: Tile, shared: tuple[SSAValue, Expr], sums: Expr, ahead: Expr
+        self, block: KBlock, tile: Tile, shared: tuple[SSAValue, Expr], sums: Expr, ahead: Expr
     ) -> None:
         b, finished = self.b, tile.present * ((block.number + 1) // self.k_blocks)
         buffer, offset = shared
@@ -160,7 +169,7 @@ class Gemm:
             self._finish_row(block, tile.row(r), sums + r * self.width)
 
     def _multiply(
-        self, block: _KBlock, rows: list[Expr], right: Vectors, sums: Expr, ahead: Expr
+        self, block: KBlock, rows: list[Expr], right: Vectors, sums: Expr, ahead: Expr
     ) -> None:
         b, points = self.b, [self.roles.at(block.batch, row) for row in rows]
         if self.taps != 1:
@@ -172,7 +181,7 @@ class Gemm:
                 for slot in slots:
                     b.store(self.zero, self.sums, *slot)
         streams = self._count_streams(block)
-        if len(rows) == 1 and (streams > 1 or isinstance(self.right, CompressedFactor)):
+        if len(rows) == 1 and (streams > 1 or self.is_expanded or self.right.is_compressed):
             totals = self._one_row(block, points[0], streams)
         else:
             totals = self._rows(block, points, right, ahead)
@@ -181,7 +190,7 @@ class Gemm:
             b.store(so_far, self.sums, *slot)
 
     def _rows(
-        self, block: _KBlock, rows: list[Point], right: Vectors, ahead: Expr
+        self, block: KBlock, rows: list[Point], right: Vectors, ahead: Expr
     ) -> Sequence[SSAValue]:
         weight_bytes = self.contract.rhs.source_type.bytes
         is_cached = self.has_many_tiles and at_most(weight_bytes, self.f.target.machine.l1_bytes)
@@ -205,7 +214,7 @@ class Gemm:
         zeros = [self.zero] * len(rows) * self.vectors
         return self.b.fold(block.taps, zeros, one_tap, "tap", unroll=self.is_short)
 
-    def _count_streams(self, block: _KBlock) -> int:
+    def _count_streams(self, block: KBlock) -> int:
         """How many places of a weight one row reads at once.
 
         It is the most that divide the K block evenly, and whose sums fit in registers.
@@ -217,7 +226,7 @@ class Gemm:
         counts = range(min(free // self.vectors, self.most_streams), 1, -1)
         return next((n for n in counts if shared % n == 0), 1)
 
-    def _one_row(self, block: _KBlock, row: Point, streams: int) -> Sequence[SSAValue]:
+    def _one_row(self, block: KBlock, row: Point, streams: int) -> Sequence[SSAValue]:
         """Each stream has sums of its own, over its share of the taps, or else of the only one."""
         b, is_by_taps = self.b, block.taps != 1
         taps = block.taps // streams if is_by_taps else block.taps
@@ -249,7 +258,7 @@ class Gemm:
         parts = b.fold(taps, [self.zero] * streams * self.vectors, one_tap, "tap")
         return [reduce(b.add, parts[v :: self.vectors]) for v in range(self.vectors)]
 
-    def _window(self, block: _KBlock, tap: Expr) -> Point:
+    def _window(self, block: KBlock, tap: Expr) -> Point:
         position = self.b.let(block.first_tap + tap, self.taps)
         return self._computed_once(unflatten(position, self.contract.axes[:-1]))
 
@@ -275,7 +284,7 @@ class Gemm:
         buffer, start = self.left_factor.find(index, shape)
         return lambda k: self.b.load(buffer, start + k)
 
-    def _finish_row(self, block: _KBlock, row: Expr, sums: Expr) -> None:
+    def _finish_row(self, block: KBlock, row: Expr, sums: Expr) -> None:
         present = block_length(self.columns, block.panel, self.width, self.lanes)
         group = min(self.f.group, self.vectors)
         is_quantised = self.f.tensor.result.type.dtype.is_quantised
@@ -293,55 +302,3 @@ class Gemm:
             with self.b.loop(present // length, "group") as n:
                 first = self.roles.at(block.batch, row, block.panel * self.width + n * length)
                 store_group(self.f, self.sums, sums + n * length, self.f.at(first).point)
-
-
-class NarrowGemm(Gemm):
-    """For a `kernel.dot`, whose steps are 32-bit words.
-
-    Bytes are summed as integers over one tap, which is a group that shares a scale, and then scaled
-    into the float32 sums.
-    """
-
-    def factors(self) -> tuple[SSAValue, RightFactor]:
-        dot, left = self.contract, self.f.buffers[self.contract.lhs.source]
-        assert isinstance(dot, DotOp)
-        right = (CompressedFactor if dot.dequantised else RightFactor)(self.f, dot, self.lanes)
-        return left if dot.per_word == 1 else self.b.words(left), right
-
-    def share(self, block: _KBlock, rows: Expr) -> tuple[SSAValue, Expr]:
-        if not isinstance(self.right, CompressedFactor) or rows == 1:
-            return super().share(block, rows)
-        b, steps = self.b, self.blocks.block_taps * self.blocks.block_depth
-        expanded = b.scratch(f32 if self.right.dtype.is_float else i32, steps * self.width, "panel")
-        with b.when(b.compare("sgt", b.index(rows), 1)):
-            self.right.expand_into(expanded, block.place, block.taps * block.depth)
-        return expanded, Expr()
-
-    def reader(self, point: Point, first: Expr) -> Callable[[Expr], SSAValue]:
-        lhs = self.contract.lhs
-        *index, _ = lhs.index(self.f.at(point | {self.contract.axes[-1]: Expr()}).point)
-        words = self.depth + TRAILER_WORDS * lhs.source_type.dtype.is_quantised
-        return self.reader_at((*index, first), (*lhs.source_type.shape[:-1], words))
-
-    def add_tap(
-        self, rows: Sequence[Point], totals: Sequence[SSAValue], run: Multiply
-    ) -> Sequence[SSAValue]:
-        assert isinstance(self.contract, DotOp)
-        if not self.contract.has_groups:
-            return run(totals)
-        b, starts = self.b, [self.driver.zero] * len(rows)
-        if self.contract.has_offsets:
-            starts = [b.splat(self._of_group(row, 1), self.lanes) for row in rows]
-        exact = run([x for x in starts for _ in range(self.vectors)])
-        scales = [b.apply(arith.BitcastOp, self._of_group(row, 0), result=f32) for row in rows]
-        floats = (b.apply(arith.SIToFPOp, x, result=f32) for x in exact)
-        return [
-            b.fma(part, scales[n // self.vectors], total)
-            for n, (part, total) in enumerate(zip(floats, totals, strict=True))
-        ]
-
-    def _of_group(self, row: Point, word: int) -> SSAValue:
-        """A group's scale or its offset, from the dot's body or else from the group's trailer."""
-        if given := self.contract.yielded[2:]:
-            return self.f.at(row)[given[word]]
-        return self.reader(row, Expr())(self.depth + word)

@@ -42,13 +42,17 @@ def _steps_of_a_group(dot: DotOp) -> int:
 
 
 class RightFactor:
-    """A factor that is stored as it is multiplied. A place in it is a batch, a panel and a step."""
+    """A factor that is loaded as it is multiplied. A place in it is a batch, a panel and a step."""
+
+    is_compressed = False
 
     def __init__(self, f: KernelScope, contract: ContractOp | DotOp, lanes: int) -> None:
         self.f, self.b, self.lanes, self.unit = f, f.b, lanes, unit_of(contract)
         self.buffer, self.layout = f.buffers[contract.rhs.source], contract.rhs.source_type
-        self.steps_per_word = 1
+        self.steps_per_word, self.holds_halves = 1, self.layout.dtype.is_half
+        self.holds_floats = not isinstance(contract, DotOp) or contract.per_word == 1
         if isinstance(contract, DotOp):
+            self.holds_halves = False
             self.buffer = f.b.words(self.buffer)
             self.layout = TensorType.of(DType.i32, self.layout.shape[:-1])
             self.steps_per_word = contract.steps_per_word
@@ -72,9 +76,21 @@ class RightFactor:
     def reader_in(self, buffer: SSAValue, start: Expr) -> Vectors:
         return lambda step: self.vectors(buffer, start + step * self.width)
 
+    def expand_into(self, buffer: SSAValue, place: Shape, steps: Expr) -> None:
+        """Stores `steps` rows of a panel as they are multiplied, for many tiles to share."""
+        b, (*panel, first) = self.b, place
+        with b.loop(steps // self.unit, "unit") as n:
+            read = self.reader((*panel, first + n * self.unit))
+            with b.loop(self.unit, "step", unroll=True) as step:
+                start = (n * self.unit + step) * self.width
+                for vector, v in zip(read(step), self.across(), strict=True):
+                    b.store(vector, buffer, start + v.position, v)
+
 
 class CompressedFactor(RightFactor):
     """A factor that is a `kernel.dequantise`."""
+
+    is_compressed = True
 
     def __init__(self, f: KernelScope, dot: DotOp, lanes: int) -> None:
         super().__init__(f, dot, lanes)
@@ -96,16 +112,6 @@ class CompressedFactor(RightFactor):
             return [expand(*x, shift) for x in zip(words(word), steps, lows, strict=True)]
 
         return vectors
-
-    def expand_into(self, buffer: SSAValue, place: Shape, steps: Expr) -> None:
-        """Stores `steps` rows of a panel as they are multiplied, for many tiles to share."""
-        b, (*panel, first) = self.b, place
-        with b.loop(steps // self.unit, "unit") as n:
-            read = self.reader((*panel, first + n * self.unit))
-            with b.loop(self.unit, "step", unroll=True) as step:
-                start = (n * self.unit + step) * self.width
-                for vector, v in zip(read(step), self.across(), strict=True):
-                    b.store(vector, buffer, start + v.position, v)
 
     def _floats(self, word: SSAValue, step: SSAValue, low: SSAValue, shift: SSAValue) -> SSAValue:
         b, rest = self.b, 32 - self.codes.bits
