@@ -41,7 +41,8 @@ class Engine:
     timers: Mapping[str, Timer]
     step_bytes: Mapping[str, float]
     """The weights, keys and values that a step reads, for each kind of decoding."""
-    file_bytes: int | None = None
+    file_bytes: int = 0
+    """Zero for an engine that writes no file."""
 
 
 @dataclass(frozen=True)
