@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from ...compiler.frontend.capture.fingerprint import digests_of
+from ...compiler.frontend.decompositions.quantised.prepacked import bias_in
 from ...compiler.frontend.dynamo.freezing import FrozenWeights
 from ...compiler.frontend.state.bytecode import with_inner
 from ...compiler.frontend.state.holders import CONTAINERS, is_plain_class, is_system
@@ -111,6 +112,8 @@ def _walk(root: torch.nn.Module, names: Container[str]) -> tuple[list[Iterable[A
         elif isinstance(value, np.ndarray) and value.flags.writeable:
             with suppress(TypeError, ValueError):  # PyTorch lacks its dtype, or cannot step back
                 read.append(torch.from_numpy(value))
+        elif (bias := bias_in(value)) is not None:
+            read.append(bias)
         elif type(value) is FunctionType and not is_system(value.__module__):
             tables.append(variables := _Values([slot for _, slot in variables_of(value)]))
             read += variables

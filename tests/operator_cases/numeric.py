@@ -58,6 +58,7 @@ CASES = {
         lambda key, counter: torch.ops.stepwell.threefry(key, counter),
         *(torch.randint(-(1 << 62), 1 << 62, shape) for shape in ([3, 1], [21])),
     ),
+    "dynamic-grid": lambda: (lambda x: torch.ops.stepwell.round_to_grid(x.float(), 127), r(5, 21)),
     "functions": lambda: (each(FUNCTIONS), torch.cat([special(), torch.arange(-3, 4) / 2])),
     "angle-of-integers": lambda: (torch.angle, torch.arange(-2, 3)),
     "more-functions": lambda: (

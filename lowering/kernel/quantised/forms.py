@@ -52,11 +52,14 @@ def varies(term: Term, along: Expr) -> bool:
     return isinstance(term, Read) and any(x.depends_on(along) for x in term.index)
 
 
+def is_code(term: Term, dtype: DType) -> bool:
+    """Whether it surely is one of the integers of `dtype`, a byte."""
+    least, greatest = (0, 127) if dtype is DType.u7 else map(int, dtype.limits)
+    return term.dtype is dtype if isinstance(term, Read) else term in range(least, greatest + 1)
+
+
 def is_byte(term: Term) -> bool:
-    """Whether it surely is an integer from -128 to 255."""
-    if isinstance(term, Read):
-        return term.dtype in (DType.i8, DType.u8)
-    return float(term).is_integer() and -128 <= term <= 255
+    return is_code(term, DType.i8) or is_code(term, DType.u8)
 
 
 @dataclass(frozen=True)
@@ -80,12 +83,8 @@ class Dequantised:
         return _Search(index, type_of(tensor).dtype.is_half).form(*formula, MOST_OPERATIONS)
 
     @property
-    def scaling(self) -> tuple[Term, ...]:
-        return *self.factors, *self.divisors
-
-    @property
     def terms(self) -> tuple[Term, ...]:
-        return self.zero, *self.scaling, self.low
+        return self.zero, *self.factors, *self.divisors, self.low
 
     def at(self, index: Shape) -> Dequantised:
         """The form of another element. It holds only where `index` lies inside the tensor."""
@@ -99,9 +98,15 @@ class Dequantised:
         def term(x: Term) -> Term:
             return Read(x.tensor, moved(x.index)) if isinstance(x, Read) else x
 
-        codes, zero, low = Read(self.codes.tensor, moved(self.codes.index)), self.zero, self.low
-        scaling = (tuple(map(term, x)) for x in (self.factors, self.divisors))
-        return Dequantised(moved(self.index), codes, self.dtype, term(zero), *scaling, term(low))
+        return replace(
+            self,
+            index=moved(self.index),
+            codes=term(self.codes),
+            zero=term(self.zero),
+            factors=tuple(map(term, self.factors)),
+            divisors=tuple(map(term, self.divisors)),
+            low=term(self.low),
+        )
 
     def code(self, b: KernelBuilder) -> Scalar:
         return emit(b, self.codes, self.dtype)

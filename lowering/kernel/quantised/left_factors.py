@@ -17,7 +17,7 @@ from ...to_kernel.operators.placements import padded
 from ...to_kernel.scalar import Scalar
 from ..axes import Axes, extent_of
 from ..precision.runs import Runs
-from .forms import Dequantised
+from .forms import Dequantised, emit
 
 
 @dataclass(frozen=True)
@@ -38,41 +38,42 @@ class LeftFactors:
         """Makes the contract read the codes as `dtype`. Returns what that has added to them."""
         b, lhs = self.b, self.contract.lhs
         shift = 0 if dtype is DType.u7 else int(dtype.limits[0] - form.dtype.limits[0])
-        axes, source = Axes(), Tensor(b, lhs.source)
-        index, padding = lhs.index(axes), 0
-        if lhs.unproved(index):
-            assert isinstance(form.zero, int | float)
-            padding = int(form.zero) + shift
-
-        def code(*i: Expr) -> Scalar:
-            byte = form.at(i).code(b).to(dtype)
-            return byte + (shift - padding) if shift != padding else byte
-
-        codes = Tensor(b, form.codes.tensor)
-        is_same = (codes.shape, form.codes.index, codes.dtype) == (source.shape, form.index, dtype)
-        if padding or shift or not is_same:
-            codes = self._map((lhs.source, padding), source.shape, code, dtype)
-        if padding:
-            codes, index = self._bordered(codes, index, axes, padding)
-        load = LoadOp.of(codes.value, index, axes.by_variable, None if padding else lhs.padded)
-        self.rewriter.replace(lhs, load)
+        axes, shape, codes = Axes(), lhs.source_type.shape, Tensor(b, form.codes.tensor)
+        index, is_padded = lhs.index(axes), lhs.padded
+        if lhs.unproved(index) and form.zero != -shift:
+            (codes, index), is_padded = self._bordered(form, dtype, shift, axes), None
+        elif (codes.shape, form.codes.index, codes.dtype, shift) != (shape, form.index, dtype, 0):
+            codes = self._map(lhs.source, shape, lambda *i: form.at(i).code(b) + shift, dtype)
+        self.rewriter.replace(lhs, LoadOp.of(codes.value, index, axes.by_variable, is_padded))
         return shift
 
-    def _bordered(self, codes: Tensor, index: Shape, axes: Axes, code: int) -> tuple[Tensor, Shape]:
-        """A copy of `codes + code` with all the padding that `index` reaches, and the index there.
+    def _bordered(
+        self, form: Dequantised, dtype: DType, shift: int, axes: Axes
+    ) -> tuple[Tensor, Shape]:
+        """A copy of the codes with all the padding that the product reads, and its index there.
 
-        A padded load gives 0, which is seldom the code that stands for 0.
+        The padding is the zero point. A padded load gives 0, so that is taken out and put back.
         """
-        last = {v: extent_of(x) - 1 for v, x in axes.by_variable.items()}
-        starts, shape = [Expr()] * codes.rank, list(codes.shape)
-        for n in self.contract.lhs.unproved(index):
-            starts[n] = index[n].substitute(dict.fromkeys(last, Expr()))
-            shape[n] = index[n].substitute(last) - starts[n] + 1
+        b, lhs = self.b, self.contract.lhs
+        index, shape = lhs.index(axes), list(lhs.source_type.shape)
+
+        def zero(index: Sequence[Expr]) -> Scalar:
+            return emit(b, form.at(tuple(index)).zero, form.dtype)
+
+        def difference(*i: Expr) -> Scalar:
+            return form.at(i).code(b) - zero(i)
 
         def element(*i: Expr) -> Scalar:
-            return self.b.load(codes, [x + y for x, y in zip(i, starts, strict=True)], True) + code
+            at = [x + start for x, start in zip(i, starts, strict=True)]
+            return b.load(differences, at, padded=True) + zero(at) + shift
 
-        copy = self._map((codes.value, *starts), shape, element, codes.dtype)
+        differences = self._map((lhs.source, "differences"), shape, difference, form.dtype)
+        last = {v: extent_of(x) - 1 for v, x in axes.by_variable.items()}
+        starts = [Expr()] * len(shape)
+        for n in lhs.unproved(index):
+            starts[n] = index[n].substitute(dict.fromkeys(last, Expr()))
+            shape[n] = index[n].substitute(last) - starts[n] + 1
+        copy = self._map((differences.value, *starts), shape, element, dtype)
         return copy, tuple(x - start for x, start in zip(index, starts, strict=True))
 
     def row_sums(self, shape: Shape, point: Callable[..., dict[SSAValue, Expr]]) -> Tensor:

@@ -11,6 +11,9 @@ from torch import Tensor
 
 from ...torch_compat import class_of_script_object, script_objects_replaced, without_modes
 
+_LINEAR, _TABLE = "quantized.LinearPackedParamsBase", "quantized.EmbeddingPackedParamsBase"
+_RECURRENT = "rnn.CellParamsBase"
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -41,7 +44,7 @@ class Contents:
         return {x + name: v for x, part in parts for name, v in part.items() if v is not None}
 
 
-_of_this_trace: ContextVar[dict[Any, Contents]] = ContextVar("unpacked")
+_of_this_trace: ContextVar[dict[int, Contents]] = ContextVar("unpacked")
 
 
 @contextmanager
@@ -65,21 +68,25 @@ def is_prepacked(value: Any) -> bool:
 
 def contents_of(packed: Any) -> Contents:
     """The tensors in such an object. Within a trace, they are the same ones each time."""
-    if packed not in (known := _of_this_trace.get({})):
+    if id(packed) not in (known := _of_this_trace.get({})):
         with without_modes():
-            known[packed] = _unpacked(packed)
-    return known[packed]
+            known[id(packed)] = _unpacked(packed)
+    return known[id(packed)]
+
+
+def bias_in(value: Any) -> Tensor | None:
+    """The bias of a packed Linear, which is the one part of it that can be written."""
+    return value.bias() if class_of_script_object(value) == _LINEAR else None
 
 
 def _unpacked(packed: Any) -> Contents:
-    match class_of_script_object(packed):
-        case "quantized.LinearPackedParamsBase":
-            return Contents([_linear(packed)])
-        case "quantized.EmbeddingPackedParamsBase":
-            return Contents([_table(packed)])
-        case "rnn.CellParamsBase":
-            (_, _, _, flags, linears), _ = packed.__getstate__()
-            return Contents(list(map(_linear, linears)), any(flags))
+    if (kind := class_of_script_object(packed)) == _LINEAR:
+        return Contents([_linear(packed)])
+    if kind == _TABLE:
+        return Contents([_table(packed)])
+    if kind == _RECURRENT:
+        (_, _, _, flags, linears), _ = packed.__getstate__()
+        return Contents(list(map(_linear, linears)), any(flags))
     return Contents([])  # its operators are refused
 
 

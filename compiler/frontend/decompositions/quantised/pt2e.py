@@ -135,7 +135,8 @@ def choose_qparams(
 ) -> tuple[Tensor, Tensor]:
     low, high = (x.reshape(1) for x in _range_with_zero(input))
     scale = ((high - low) / (most - least)).float().clamp(min=eps)
-    return scale.double(), (least - (low / scale).round()).clamp(least, most).long()
+    zero = (least - (low / scale).round()).clamp(least, most)
+    return scale.double(), zero.to(dtype).long()  # the lowering then knows it to be a code
 
 
 @_formula
