@@ -28,6 +28,8 @@ class Machine:
     """The bandwidth from memory to one core, while the others are idle."""
     socket_bytes_per_cycle: float = 64
     """The bandwidth from memory to all cores together."""
+    shortest_stream_bytes: int = 0
+    """Reading at several places at once is slower than at one, unless each runs on for so long."""
     datapath_bytes: int = 64
     """The width of the vector units. A wider vector goes through in parts, one after another."""
     loads_per_cycle: int = 2
@@ -78,7 +80,12 @@ MACHINES = {
     "x86-64-v3": Machine(l2_bytes=256 * KB),
     "x86-64-v4": Machine(l2_bytes=1 * MB),
     "znver1": Machine(datapath_bytes=16),
-    "znver4": Machine(l2_bytes=1 * MB, datapath_bytes=32, socket_bytes_per_cycle=128),
+    "znver4": Machine(
+        l2_bytes=1 * MB,
+        datapath_bytes=32,
+        socket_bytes_per_cycle=128,
+        shortest_stream_bytes=32 * KB,
+    ),
     "znver5": Machine(l1_bytes=48 * KB, l2_bytes=1 * MB, socket_bytes_per_cycle=128),
     "cooperlake": Machine(l2_bytes=1 * MB, microkernel_cycles=_SLOW_BF16),
     "icelake-server": Machine(l1_bytes=48 * KB, l2_bytes=1280 * KB),

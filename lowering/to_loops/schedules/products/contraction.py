@@ -10,6 +10,7 @@ from typing import Self
 
 from .....dialects.index import Expr, Shape, at_most, ceil_div, maximum, minimum, product
 from .....dialects.kernel import ContractOp, DotOp, TensorOp
+from .....dialects.tensor import DType
 from ....kernel.axes import ProductAxes, is_depthwise
 from ....target.cpu import Target
 from ....target.microkernels import MICROKERNELS
@@ -147,8 +148,11 @@ def _choose_streams(kernel: TensorOp, model: TileModel, tile: tuple[int, int]) -
     target, rows = model.target, ProductAxes.of(kernel).extents[1]
     if rows.constant is not None and (rows - 1) % tile[0] != 0:
         return 1  # no tile has one row
-    if is_from_memory(_product_of(kernel).rhs.source_type, target):
-        return MOST_STREAMS
+    if is_from_memory(weight := _product_of(kernel).rhs.source_type, target):
+        panel = product(_product_of(kernel).extents) * tile[1] * weight.dtype.bits // 8
+        is_short = at_most(panel, MOST_STREAMS * target.machine.shortest_stream_bytes)
+        # One stream runs on through all panels. Short ones end before the prefetcher has caught up.
+        return 1 if is_short or weight.dtype is DType.u4 else MOST_STREAMS
     sums = target.machine.latency / target.cycles(model.microkernel)
     return math.ceil(sums * model.lanes / tile[1]) if rows == 1 else 1
 

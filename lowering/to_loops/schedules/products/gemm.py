@@ -10,8 +10,8 @@
                     after the last K block, for each row of the tile: epilogue and store
 
 A panel's K block comes from memory once, and from the cache for every further tile. If it is
-not stored as it is multiplied, it is expanded onto the stack for them. A tile of one row only waits for memory, so it
-reads the K block in several streams instead, and multiplies what it expands at once.
+not stored as it is multiplied, it is expanded onto the stack for them. A tile of one row only waits
+for memory, so it may read the K block in several streams, and multiplies what it expands at once.
 """
 
 from collections.abc import Callable, Sequence
