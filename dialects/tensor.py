@@ -172,6 +172,11 @@ class TensorType(Data[tuple[DType, Shape]], TypeAttribute):
             return product(self.shape[:-1]) * (self.shape[-1] + 4 * TRAILER_WORDS)
         return self.elements * self.dtype.numpy.itemsize
 
+    @property
+    def buffer_length(self) -> Expr:
+        """How many elements of the `stored` type hold it."""
+        return self.bytes if self.dtype.is_quantised else self.elements
+
     def is_single(self, dtype: DType) -> bool:
         return self.dtype is dtype and self.elements == 1
 

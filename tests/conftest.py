@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from stepwell.dialects.aten import OPERATORS
+from stepwell.dialects.tensor import DType
 from stepwell.lowering.to_kernel.operators import LOWERINGS
 from stepwell.lowering.to_loops.schedules.registry import SCHEDULES
 
@@ -27,12 +28,11 @@ def seeded():
 
 
 @pytest.fixture
-def exact_rotation(monkeypatch):
-    """The real one would make fractions. This is orthogonal too, and keeps the numbers."""
-    signs = np.float32([1, -1, -1, 1, -1, 1, 1, 1, -1, -1, 1, -1, 1, 1, -1, 1])
-    monkeypatch.setattr(
-        "stepwell.lowering.kernel.precision.rotation.MATRIX", np.roll(np.diag(signs), 3, axis=1)
-    )
+def exact_numbers(monkeypatch):
+    """Leaves out the balancing and the rotation of int8's factors, which would make fractions."""
+    package = "stepwell.lowering.kernel.precision"
+    monkeypatch.setattr(f"{package}.quantised.spreads_for", lambda w, x: np.float32(w != 0))
+    monkeypatch.setattr(f"{package}.integers.SIGNED", DType.q8)
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Layers and inputs whose numbers bf16 and int8 both hold exactly, so that nothing may be lost.
 
-For int8, that takes the fixture `exact_rotation`.
+For int8, that takes the fixture `exact_numbers`.
 """
 
 import torch
@@ -21,6 +21,20 @@ def exact(layer):
     shape = layer.weight.shape
     scales = 2.0 ** torch.randint(-17, -13, (shape[0], *[1] * (len(shape) - 1)))
     layer.weight.data = whole_bytes(*shape, along=1) * scales
+    return layer.eval()
+
+
+def in_four_bits(layer):
+    """Each 32 input channels take all of 16 evenly spaced bytes. Some reach to 127."""
+    outputs, channels, *window = layer.weight.shape
+    groups = outputs, channels // 32, 1, *window
+    codes, steps = torch.randint(16, (*groups[:2], 32, *window)), torch.randint(1, 17, groups)
+    codes[:, :, 3], codes[:, :, 20] = 0, 15
+    lows = 127 - 15 * steps - (torch.rand(groups) * (254 - 15 * steps)).long()
+    lows[:, 0] = 127 - 15 * steps[:, 0]
+    scales = 2.0 ** torch.randint(-17, -13, (outputs, *[1] * (len(window) + 1)))
+    scales[::2] *= -1
+    layer.weight.data = (codes * steps + lows).flatten(1, 2) * scales
     return layer.eval()
 
 

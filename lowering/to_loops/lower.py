@@ -146,7 +146,7 @@ class _Main:
         elif (allocation := _allocation_of(tensor)).space == "arena":
             if (end := self._end_of(tensor)).is_data_dependent and not self.has_written:
                 self._require_room(end)
-            offset, length = map(self.b.index, (allocation.position, type_of(tensor).elements))
+            offset, length = map(self.b.index, (allocation.position, type_of(tensor).buffer_length))
             self._keep(tensor, memref.ViewOp(self.arena, offset, [length], buffer_for(tensor)))
         else:
             self.buffers[tensor] = self.allocations[allocation.space][

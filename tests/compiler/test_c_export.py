@@ -287,7 +287,7 @@ def test_an_object_for_aarch64_runs_in_an_emulator(tmp_path):
     ("precision", "feature", "instruction"),
     [("int8", "neon", "smull"), ("int8", "dotprod", "sdot"), ("bf16", "bf16", "bfdot")],
 )
-@pytest.mark.usefixtures("exact_rotation")
+@pytest.mark.usefixtures("exact_numbers")
 def test_arms_dot_products_run_in_an_emulator(
     precision, feature, instruction, tmp_path, monkeypatch
 ):

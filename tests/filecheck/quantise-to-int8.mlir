@@ -3,13 +3,12 @@
 // CHECK:      graph.weight "small" : f32[4, 48]
 // CHECK:      graph.weight "table.int8" : i8[40, 256]
 // CHECK:      graph.weight "w.int8" : i8[48, 256]
-// CHECK:      %x.rotated = kernel.map (%i0 < 1, %i1 < 2, %i2 < 2, %i3 < 8, %i4 < 16) -> f32
-// CHECK:      %x.scales = kernel.map (%i0 < 1, %i1 < 2, %i2 < 2) -> f32
-// CHECK:      %x.int8 = kernel.map (%i0 < 1, %i1 < 2, %i2 < 2, %i3 < 128) -> i8
+// CHECK:      %x.q8h = kernel.map (%i0 < 1, %i1 < 2, %i2 < 2, %i3 < 128) -> q8h
+// CHECK:      kernel.load %table.int8
+// CHECK:      kernel.load %w.spreads
 // CHECK:      kernel.dot (%k0 < 2, %k1 < 128)
-// CHECK-NEXT:   kernel.load %x.int8[0, %i0, %k0, %k1]
+// CHECK-NEXT:   kernel.load %x.q8h[0, %i0, %k0, %k1]
 // CHECK-NEXT:   kernel.load %w.int8[%i1, %k0 * 128 + %k1]
-// CHECK-NEXT:   kernel.load %x.scales[0, %i0, %k0]
 // CHECK:      kernel.contract (%k < 48)
 graph.func @main(%ids: i64[2]) {
   %table = graph.weight "table" : f32[40, 256]

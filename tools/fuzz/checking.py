@@ -35,6 +35,7 @@ from stepwell.runtime.call.workspace import ENTRY_WORDS
 from stepwell.runtime.function import Function
 from stepwell.runtime.memory import address_of
 from stepwell.runtime.program import Program, Variant
+from stepwell.uint4 import as_stored
 
 NAN_BYTE = 0xFF  # in every float type
 GUARD_BYTES = 1 << 20
@@ -55,7 +56,8 @@ def compile_and_check(model: Any, args: Any, **options: Any) -> tuple[Any, "Chec
     def keep_last_stage(it: Translation, *args: Any, **kwargs: Any) -> None:
         """To parse it from its text would take a third as long again."""
         run_passes(it, *args, **kwargs)
-        seen.append((it.module, {key: x.nbytes for key, x in it.compilation.weights.items()}))
+        weights = it.compilation.weights.items()
+        seen.append((it.module, {key: as_stored(x).nbytes for key, x in weights}))
 
     with patch.object(Translation, "run_passes", keep_last_stage):
         compiled = stepwell.compile(model, args, cache=False, **options)

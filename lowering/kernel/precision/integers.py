@@ -34,6 +34,7 @@ from .signs import is_never_negative
 
 # Halving it costs 6% more work in a product, and takes a fifth off the error.
 LONGEST_GROUP = 128
+SIGNED = DType.q8h
 _FLOATS = DType.f32, DType.bf16, DType.f16
 _NOT_FINITE = "a weight is NaN or infinite"
 
@@ -115,7 +116,7 @@ def dtype_of_input(contract: ContractOp) -> DType:
     """A lookup cannot undo a rotation, and a weight that is tied to a table is stored once."""
     if _is_tied(contract.rhs):
         return DType.q8
-    return DType.q7 if is_never_negative(contract.lhs.result) else DType.q8h
+    return DType.q7 if is_never_negative(contract.lhs.result) else SIGNED
 
 
 def _is_tied(weight: LoadOp) -> bool:

@@ -49,8 +49,7 @@ class Bands(Schedule):
             for number, step in enumerate(steps):
                 output, type = f.output, step.result.type
                 if step is not steps[-1]:
-                    count = type.bytes if type.dtype.is_quantised else type.elements
-                    scratch = b.scratch(type.dtype.stored, count.evaluate({}), "band")
+                    scratch = b.scratch(type.dtype.stored, type.buffer_length.evaluate({}), "band")
                     output = buffers[step.result] = b.as_parameter(scratch)
                 schedule = schedule_of(step)
                 callee = f.module.outline(

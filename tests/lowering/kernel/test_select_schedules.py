@@ -90,7 +90,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("seed", [*range(len(CASES)), *map(in_sweep, range(len(CASES), 400))])
-@pytest.mark.usefixtures("exact_rotation")
+@pytest.mark.usefixtures("exact_numbers")
 @torch.no_grad()
 def test_any_accepted_schedule_is_right(seed):
     name = list(CASES)[seed % len(CASES)]
