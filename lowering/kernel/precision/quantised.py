@@ -94,6 +94,6 @@ def _shared_by_all_rows(weight: np.ndarray) -> np.ndarray | None:
     """
     if len(weight) < MANY_ROWS:
         return None
-    means = as_float32(sum(x.sum(0, np.float64) for x in _pieces(weight)) / len(weight))
+    means = as_float32(np.sum([x.sum(0, np.float64) for x in _pieces(weight)], 0) / len(weight))
     variances = sum(np.einsum("ij,ij->j", x, x) for x in _pieces(weight, means)) / len(weight)
     return means if (np.square(means) > variances).any() else None

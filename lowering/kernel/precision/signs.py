@@ -46,9 +46,10 @@ def _premises(value: SSAValue) -> Sequence[SSAValue] | None:
 
 
 def _is_floor(value: SSAValue) -> bool:
-    op = value.owner
-    is_float = isinstance(op, arith.ConstantOp) and isinstance(op.value, FloatAttr)
-    return is_float and op.value.value.data >= 0  # pyright: ignore[reportAttributeAccessIssue]
+    match value.owner:
+        case arith.ConstantOp(value=FloatAttr(value=number)):
+            return number.data >= 0
+    return False
 
 
 def _replaces_what_is_low(select: arith.SelectOp) -> bool:

@@ -89,7 +89,7 @@ def store_group(f: KernelScope, floats: SSAValue, start: Expr, first: Point) -> 
             b.store(x := _rotated(b, x), floats, lanes.position, lanes)
         # As integers, sizes compare in one instruction, and a NaN is the largest of them.
         size = b.apply(arith.BitcastOp, b.apply(ops.AbsFOp, x), result=i32)
-        return [b.apply(arith.MaxSIOp, *so_far, size)]
+        return [b.apply(arith.MaxSIOp, so_far[0], size)]
 
     zeros = b.constant(0, with_lanes(i32, LANES))
     bits = Combiner.of("max", i32).join_lanes(b, *b.fold(vectors, [zeros], largest, unroll=True))
@@ -102,7 +102,7 @@ def store_group(f: KernelScope, floats: SSAValue, start: Expr, first: Point) -> 
         whole = b.apply(arith.BitcastOp, b.add(scaled, ROUNDER), result=i32)
         bytes = b.apply(arith.TruncIOp, whole, result=i8)
         b.store(bytes, f.output, 4 * place + lanes.position, lanes)
-        return [b.add(*sums, whole)]
+        return [b.add(sums[0], whole)]
 
     (sums,) = b.fold(vectors, [zeros], store, unroll=True)
     trailer = [b.apply(arith.BitcastOp, scale, result=i32)]
