@@ -3,6 +3,7 @@
 t = map { f }, map -> q8h { t * spreads }  ->  map -> q8h { f * spreads }
 """
 
+from xdsl.dialects.builtin import f32
 from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 
 from ....dialects.index import product
@@ -36,6 +37,8 @@ class FuseIntoNarrowing(Rewrite):
         roles = ProductAxes.of(producer)
         if not isinstance(producer.product, DotOp) or roles.columns != [producer.axes[-1]]:
             return False
+        if producer.product.result.type != f32:
+            return False  # a group waits in the place of its sums
         model, group = TileModel.of(producer, self.compilation.target), consumer.extents[-1]
         (_, width), _ = model.best(*roles.extents[1:], None)
         return width == group and _runs_along_last_axis(consumer, load)
@@ -43,7 +46,7 @@ class FuseIntoNarrowing(Rewrite):
 
 def _only_feeds_dots(kernel: MapOp) -> bool:
     readers = [load.parent_op() for load in all_loads_of(kernel)]
-    return bool(readers) and all(isinstance(op, DotOp) for op in readers)
+    return bool(readers) and len(kernel.axes) > 1 and all(isinstance(op, DotOp) for op in readers)
 
 
 def _fits_rows(producer: MapOp, consumer: MapOp, load: LoadOp) -> bool:

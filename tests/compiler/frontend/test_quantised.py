@@ -131,6 +131,14 @@ def test_tables(kind, config):
     assert bytes_per_weight(compiled) < 1.1
 
 
+@pytest.mark.sweep
+def test_a_precision_takes_the_layers_that_are_still_float():
+    model, x = nn.Sequential(dynamic(nn.Linear(128, 80)), nn.Linear(80, 64)).eval(), r(21, 128)
+    compiled, expected = stepwell.compile(model, x, precision="int8"), model(x)
+    assert compiled.stages["plan-memory"].count("kernel.dot") == 2
+    assert (compiled(x) - expected).abs().max() < expected.abs().max() / 30
+
+
 def test_static_quantisation_is_refused_with_the_way_out():
     model = nn.Sequential(torch.ao.nn.quantized.Quantize(0.1, 3, torch.quint8), nn.ReLU())
     with pytest.raises(CompileError, match=r"uses Quantize(.|\n)*convert_pt2e"):
