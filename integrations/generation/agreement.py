@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from ...compiler.frontend.torch_compat import pytree
+from ...runtime.call.arrays import to_torch
 from ..huggingface.buffers import Buffers
 from ..huggingface.pretrained import context_length
 from ..huggingface.step import cache_at
@@ -46,7 +47,7 @@ def checked_rules(compiler: StepCompiler) -> CacheRules:
 def in_pytorch(compiler: StepCompiler, *arrays: Any) -> list[np.ndarray]:
     """Run the step in eager PyTorch, on NumPy arrays as the compiled step does."""
     with compiler.running("with a cache of a fixed size"):
-        return [x.numpy() for x in compiler.step(*pytree.tree_map(torch.from_numpy, arrays))]
+        return [x.numpy() for x in compiler.step(*pytree.tree_map(to_torch, arrays))]
 
 
 def _in_transformers(compiler: StepCompiler, prompt: Sequence[int]) -> list[np.ndarray]:
@@ -65,17 +66,14 @@ def _in_transformers(compiler: StepCompiler, prompt: Sequence[int]) -> list[np.n
 
 def _sees_past_window(compiler: StepCompiler, take: TakeTokens, size: int) -> bool:
     """Whether a position that has just left the windows of this size changes the logits."""
-    step, kept = compiler.step, Buffers(compiler.layouts, 1)
-    windows = [
-        step.layer_windows.get(n) for n, count in enumerate(step.counts) for _ in range(count)
-    ]
-    kept.reserve(size + 1, 0)
+    kept = Buffers(compiler.layouts, compiler.step.windows, 1)
+    kept.advance(0, size + 1, none := [0] * len(kept.windows))
 
     def logits(first: float) -> np.ndarray:
-        for array, window in zip(kept.arrays, windows, strict=True):
+        for array, layout in zip(kept.arrays, kept.layouts, strict=True):
             array.fill(0)
-            array[:, :, 0] = first * (window == size) * np.cos(np.arange(array.shape[3]))
-        return take(compiler.tokens(1).tolist(), size, [0] * len(step.windows), kept)
+            array[:, :, 0] = first * (layout.window == size) * np.cos(np.arange(array.shape[3]))
+        return take(compiler.tokens(1).tolist(), size, none, kept)
 
     return not np.array_equal(logits(0), logits(1))
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers.cache_utils import DynamicCache
 
-from ..huggingface.buffers import Buffers, markers_of
+from ..huggingface.buffers import Buffers
 from ..huggingface.caches import windows_of
 from ..huggingface.interface import Interface
 from ..huggingface.rotary import make_scaling_traceable
@@ -39,6 +39,6 @@ def taking_tokens(step: Callable[..., Sequence[np.ndarray]], names: Sequence[str
             "position_ids": np.arange(known, known + len(tokens))[None],
         }
         given = {name: inputs[name] for name in names}
-        return step(given, markers_of(known, forgotten), kept.arrays, [])[0][0, -1]
+        return step(given, kept.markers(known, forgotten), kept.arrays, [])[0][0, -1]
 
     return take

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,8 @@ def compiled_step(model: Any, options: Options) -> tuple[CompiledFunction, TakeT
     from .causal import step_compiler_for, taking_tokens
 
     rules = checked_rules(compiler := step_compiler_for(model))
-    function = compiler.compiled(options)
+    compiler.follow(options.precision)  # only now: the check is for exact logits
+    function, rules = compiler.compiled(options), replace(rules, layouts=compiler.layouts)
     return function, taking_tokens(function, compiler.step.input_names), rules
 
 

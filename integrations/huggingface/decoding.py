@@ -9,7 +9,7 @@ import torch
 from transformers.cache_utils import Cache
 
 from ...runtime.call.arrays import from_torch, to_torch
-from .buffers import Layout, forgotten_at, markers_of
+from .buffers import Layout
 from .caches import Storage, parts_of
 from .interface import Interface
 from .outputs import Output
@@ -44,7 +44,7 @@ class Decoding:
         self._own, cross = parts_of(cache)
         self._cross = [] if cross is None else self._keys_of_the_encoder(cross)
         batch, self._count = step.interface.tokens_in(self._arrays).shape[:2]
-        self._storage = Storage.of(self._own, step.layouts, batch, self._count)
+        self._storage = Storage.of(self._own, step.layouts, step.windows, batch, self._count)
 
     def _keys_of_the_encoder(self, cross: Cache) -> list[np.ndarray]:
         step = self._step
@@ -57,12 +57,11 @@ class Decoding:
     def take(self) -> list[torch.Tensor]:
         """Runs the step, and gives the tensors that it computes."""
         step, storage, arrays = self._step, self._storage, self._arrays
-        storage.reserve(storage.filled + self._count)
+        markers = storage.advance(self._count)
         room, mask = storage.buffers.room, arrays.get(step.interface.mask)
         if mask is not None and mask.shape[1] != room:  # each later token is seen
             arrays[step.interface.mask] = wide = np.ones((len(mask), room), mask.dtype)
             wide[:, : mask.shape[1]] = mask
-        markers = markers_of(storage.filled, forgotten_at(storage.filled, step.windows))
         results = step.run(arrays, markers, storage.buffers.arrays, self._cross)
         storage.filled += self._count
         return _as_tensors(results)

@@ -3,14 +3,18 @@
     step(inputs, markers, caches, cross) -> the tensors in the model's output
 
 `inputs` are the tensors among the model's arguments, by name. Each of `caches` has the shape
-[batch, head, room, feature], and holds the keys or the values of one layer. The attention mask has
-the length of that room too. `cross` holds those of an encoder's output, which are only read.
+[batch, head, room, feature], and holds the keys or the values of one layer, perhaps in a narrower
+dtype than the model's. The attention mask has the length of that room too. The layers of each
+sliding window have a room of their own. `cross` holds the keys and values of an encoder's output,
+which are only read.
 
-Only the length of a marker counts, which is one more than a number of positions. The markers divide
-the known positions at the start of each sliding window. So the model slices the cache by sizes, and
-builds its own masks as it does in transformers.
+Only the length of a marker counts, which is one more than a number of positions. The first markers
+count the stale entries that each sliding window's caches begin with. The others divide the known
+positions at the start of each window. So the model slices the cache by sizes, and builds its own
+masks as it does in transformers.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, islice, starmap
 from typing import Any
@@ -29,13 +33,14 @@ class _Layer(DynamicLayer):
         self,
         caches: Sequence[Tensor],
         known: int,
-        first_seen: int | None = None,
+        window: tuple[int, int] | None = None,
         kept: Tensor | None = None,
     ) -> None:
+        """`window` has the first position that is seen, and its place in the caches."""
         super().__init__()
         self.caches, self.filled, self.is_initialized = caches, known, True
-        self.is_sliding = first_seen is not None
-        self.first_seen = 0 if first_seen is None else first_seen
+        self.is_sliding = window is not None
+        self.first_seen, self.stale = window or (0, 0)
         self.kept_tokens = kept
 
     def get_seq_length(self) -> int:
@@ -45,15 +50,25 @@ class _Layer(DynamicLayer):
         return self.filled - self.first_seen + query_length, self.first_seen
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
-        start, count = self.filled, key_states.shape[2]
-        self.filled = start + count
+        seen, count = self.filled - self.first_seen, key_states.shape[2]
+        self.filled = self.filled + count
+        wholes = []
         for kept, new in zip(self.caches, (key_states, value_states), strict=True):
             if self.kept_tokens is not None:
                 new = torch.where(self.kept_tokens[:, None, :, None], new, 0)
-            kept.narrow(2, start, count).copy_(new)
-        seen = self.filled - self.first_seen
-        self.keys, self.values = (kept.narrow(2, self.first_seen, seen) for kept in self.caches)
+            kept.narrow(2, self.stale + seen, count).copy_(within_range(new, kept.dtype))
+            whole = kept.narrow(2, self.stale, seen + count)
+            wholes.append(whole if whole.dtype == new.dtype else whole.to(new.dtype))
+        self.keys, self.values = wholes
         return self.keys, self.values
+
+
+def within_range(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x`, with the finite numbers clamped that would round to infinity in `dtype`."""
+    if x.dtype == dtype:
+        return x
+    most = torch.finfo(dtype).max
+    return torch.where(x.abs() == math.inf, x, x.clamp(-most, most))
 
 
 def cache_of(layers: Sequence[Any]) -> DynamicCache:
@@ -140,13 +155,14 @@ class Step(Call):
         caches: Sequence[Tensor],
         cross: Sequence[Tensor],
     ) -> list[Tensor]:
-        *starts, known = accumulate(marker.shape[0] - 1 for marker in markers)
-        first_seen, given = dict(zip(self.windows, starts, strict=True)), iter(caches)
+        counts, given = [marker.shape[0] - 1 for marker in markers], iter(caches)
+        *starts, known = accumulate(counts[len(self.windows) :])
+        windows = dict(zip(self.windows, zip(starts, counts, strict=False), strict=True))
         kept = inputs.get(KEPT) if self.drops_padding else None
 
         def layer(n: int, count: int) -> _Layer:
-            first = first_seen.get(self.layer_windows.get(n, 0))
-            return _Layer([*islice(given, count)], known, first, kept)
+            window = windows.get(self.layer_windows.get(n, 0))
+            return _Layer([*islice(given, count)], known, window, kept)
 
         cache: Cache = cache_of(list(starmap(layer, enumerate(self.counts))))
         if self.cross_counts is not None:

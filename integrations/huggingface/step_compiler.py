@@ -1,8 +1,11 @@
 """Observes what a decoder keeps and returns, and compiles its step on examples of small sizes."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import accumulate
+from operator import sub
 from typing import Any
 
 import torch
@@ -21,6 +24,7 @@ from .buffers import SPARE, Layout, forgotten_at, markers_of
 from .caches import empty_cache, has_only_keys_and_values
 from .identity import identity_of
 from .interface import KEPT
+from .narrow_caches import narrow_dtypes
 from .outputs import Output, computed
 from .pretrained import quiet
 from .step import CrossAttention, Step, held_by, tensors_of
@@ -42,7 +46,6 @@ class StepCompiler:
         tensors = filter(torch.is_tensor, pytree.tree_leaves(dict(arguments)))
         self._given = dict(zip(self.step.input_names, tensors, strict=True))
         self._axes, self._sizes = self._axes_and_sizes()
-        self.layouts: list[Layout] = []
         self._caches: list[Tensor] = []
         self._cross: list[Tensor] = []
         self.output = self._observe()
@@ -50,6 +53,15 @@ class StepCompiler:
     @property
     def takes_any_sizes(self) -> bool:
         return all(self._axes.values())
+
+    @property
+    def layouts(self) -> list[Layout]:
+        step = self.step
+        windows = (step.layer_windows.get(n) for n, x in enumerate(step.counts) for _ in range(x))
+        return [
+            Layout(x.shape[1], x.shape[3], from_torch(x).dtype, window)
+            for x, window in zip(self._caches, windows, strict=True)
+        ]
 
     def _axes_and_sizes(self) -> tuple[dict[str, dict[int, str]], dict[str, int]]:
         """The dynamic axes of each input, and the example's value for each size.
@@ -112,7 +124,6 @@ class StepCompiler:
         if not kept or any(x.ndim != 4 for x in kept):
             raise self.refusal("it keeps no keys and values by head and position")
         step.counts = list(map(len, tensors_of(own)))
-        self.layouts = [Layout(x.shape[1], x.shape[3], from_torch(x).dtype) for x in kept]
         self._caches = [x.new_zeros(*x.shape[:2], self._sizes["room"], x.shape[3]) for x in kept]
         if cross is not None:
             step.cross_counts = list(map(len, tensors_of(cross)))
@@ -136,11 +147,25 @@ class StepCompiler:
             self.step.drops_padding = True
             self.step.drops_padding = all(map(torch.equal, self.step(inputs, *rest), kept))
 
+    def follow(self, precision: str) -> None:
+        """Chooses the dtypes of the caches for a precision. Call it before compiling."""
+
+        def run(caches: Sequence[Tensor]) -> None:
+            count = self._sizes["seq"] + _KNOWN * self.takes_any_sizes
+            inputs, markers, _, cross = self._example(0, count)
+            with self.running("with a cache of a fixed size"):
+                self.step(inputs, markers, caches, cross)
+
+        if precision != "f32":
+            dtypes = narrow_dtypes(self.model, self._caches, run)
+            self._caches = list(map(Tensor.to, self._caches, dtypes))
+
     def _example(self, known: int, count: int) -> tuple[Any, ...]:
         inputs, mask = self._inputs(known, count), self._interface.mask
         if mask in inputs:
             inputs[mask] = inputs[mask].new_ones(len(inputs[mask]), self._sizes["room"])
-        markers = markers_of(known, forgotten_at(known, self.step.windows))
+        forgotten = forgotten_at(known, self.step.windows)
+        markers = markers_of(known, forgotten, stale=forgotten)
         return inputs, list(map(torch.from_numpy, markers)), self._caches, self._cross
 
     def recipe(self) -> Recipe:
@@ -151,26 +176,32 @@ class StepCompiler:
         """
         inputs, _, caches, cross = self._example(_KNOWN, self._sizes["seq"])
         forgotten = [2 + n for n in range(len(self.step.windows))]
-        counts = [*forgotten, max(_KNOWN - sum(forgotten), 1)]
+        counts = [*accumulate(forgotten), *forgotten, max(_KNOWN - sum(forgotten), 1)]
         markers = [torch.zeros(count + 1, dtype=torch.bool) for count in counts]
-        names = [f"forgotten{n or ''}" for n in range(len(forgotten))] + ["marker"]
         batch = {0: "batch"} if self.takes_any_sizes else {}
         source = {2: "source"} if self.takes_any_sizes else {}
         shapes = [
             dict(self._axes),
-            [{0: name} for name in names],
-            [batch | {2: "room"}] * len(caches),
+            [{0: name} for name in self._marker_names()],
+            [batch | {2: _room_of(x.window)} for x in self.layouts],
             [batch | source] * len(cross),
         ]
         return Recipe(self.step, (inputs, markers, caches, cross), None, shapes)
 
+    def _marker_names(self) -> list[str]:
+        windows = self.step.windows
+        return [*(f"{kind}{x}" for kind in ("stale", "forgotten") for x in windows), "marker"]
+
     def compiled(self, options: Options) -> CompiledFunction:
         identity = self.identity if options.cache and self.takes_any_sizes else None
-        count = len(self.step.windows) + 1
+        windows = self.step.windows
 
         def leaves_room(sizes: Mapping[str, int]) -> bool:
-            marked = sum(n for name, n in sizes.items() if name.startswith(("forgotten", "marker")))
-            return marked - count + sizes.get("seq", self._sizes["seq"]) + SPARE <= sizes["room"]
+            counts = [sizes[name] - 1 for name in self._marker_names()]
+            *starts, known = accumulate(counts[len(windows) :])
+            used = known, *(known - x + stale for x, stale in zip(starts, counts, strict=False))
+            rooms = (sizes.get(_room_of(window), math.inf) for window in (None, *windows))
+            return min(map(sub, rooms, used)) >= sizes.get("seq", self._sizes["seq"]) + SPARE
 
         with whole_slices_allowed():
             return compile_recipe(self.recipe(), options, identity, leaves_room)
@@ -205,6 +236,11 @@ class StepCompiler:
             f"Cannot generate with a {type(self.model).__name__}: {why}.\n"
             "Choose a decoder whose layers attend over a key-value cache."
         )
+
+
+def _room_of(window: int | None) -> str:
+    """The name of the size that the caches with this window have room for."""
+    return f"room{window or ''}"
 
 
 def _are_close(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
