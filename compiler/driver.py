@@ -224,7 +224,7 @@ def _enabled_steps(disable: Iterable[str], precision: str) -> list[Step]:
             raise CompileError(
                 f"Cannot disable {name!r}. The optional passes are {', '.join(optional)}."
             )
-    return [x for x in PIPELINE if x.name not in names and x.precision in (None, precision)]
+    return [x for x in PIPELINE if x.name not in names and x.runs_for(precision)]
 
 
 def _check_resuming(

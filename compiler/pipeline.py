@@ -26,6 +26,7 @@ from ..lowering.kernel.winograd.choice import UseWinograd
 from ..lowering.to_kernel.lower import LowerToKernels
 from ..lowering.to_loops.lower import LowerToLoops
 from ..lowering.to_loops.math.expansion import ExpandMath
+from .precision.attention import RoundAttention
 from .precision.passes import QuantiseToInt8, RoundToBf16
 from .rewrites.decompose_softmax import DecomposeSoftmax
 from .rewrites.fold_batch_norm import FoldBatchNorm
@@ -34,6 +35,8 @@ from .rewrites.form_linear import FormLinear
 from .rewrites.fuse_gemm_permute import FuseGemmPermute
 from .rewrites.merge_linears import MergeLinears
 from .rewrites.remove_aliases import RemoveAliases
+
+LOWER = "lower"
 
 
 @dataclass(frozen=True)
@@ -44,13 +47,18 @@ class Step:
     verified: bool = False
     """Whether its input is always verified. Verifying takes longer than most passes."""
     precision: str | None = None
-    """The precision that it runs for, or None if it runs for all."""
+    """The precision that it runs for, or LOWER for any but "f32", or None if it runs for all."""
     makes_loops: bool = False
     """Whether its result is on level 3, whose text is rebuilt only if somebody reads it."""
 
     @property
     def name(self) -> str:
         return self.run.name
+
+    def runs_for(self, precision: str) -> bool:
+        return (
+            precision != "f32" if self.precision == LOWER else self.precision in (None, precision)
+        )
 
     def apply(self, compilation: Compilation, module: ModuleOp) -> None:
         self.run.apply(compilation, module)
@@ -78,6 +86,7 @@ PIPELINE = (
     Step(HoistSlices(), "compute only the position that is read, as in a last layer"),
     Step(SkipPadding(), "compute only the tokens that can reach an output, packed together"),
     Step(FoldPadding(), "let convolutions pad without a copy"),
+    Step(RoundAttention(), "let attention multiply bfloat16, where that pays", precision=LOWER),
     Step(RoundToBf16(), "store large weights as bfloat16", optional=False, precision="bf16"),
     Step(QuantiseToInt8(), "store large weights as bytes", optional=False, precision="int8"),
     Step(UseWinograd(), "3x3 convolutions -> Winograd's, where that pays"),

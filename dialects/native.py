@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import (
     StringAttr,
     SymbolRefAttr,
     VectorType,
+    bf16,
     f32,
     i1,
     i32,
@@ -209,6 +210,21 @@ class DotOp(IRDLOperation):
 
 
 @irdl_op_definition
+class RoundOp(IRDLOperation):
+    """Rounds float32 to bfloat16, by the instruction that comes with a dot product of those.
+
+    Like that product, it may take a subnormal number for zero.
+    """
+
+    name = "native.round"
+
+    input = operand_def(VectorType.constr(f32))
+    result = result_def(VectorType.constr(bf16))
+    traits = traits_def(Pure())
+    assembly_format = "$input attr-dict `:` type($input) `to` type($result)"
+
+
+@irdl_op_definition
 class ParallelOp(IRDLOperation):
     """Calls `callee(begin, end, *arguments)` until each task is done, `grain` tasks at a time."""
 
@@ -370,6 +386,7 @@ Native = Dialect(
         PrefetchOp,
         WordsOp,
         DotOp,
+        RoundOp,
         ParallelOp,
         WeightOp,
         LibmOp,

@@ -144,7 +144,8 @@ def _steps_left(path: Path, module: ModuleOp, reached: str, steps: Sequence[Step
             )
     # A lower precision would miss the products that write-in-place has turned into scatters.
     latest = len(done) - 1 if "write-in-place" in done else _latest_work(module)
-    for step in [x for x in steps if x.precision and STAGE_NAMES.index(x.name) < latest]:
+    required = [x for x in steps if x.precision and not x.optional]
+    for step in [x for x in required if STAGE_NAMES.index(x.name) < latest]:
         if not any(path.parent.glob(f"*-{step.name}.mlir")):
             raise CompileError(
                 f'precision="{step.precision}" needs {step.name}, and {path} is past it.\n'

@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import (
     IntegerType,
     StringAttr,
     UnitAttr,
+    f32,
     i64,
 )
 from xdsl.ir import Attribute, SSAValue
@@ -198,13 +199,18 @@ class AttentionOp(ProductOp):
 
     The score is any formula around one `kernel.contract`, of a query and a key. If the keys and
     the values are `cached`, those that a mask hides need not be read, even if they are NaN.
+
+    With `bf16`, both products multiply bfloat16. The queries, keys and values are rounded to it.
+    Each `exp(score - the largest)` is truncated to it, and the softmax divides by the sum of those.
+    The largest may be that of the scores so far. Scores and sums stay in float32.
     """
 
     name = "kernel.attention"
-    FLAGS: ClassVar[Sequence[str]] = ("safe", "cached")
+    FLAGS: ClassVar[Sequence[str]] = ("safe", "cached", "bf16")
 
     safe = opt_prop_def(UnitAttr)
     cached = opt_prop_def(UnitAttr)
+    bf16 = opt_prop_def(UnitAttr)
 
     @property
     def similarity(self) -> ContractOp:
@@ -221,6 +227,8 @@ class AttentionOp(ProductOp):
             raise VerifyException("a score holds one kernel.contract and no other reduction")
         if len(self.axes) != 1 or self.similarity.is_convolution:
             raise VerifyException("kernel.attention and its kernel.contract have one axis each")
+        if self.bf16 and self.result.type != f32:
+            raise VerifyException("only an attention in float32 can multiply bfloat16")
 
 
 def load_of(factor: SSAValue) -> LoadOp:

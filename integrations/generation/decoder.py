@@ -40,7 +40,7 @@ class CacheRules:
 
 @dataclass(frozen=True)
 class _Checkpoint:
-    """The memory of each sliding window after `length` tokens. Later tokens overwrite none of it."""
+    """The memory of each sliding window after `length` tokens. No later one overwrites it."""
 
     length: int
     spans: Mapping[int, Span]

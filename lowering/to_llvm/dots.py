@@ -50,6 +50,16 @@ def _dot(b: Builder, op: native.DotOp, type: Any, lhs: Any, rhs: Any, sums: Any)
     return EMITTERS[row.instruction](b, row, lhs, rhs, sums)
 
 
+@rule_for("native.round")
+def _round(b: Builder, op: native.RoundOp, type: Any, x: Any) -> Any:
+    if not b.target.microkernels(DType.bf16)[0].features:
+        raise CompileError(
+            f"{b.target.name} has no instruction that rounds to bfloat16.\n"
+            "Start from a stage before lower-to-loops."
+        )
+    return b.bitcast(b.fptrunc(x, ir.VectorType(_BFLOAT, type.count)), type)
+
+
 def _as(b: Builder, element: Any, row: Microkernel, *words: Any) -> list[Any]:
     """Bitcasts vectors of 32-bit words to vectors of the narrow numbers in them."""
     return [b.bitcast(x, ir.VectorType(element, row.depth * x.type.count)) for x in words]

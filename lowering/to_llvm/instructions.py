@@ -276,6 +276,11 @@ def _extract(b: Builder, op: vector.ExtractOp, type: Any, x: Any) -> Any:
     return b.extract_element(x, I32(op.static_position.get_values()[0]))
 
 
+@rule_for("vector.bitcast")
+def _bitcast(b: Builder, op: Operation, type: Any, x: Any) -> Any:
+    return b.bitcast(x, type)
+
+
 @rule_for("vector.shuffle")
 def _shuffle(b: Builder, op: vector.ShuffleOp, type: Any, x: Any, y: Any) -> Any:
     lanes = list(op.mask.get_values())

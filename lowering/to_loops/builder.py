@@ -428,7 +428,7 @@ class LoopBuilder(Emitter):
         self, value: SSAValue, buffer: SSAValue, offset: Index, lanes: Lanes | None = None
     ) -> None:
         assert isinstance(buffer.type, MemRefType)
-        offset, value = Expr.of(offset), self._as_stored(value, buffer.type.element_type)
+        offset, value = Expr.of(offset), self.as_stored(value, buffer.type.element_type)
         if lanes is None or not self._varies(offset):  # then only the first lane exists
             self.emit(memref.StoreOp.get(self.first_lane(value), buffer, [self.index(offset)]))
             return
@@ -443,7 +443,7 @@ class LoopBuilder(Emitter):
         else:
             self.emit(vector.MaskedStoreOp(buffer, [self.index(start)], lanes.mask, value))
 
-    def _as_stored(self, value: SSAValue, element: Attribute) -> SSAValue:
+    def as_stored(self, value: SSAValue, element: Attribute) -> SSAValue:
         if element_type(value) == i1:
             return self.apply(arith.ExtUIOp, value, result=element)
         if element not in HALVES or element_type(value) == element:

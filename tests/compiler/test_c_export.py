@@ -305,6 +305,26 @@ def test_arms_dot_products_run_in_an_emulator(
     assert_close_overall(tensor_of(line), layer(x).flatten())
 
 
+def test_arms_attention_in_bf16_runs_in_an_emulator(tmp_path, monkeypatch):
+    def attend(x):
+        sdpa, narrow = nn.functional.scaled_dot_product_attention, x.bfloat16().float()
+        return torch.cat([sdpa(x, x, x), sdpa(x[:, :1], narrow, narrow)], 1)
+
+    newer = replace(NAMED_TARGETS["aarch64"], features=frozenset(["bf16"]))
+    monkeypatch.setitem(NAMED_TARGETS, "aarch64", newer)
+    x = torch.randn(2, 15, 11)
+    function = stepwell.compile(attend, x, precision="bf16", target="aarch64")
+    assert "bfdot" in function.stages["asm"]
+    assert function.stages["plan-memory"].count("kernel.attention safe bf16") == 2
+    function.export_c(tmp_path)
+    body = """model_inputs in = {x};
+    CHECK(model_run(&session, &in, &out));
+    PRINT(out.out_output.data, 2 * 16 * 11);"""
+    build(tmp_path, body, "aarch64-linux-gnu-gcc", ["-static"], array("x", x))
+    (line,) = run(tmp_path, tool("qemu-aarch64"), "-cpu", "max")
+    torch.testing.assert_close(tensor_of(line), attend(x).flatten(), rtol=0, atol=0.04)
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it builds a program for x86-64")
 def test_an_older_cpu_gets_an_error_and_no_crash(tmp_path):
     stepwell.compile(nn.Tanh(), torch.randn(9), target="x86-64-v3").export_c(tmp_path)

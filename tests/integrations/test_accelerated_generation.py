@@ -15,7 +15,9 @@ from support import assert_close_overall, in_sweep, randomised, rows_in_last_cal
 import stepwell
 from stepwell import CompileError, InputError
 from stepwell.integrations.generation.agreement import in_pytorch
+from stepwell.integrations.huggingface import buffers
 from stepwell.integrations.huggingface.buffers import Buffers
+from stepwell.integrations.huggingface.caches import Storage
 from stepwell.integrations.huggingface.step import held_by
 from stepwell.integrations.huggingface.step_compiler import StepCompiler
 
@@ -236,6 +238,28 @@ def test_a_cache_may_be_kept_copied_and_handed_to_the_original(llama):
     cache.crop(-20)
     assert fast.generate(ids, max_new_tokens=5, cache=cache).tolist() == first.tolist()
     assert all(torch.equal(*pair) for pair in keys)
+
+
+def test_a_window_keeps_little_in_any_search(uncompiled, monkeypatch):
+    monkeypatch.setattr(buffers, "LEAST_ROOM_AHEAD", 3)
+    (model, fast), inputs = built("gemma2"), prompts(40, 31)
+    for search in ("greedy", "beams"):
+        check(model, fast, inputs, count=20, min_new_tokens=20, **SEARCHES[search])
+    repeated = {name: x.repeat(1, 5) for name, x in prompts(4).items()}
+    check(model, fast, repeated, count=20, prompt_lookup_num_tokens=3)
+    cache = fast.generate(**inputs, max_new_tokens=3, return_dict_in_generate=True).past_key_values
+    assert Storage.behind(cache).buffers.spans[9].room < 20
+
+
+def test_a_narrow_cache_goes_back_and_forth(uncompiled):
+    (model, _), ids = built("gemma2", initializer_range=0.1), prompts(30)["input_ids"]
+    fast, cache = stepwell.accelerate(model, precision="int8"), hf.DynamicCache(config=model.config)
+    expected = model(ids).logits
+    for each, start, end in [(fast, 0, 12), (model, 12, 15), (fast, 15, 29), (fast, 29, 30)]:
+        logits, right = each(ids[:, start:end], cache=cache).logits, expected[:, start:end]
+        assert (logits - right).norm() < 0.01 * right.norm()
+        dtype = torch.bfloat16 if each is fast else torch.float32
+        assert [(x.dtype, x.shape[2]) for x in held_by(cache)[::2]] == [(dtype, 8), (dtype, end)]
 
 
 def test_a_call_without_a_cache_returns_one(llama):

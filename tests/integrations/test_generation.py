@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -19,11 +19,14 @@ from transformers.integrations import sdpa_attention
 
 import stepwell
 from stepwell import CompileError, InputError
+from stepwell.bfloat16 import BFLOAT16
 from stepwell.compiler.cli.main import main
 from stepwell.integrations.generation import agreement, decoder
 from stepwell.integrations.generation.causal import step_compiler_for
 from stepwell.integrations.generation.generation_config import Settings
 from stepwell.integrations.generation.sampling import Sampling
+from stepwell.integrations.huggingface import buffers
+from stepwell.integrations.huggingface.step import within_range
 from stepwell.integrations.huggingface.step_compiler import StepCompiler
 
 OTHERS = {
@@ -165,6 +168,72 @@ def test_a_turn_computes_only_its_new_tokens(case, tmp_path, uncompiled):
         step.reset_mock()
         list(chat.generate(" w1 w2", max_new_tokens=1))
     assert [call.args[1]["input_ids"].shape for call in step.call_args_list] == [(1, 3)]
+
+
+def decoder_for(folder, kind, precision="f32", **options):
+    """A decoder, and a function that gives the logits of transformers after some tokens."""
+    saved(folder, kind, word_tokenizer, **OTHERS[kind] | options)
+    model = hf.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    ours = stepwell.LanguageModel(folder, precision=precision, cache=False)
+    return ours, lambda tokens: model(torch.tensor([tokens])).logits[0, -1].numpy()
+
+
+@pytest.mark.parametrize("kind", ["mistral", "gemma2"])
+def test_a_window_keeps_little_and_can_go_back(kind, tmp_path, monkeypatch, uncompiled):
+    for module, name in [(decoder, "REWIND"), (buffers, "LEAST_ROOM_AHEAD")]:
+        monkeypatch.setattr(module, name, 3)
+    monkeypatch.setattr(decoder, "MOST_TOKENS_AT_ONCE", 7)
+    model, logits_after = decoder_for(tmp_path, kind)
+    ours, tokens = model._loaded.decoder(), torch.randint(256, (CONTEXT,)).tolist()
+    steps = Mock(side_effect=ours._step)
+    ours._step = steps
+
+    def computed_for(prompt, answer=()):
+        steps.reset_mock()
+        np.testing.assert_allclose(ours.go_to(prompt), logits_after(prompt), atol=1e-4)
+        count = sum(len(call.args[0]) for call in steps.call_args_list)
+        for token in answer:
+            logits = ours.append(token)
+            assert ours._buffers.spans[9].room < 30
+        if answer:
+            np.testing.assert_allclose(logits, logits_after([*prompt, *answer]), atol=1e-4)
+        return count
+
+    assert computed_for(tokens[:100], tokens[100:140]) == 100
+    assert computed_for([*tokens[:138], 1], tokens[:20]) == 1  # it lies just before the window
+    assert computed_for([*tokens[:137], 2, 3]) == 2  # and this one before the last prompt's end
+    assert computed_for(tokens[:60], tokens[60:100]) == 60
+    assert computed_for([*tokens[:70], 4]) == 11  # from the end of the last prompt
+    assert computed_for(tokens[:3], tokens[3:30]) == 3
+
+
+@pytest.mark.parametrize("precision", ["int8", in_sweep("bf16")])
+def test_the_cache_follows_the_precision(precision, tmp_path):
+    model, logits_after = decoder_for(tmp_path, "gemma2", precision, initializer_range=0.1)
+    ours, tokens = model._loaded.decoder(), torch.randint(256, (CONTEXT,)).tolist()
+    found = {30: ours.go_to(tokens[:30])} | {n + 1: ours.append(tokens[n]) for n in range(30, 150)}
+    for count in (30, 31, 150):
+        right = logits_after(tokens[:count])
+        assert np.linalg.norm(found[count] - right) < 0.03 * np.linalg.norm(right)
+    assert {x.dtype for x in ours._buffers.arrays} == {BFLOAT16}
+    plan = model.function.stages["plan-memory"]
+    assert plan.count("kernel.scatter") == plan.count(" in input[") == 4
+    assert plan.count(" cached ") == 2
+    assert not model.function.variants
+
+
+def test_keys_whose_rounding_shows_stay_in_float32(tmp_path):
+    saved(tmp_path, "gpt2", initializer_range=0.1)
+    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    model.transformer.h[0].attn.c_attn.bias.data[32:64] += 3000  # softmax cancels it
+    (compiler := step_compiler_for(model)).follow("int8")
+    assert [x.dtype for x in compiler.layouts] == [np.float32, *[BFLOAT16] * 3]
+
+
+def test_only_infinity_is_stored_as_infinity():
+    numbers = torch.tensor([torch.finfo().max, torch.finfo().min, torch.inf, -torch.inf, torch.nan])
+    stored = within_range(numbers, torch.bfloat16).bfloat16().float()
+    torch.testing.assert_close(stored, numbers, rtol=2**-8, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(

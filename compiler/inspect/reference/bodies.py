@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from xdsl.ir import Operation, SSAValue
 
+from ....bfloat16 import to_bfloat16, without_bfloat16
 from ....dialects import kernel
 from ....dialects.index import Expr, Var
 from ....dialects.syntax import slot
@@ -131,9 +132,10 @@ class Scope:
         if counts is not None:
             extents = [min(extents[0], int(counts.max(initial=0)))]
         widen = widest if self.is_exact or isinstance(op, kernel.ReduceOp) else np.asarray
+        values = _as_multiplied(op, self._inside(op, list(map(range, extents))))
         first, *rest = (
             np.broadcast_to(widen(value), (*extents, *value.shape[len(extents) :]))
-            for value in self._inside(op, list(map(range, extents)))
+            for value in values
         )
         if isinstance(op, kernel.ReduceOp):
             name, own = op.combiner.data, tuple(range(len(extents)))
@@ -146,7 +148,7 @@ class Scope:
         if isinstance(op, kernel.DotOp):
             return _dot(op, first, *rest)
         if isinstance(op, kernel.AttentionOp):
-            first = _softmax(first, is_safe=op.safe is not None)
+            first = _softmax(first, op)
         elif isinstance(op, kernel.ContractOp) and op.tiled:
             first, rest[0] = self._untransformed(first, rest[0], op)
         return _contract(first, rest[0], len(extents))
@@ -196,9 +198,25 @@ def _along(vector: np.ndarray, dimension: int, rank: int) -> np.ndarray:
     return vector.reshape([len(vector) if n == dimension else 1 for n in range(rank)])
 
 
-def _softmax(scores: np.ndarray, is_safe: bool) -> np.ndarray:
-    highest = scores.max(0, initial=-np.inf)
+def _as_multiplied(op: kernel.LoopOp, yielded: list[np.ndarray]) -> list[np.ndarray]:
+    """What `op` yields, with the queries, keys and values of an attention in `bf16` rounded."""
+    attention = op if isinstance(op, kernel.AttentionOp) else op.parent_op()
+    if not (isinstance(attention, kernel.AttentionOp) and attention.bf16):
+        return yielded
+    first, second = yielded
+    return [first if op is attention else _rounded(first), _rounded(second)]
+
+
+def _rounded(floats: np.ndarray) -> np.ndarray:
+    return without_bfloat16(to_bfloat16(floats))
+
+
+def _softmax(scores: np.ndarray, op: kernel.AttentionOp) -> np.ndarray:
+    highest, is_safe = scores.max(0, initial=-np.inf), op.safe is not None
     powers = np.exp(scores - highest)
+    if op.bf16:
+        powers = (powers.astype(np.float32).view(np.uint32) >> 16 << 16).view(np.float32)
+        powers = powers.astype(scores.dtype)
     return np.where(is_safe & (highest == -np.inf), 0, powers / powers.sum(0))
 
 

@@ -44,6 +44,7 @@ LOG2_TAIL = (
 )
 # 2^r, for |r| <= 1 / 2
 EXP2 = (1, 0.693147, 0.24022247, 0.055507112, 0.009671295, 0.0013269424)
+ROUGH_EXP2 = (1, 0.69328293, 0.24221096, 0.05500893)
 
 # log(2) in two parts. The first has few bits, so that its product with an exponent is exact.
 LOG2_HIGH = 355 / 512
@@ -90,6 +91,14 @@ def _exp2_of_nonpositive(b: Emitter, x: SSAValue) -> SSAValue:
 def exp_of_nonpositive(b: Emitter, x: SSAValue) -> SSAValue:
     """exp(x) for x <= 0, as in softmax: the largest weight is 1, so only absolute error counts."""
     return _exp2_of_nonpositive(b, b.mul(x, 1 / math.log(2)))
+
+
+def rough_exp_of_nonpositive(b: Emitter, x: SSAValue) -> SSAValue:
+    """Like `exp_of_nonpositive`, with a relative error of 1e-4: enough for bfloat16."""
+    x = b.at_least(x, -EXPONENT_BIAS * math.log(2))
+    rounded = b.fma(x, 1 / math.log(2), ROUNDER)
+    mantissa = _polynomial(b, b.fma(x, 1 / math.log(2), b.sub(ROUNDER, rounded)), ROUGH_EXP2)
+    return b.mul(mantissa, _power_of_two(b, b.apply(arith.BitcastOp, rounded, result=i32)))
 
 
 def exp(b: Emitter, x: SSAValue) -> SSAValue:

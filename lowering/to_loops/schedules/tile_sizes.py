@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ....dialects.index import Expr
-from ....dialects.kernel import DotOp, TensorOp
+from ....dialects.kernel import AttentionOp, DotOp, TensorOp
+from ....dialects.tensor import DType
 from ...target.cpu import Target
 from ...target.microkernels import MICROKERNELS, Microkernel
 from .errors import require
@@ -25,6 +26,8 @@ def microkernels_for(kernel: TensorOp, target: Target) -> list[Microkernel]:
     assert product is not None
     if isinstance(product, DotOp):
         return target.microkernels(*product.factors)
+    if isinstance(product, AttentionOp) and product.bf16:
+        return target.microkernels(DType.bf16)
     return target.microkernels(product.rhs.source_type.dtype.computed)
 
 

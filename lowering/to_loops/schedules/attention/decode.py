@@ -14,7 +14,9 @@ from ....target.cpu import Target
 from ...tasks import Tasks
 from ..errors import require
 from ..function import KernelFunction
-from .blockwise import Attention, attention_of
+from .bf16_loops import Bf16DecodeLoops
+from .blockwise import Attention
+from .blockwise_loops import attention_of
 from .decode_loops import DecodeLoops, Split
 
 MOST_SHARING = 8
@@ -49,14 +51,9 @@ class DecodeAttention(Attention):
 
     @classmethod
     def select(cls, kernel: TensorOp, target: Target, width: int | None) -> tuple[Self, str] | None:
-        """Chooses this schedule for a single query, or for dynamic queries that read a cache.
-
-        Keys that come as an input of the function count as a cache too, such as an encoder's.
-        """
-        attention, (heads, queries, _) = attention_of(kernel), ProductAxes.of(kernel).extents
-        is_cached = attention.cached or isinstance(attention.similarity.rhs.source, BlockArgument)
-        if queries != 1 and (not is_cached or queries.constant is not None):
+        if not is_decoding(kernel):
             return None
+        heads, queries, _ = ProductAxes.of(kernel).extents
         chosen = super().select(kernel, target, width)
         assert chosen is not None
         group = next(filter(partial(_share_keys, kernel), range(MOST_SHARING, 1, -1)), 1)
@@ -95,10 +92,22 @@ class DecodeAttention(Attention):
                 with b.when(b.compare("ne", b.index(queries), 1)):
                     blockwise.call(b, [*f.buffers.values(), f.output], self.grain)
             with b.when(b.compare("eq", b.index(queries), 1)):
-                DecodeLoops(f, Split.of(kernel, f.target, self.group, self.parts)).emit()
+                loops = Bf16DecodeLoops if attention_of(kernel).bf16 else DecodeLoops
+                split = Split.of(kernel, f.target, self.group, self.parts)
+                loops(f, split, self.microkernel).emit()
 
     def function_name(self, kernel: TensorOp) -> str:
         return Attention.name
+
+
+def is_decoding(kernel: TensorOp) -> bool:
+    """Whether an attention has a single query, or dynamic queries that read a cache.
+
+    Keys that come as an input of the function count as a cache too, such as an encoder's.
+    """
+    attention, queries = attention_of(kernel), ProductAxes.of(kernel).extents[1]
+    is_cached = attention.cached or isinstance(attention.similarity.rhs.source, BlockArgument)
+    return queries == 1 or (bool(is_cached) and queries.constant is None)
 
 
 def _share_keys(kernel: TensorOp, count: int) -> bool:

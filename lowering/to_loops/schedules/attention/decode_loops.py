@@ -9,7 +9,8 @@ the keys are dealt out in parts, which gives every thread as much to read, howev
             the part's sums += values @ exp(scores - the largest so far)
     for each head: join its parts, and store through the epilogue
 
-A block is read at several places at once, for the reason in prefetch.py.
+Memory is kept busy by prefetching: a block's values while its keys are multiplied, and the next
+block's keys while the values are added.
 """
 
 import math
@@ -22,7 +23,7 @@ from xdsl.dialects.builtin import VectorType, i1
 from xdsl.ir import SSAValue
 
 from .....dialects.index import Expr, Index, ceil_div, maximum, minimum
-from .....dialects.kernel import TensorOp
+from .....dialects.kernel import LoadOp, TensorOp
 from ....kernel.axes import Point, ProductAxes
 from ....target.cpu import Target
 from ...builder import Lanes
@@ -31,7 +32,7 @@ from ..body import VECTORS_IN_FLIGHT
 from ..function import KernelFunction
 from ..prefetch import MOST_STREAMS, prefetch_accesses
 from ..tiles import block_length
-from .blockwise import attention_of
+from .blockwise_loops import attention_of
 from .masked_keys import are_hidden, may_hide_keys
 from .softmax import OnlineSoftmax
 
@@ -67,7 +68,8 @@ class Split:
 
 
 class DecodeLoops:
-    def __init__(self, f: KernelFunction, split: Split) -> None:
+    def __init__(self, f: KernelFunction, split: Split, microkernel: str) -> None:
+        self.microkernel = microkernel
         self.f, self.b, self.split, self.attention = f, f.b, split, attention_of(f.tensor)
         self.similarity, self.type = self.attention.similarity, self.attention.result.type
         self.roles, self.keys = ProductAxes.of(f.kernel), self.attention.extents[0]
@@ -85,7 +87,7 @@ class DecodeLoops:
             f.tensor,
             f"{f.name}.parts",
             Tasks((Expr.of(at_once), self.parts), 1),
-            lambda inner, first: DecodeLoops(inner, split).emit_parts(first),
+            lambda inner, first: type(self)(inner, split, self.microkernel).emit_parts(first),
             indices=(split.groups,),
             output=records.type,
         )
@@ -97,10 +99,9 @@ class DecodeLoops:
                 self._join_parts(records, head, b.let(first * self.sharing + head, self.heads))
 
     def emit_parts(self, first_group: Expr) -> None:
-        b, lanes, type = self.b, self.lanes, self.type
-        self.softmax = OnlineSoftmax(b, type, lanes, KEYS_PER_BLOCK // lanes, across_lanes=True)
-        self.weights = b.scratch(type, self.sharing * self.softmax.block_elements, "weights")
-        self.products = b.scratch(type, self.sharing * KEYS_PER_BLOCK * lanes, "products")
+        b, lanes = self.b, self.lanes
+        self._prepare()
+        self.weights = b.scratch(self.type, self.sharing * self.softmax.block_elements, "weights")
         with self.f.each_task() as (group, part):
             first_head = b.let(first_group + group, self.split.groups) * self.sharing
             heads = [first_head + member for member in range(self.sharing)]
@@ -108,6 +109,7 @@ class DecodeLoops:
             def record_of(member: Index) -> Expr:
                 return ((group * self.sharing + member) * self.parts + part) * self.record
 
+            self._load_queries(first_head)
             with b.loop(self.sharing, "head") as member:
                 lowest, zero = self.softmax.start()
                 self._store(lowest, record_of(member))
@@ -121,7 +123,22 @@ class DecodeLoops:
                     self._multiply_keys(heads, first, count)
                     with b.loop(self.sharing, "head") as member:
                         self._weigh(first_head + member, member, first, count, record_of(member))
-                    self._add_values(heads, first, count, record_of)
+                    self._add_values(heads, first, count, self._following(first, part), record_of)
+
+    def _following(self, first: Expr, part: Expr) -> Expr:
+        """The first key of the block that this thread is likely to take next."""
+        b, later = self.b, self.b.index(first + self.parts * KEYS_PER_BLOCK)
+        is_last = b.compare("sge", later, b.index(self.keys))
+        following = b.select(is_last, b.index((part + 1) * KEYS_PER_BLOCK), later)
+        return b.bind(following, self.keys + KEYS_PER_BLOCK + 1)
+
+    def _prepare(self) -> None:
+        b, lanes, type = self.b, self.lanes, self.type
+        self.softmax = OnlineSoftmax(b, type, lanes, KEYS_PER_BLOCK // lanes, across_lanes=True)
+        self.products = b.scratch(type, self.sharing * KEYS_PER_BLOCK * lanes, "products")
+
+    def _load_queries(self, first_head: Expr) -> None:
+        """Prepares the queries of a group. These loops read them where they are."""
 
     def _unless_hidden(self, head: Expr, first: Expr, count: Expr) -> AbstractContextManager[None]:
         """Skips a block of keys that the mask hides from all heads of the group."""
@@ -162,8 +179,9 @@ class DecodeLoops:
         b, similarity, lanes = self.b, self.similarity, self.lanes
         depth, (k,) = similarity.extents[0], similarity.axes
 
-        def multiply(n: Expr, _: Sequence[SSAValue]) -> list[SSAValue]:
+        with b.loop(count, "key") as n:
             points = [self._at(head, b.let(first + n, self.keys)) for head in heads]
+            self._prefetch(self.attention.rhs, heads[0], first + n, 1)
 
             def add(v: Lanes, totals: Sequence[SSAValue]) -> list[SSAValue]:
                 bodies = (self.f.at(point | {k: v.position}, v) for point in points)
@@ -183,9 +201,11 @@ class DecodeLoops:
             for member, total in enumerate(totals):
                 place = (n + member * KEYS_PER_BLOCK) * lanes + self.whole.lane
                 b.store(total, self.products, place, self.whole)
-            return []
 
-        self._in_streams(count, [], multiply)
+    def _products(self, member: Expr, n: Expr) -> SSAValue:
+        """The products of a head's query with the keys of the block's vector `n`."""
+        place, lanes = member * KEYS_PER_BLOCK + n * self.lanes, self.lanes
+        return self.b.totals([self._load(self.products, (place + x) * lanes) for x in range(lanes)])
 
     def _weigh(self, head: Expr, member: Expr, first: Expr, count: Expr, record: Expr) -> None:
         """Turns the products into weights, and corrects the record for a new largest score."""
@@ -193,11 +213,8 @@ class DecodeLoops:
 
         def score(n: Expr) -> SSAValue:
             keys = b.lanes(first + n * lanes, lanes, count - n * lanes)
-            place = member * KEYS_PER_BLOCK + n * lanes
-            products = [self._load(self.products, (place + key) * lanes) for key in range(lanes)]
-            self._prefetch_value(head, first + n * lanes + member)
             body = self.f.at(self._at(head, keys.position), keys)
-            body.given(self.similarity.result, b.totals(products))
+            body.given(self.similarity.result, self._products(member, n))
             scores = body[self.attention.yielded[0]]
             return scores if keys.mask is None else b.select(keys.mask, scores, -math.inf)
 
@@ -213,7 +230,12 @@ class DecodeLoops:
             self._store(b.mul(self._load(records, place), correction), place)
 
     def _add_values(
-        self, heads: Sequence[Expr], first: Expr, count: Expr, record_of: Callable[[int], Expr]
+        self,
+        heads: Sequence[Expr],
+        first: Expr,
+        count: Expr,
+        following: Expr,
+        record_of: Callable[[int], Expr],
     ) -> None:
         b, registers = self.b, self.f.target.vector_registers
         group = VECTORS_IN_FLIGHT if (len(heads) + 1) * VECTORS_IN_FLIGHT < registers else 2
@@ -221,6 +243,7 @@ class DecodeLoops:
 
             def add(n: Expr, totals: Sequence[SSAValue]) -> list[SSAValue]:
                 key = b.let(first + n, self.keys)
+                self._prefetch(self.similarity.rhs, heads[0], following + n, 1)
                 bodies = (self.f.at(self._at(head, key, v.position), v) for head in heads)
                 starts = (m * self.softmax.block_elements for m in range(len(heads)))
                 weights = (b.load(self.weights, start + n) for start in starts)
@@ -261,10 +284,13 @@ class DecodeLoops:
             body = self.f.at(self.roles.at(head, 0, v.position), v)
             body.given(self.attention.result, average).store_result()
 
-    def _prefetch_value(self, head: Expr, key: Expr) -> None:
-        """Prefetches one key's value, which keeps the memory busy during the softmax."""
-        point = self._at(head, self.b.let(minimum(key, self.keys - 1), self.keys))
-        prefetch_accesses(self.f.at(point), [self.attention.rhs], self.features.evaluate({}))
+    def _prefetch(self, load: LoadOp, head: Expr, first: Expr, count: int) -> None:
+        """Prefetches the keys or the values of `count` positions, or of the last ones."""
+        length = self.features if load is self.attention.rhs else self.similarity.extents[0]
+        first = self.b.let(maximum(minimum(first, self.keys - count), 0), self.keys)
+        for n in range(count):
+            point = self._at(head, first + n) | {self.similarity.axes[0]: Expr()}
+            prefetch_accesses(self.f.at(point), [load], length.evaluate({}))
 
     def _at(self, head: Expr, key: Expr, feature: Index = 0) -> Point:
         return self.roles.at(head, 0, feature) | {self.attention.axes[0]: key}
