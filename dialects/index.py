@@ -429,7 +429,14 @@ def _divide(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     """Quotient and remainder. Divisors are extents, so they are positive wherever this is used."""
     if divisor == 0:
         return Expr(), Expr()  # only an empty tensor asks, and it is never read
-    leading = max(divisor.terms, key=lambda term: len(term[0]))
+    # Of a sum such as `seq + known`, lead with the term that leaves the least: another axis may
+    # have the extent `seq` too.
+    degree = max(len(monomial) for monomial, _ in divisor.terms)
+    leading, *others = (term for term in divisor.terms if len(term[0]) == degree)
+    if others:
+        leading = min(
+            leading, *others, key=lambda x: len((dividend - _split(dividend, x)[0] * divisor).terms)
+        )
     whole = _split(dividend, leading)[0]
     rest = dividend - whole * divisor
     if len(rest.terms) > len(dividend.terms):

@@ -87,3 +87,9 @@ def test_a_vector_inside_a_head_stays_contiguous():
 def test_a_divisor_of_zero_counts_as_one():
     at_two = dict.fromkeys(seq.variables, 2)
     assert [x.evaluate(at_two) for x in divmod(seq, seq // 3)] == [2, 0]
+
+
+def test_a_reshape_keeps_an_axis_whose_extent_is_a_sum():
+    keys = seq + size("known") - 1
+    key = axis("key", keys)
+    assert unflatten(flatten([i, j, key], [batch, seq, keys]), [batch, seq, keys]) == (i, j, key)
