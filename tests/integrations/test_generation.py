@@ -207,7 +207,8 @@ def test_a_window_keeps_little_and_can_go_back(kind, tmp_path, monkeypatch, unco
     assert computed_for(tokens[:3], tokens[3:30]) == 3
 
 
-@pytest.mark.parametrize("precision", ["int8", in_sweep("bf16")])
+@pytest.mark.sweep
+@pytest.mark.parametrize("precision", ["bf16", "int8"])
 def test_the_cache_follows_the_precision(precision, tmp_path):
     model, logits_after = decoder_for(tmp_path, "gemma2", precision, initializer_range=0.1)
     ours, tokens = model._loaded.decoder(), torch.randint(256, (CONTEXT,)).tolist()

@@ -5,6 +5,7 @@
 // CHECK: native.parallel @attention_0.parts
 // CHECK: scf.for %head
 // CHECK: func.func private @attention_0.parts
+// CHECK: native.prefetch
 // CHECK: scf.for %stream
 graph.func @main(%q: f32[1, 2, 1, 16], %k: f32[1, 2, 300, 16], %v: f32[1, 2, 300, 16]) {
   %y = aten.scaled_dot_product_attention %q, %k, %v : f32[1, 2, 1, 16]

@@ -69,7 +69,6 @@ def test_a_cache_of_bfloat16(depth, features, target, on_any_cpu):
     f = stepwell.compile(grouped, example, None, shapes, precision="int8", target=target)
     assert "kernel.attention safe bf16" in f.stages["round-attention"]
     assert "schedule decode_attention" in f.stages["select-schedules"]
-    assert_stages_parse_back(f, ["round-attention", "lower-to-loops"])
     for queries, keys in [(1, 1), (1, 18), (1, 257), (1, 2203), (2, 3), (35, 150)]:
         _, k, v, mask = given = cache_inputs(queries, keys, depth, features)
         assert_near(f(*given), grouped(*given))
@@ -82,6 +81,7 @@ def test_a_cache_of_bfloat16(depth, features, target, on_any_cpu):
 def test_the_evaluator_rounds_as_the_code_does(on_any_cpu):
     inputs = tuple(r(3, 2, 20, 16))
     f = stepwell.compile(F.scaled_dot_product_attention, inputs, precision="bf16")
+    assert_stages_parse_back(f, ["round-attention", "lower-to-loops"])
     arrays = inputs_of(f._signature, inputs, {})
     evaluator = Evaluator({}, sizes_of(f._signature, arrays))
     (reference,) = evaluator.run(FuncOp.of(parse(f.stages["round-attention"])), arrays)

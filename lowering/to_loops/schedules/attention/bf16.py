@@ -44,9 +44,9 @@ class Words:
         self, reads: Sequence[Callable[[Lanes], SSAValue]], first: Expr, end: Expr
     ) -> list[SSAValue]:
         """Two registers, in which each word has the number of both rows at one place."""
-        rows, n = [self._rounded(read, first, end) for read in reads], self.lanes
+        (upper, lower), n = (self._rounded(read, first, end) for read in reads), self.lanes
         halves = (interleaved(range(start, start + n), 2 * n) for start in (0, n))
-        return [self.cast(self.b.shuffle(*rows, half), i32) for half in halves]
+        return [self.cast(self.b.shuffle(upper, lower, half), i32) for half in halves]
 
     def dot(self, lhs: SSAValue, rhs: SSAValue, sums: SSAValue) -> SSAValue:
         return self.b.apply(native.DotOp, lhs, rhs, sums, microkernel=StringAttr(self.microkernel))

@@ -17,7 +17,7 @@ from .bf16 import Bf16Softmax, Factors, Values
 from .blockwise_loops import BlockwiseLoops
 from .decode_loops import KEYS_PER_BLOCK, DecodeLoops
 
-# The lanes in 128 bits, among which a shuffle is the cheapest.
+# The lanes in 128 bits. Shuffles that stay within those, or move them whole, are the cheapest.
 GROUP = 4
 GROUPS_PER_BLOCK = KEYS_PER_BLOCK // GROUP
 
@@ -105,11 +105,9 @@ class Bf16DecodeLoops(DecodeLoops):
         self.factors = factors = Factors(self, self.microkernel)
         self.words, vectors = factors.words, KEYS_PER_BLOCK // self.lanes
         self.softmax = Bf16Softmax(self.words, self.lanes, vectors, across_lanes=True)
-        words = self.sharing * factors.depth_registers * self.lanes
-        self.queries = self.b.scratch(i32, words, "queries")
-        self.products = self.b.scratch(
-            self.type, self.sharing * GROUPS_PER_BLOCK * self.lanes, "products"
-        )
+        row = self.sharing * self.lanes  # a register for each head
+        self.queries = self.b.scratch(i32, factors.depth_registers * row, "queries")
+        self.products = self.b.scratch(self.type, GROUPS_PER_BLOCK * row, "products")
 
     def _load_queries(self, first_head: Expr) -> None:
         b, factors = self.b, self.factors
@@ -172,9 +170,8 @@ class Bf16DecodeLoops(DecodeLoops):
                     offset = member * self.softmax.block_elements + pair
                     weight = b.load(b.words(self.weights), offset)
                     words = [x for at in places[::2] for x in values(head, Expr.of(at))]
-                    added += [
-                        self.words.dot(weight, x, next(running)) for x in words[: len(places)]
-                    ]
+                    del words[len(places) :]
+                    added += [self.words.dot(weight, x, next(running)) for x in words]
                 return added
 
             zeros = [b.constant(0, self.vector)] * (len(heads) * len(places))
@@ -185,9 +182,9 @@ class Bf16DecodeLoops(DecodeLoops):
 
 
 def _fold_groups(b: LoopBuilder, rows: Sequence[SSAValue], unit: int, group: int) -> SSAValue:
-    """Sums the units in each group of lanes. Unit n of a group of the result is that of `rows[n]`.
+    """Sums each row within each `group` of lanes, down to a `unit` of lanes, and joins those units.
 
-    Shuffles that stay within 128 bits, or move them whole, are the cheapest.
+    So there is a row for each unit in a group.
     """
     lanes = lanes_of(rows[0]) or 0
     evens = [
