@@ -1,7 +1,7 @@
 """The memory of a key-value cache, into which the compiled step writes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -65,7 +65,7 @@ class Buffers:
             own = (x for x in layouts if x.window == window)
             empty = [np.empty((batch, x.heads, 0, x.features), x.dtype) for x in own]
             self.spans[window] = Span(empty)
-        self.arrays = self._in_order()
+        self.arrays = self._in_order(self.spans)
 
     @property
     def room(self) -> int:
@@ -92,16 +92,16 @@ class Buffers:
                 self.place(window, span.moved(first, filled, room))
 
     def place(self, window: int | None, span: Span) -> None:
-        self.spans[window] = span
-        self.arrays = self._in_order()
+        spans = self.spans | {window: span}
+        self.spans, self.arrays = spans, self._in_order(spans)  # an interrupt cannot part them
 
     def markers(self, known: int, forgotten: Sequence[int]) -> list[np.ndarray]:
         """The step's marker inputs, when each window has `forgotten` some of the `known`."""
         firsts = (self.spans[window].first for window in self.windows)
         return markers_of(known, forgotten, [x - y for x, y in zip(forgotten, firsts, strict=True)])
 
-    def _in_order(self) -> list[np.ndarray]:
-        arrays = {window: iter(span.arrays) for window, span in self.spans.items()}
+    def _in_order(self, spans: Mapping[int | None, Span]) -> list[np.ndarray]:
+        arrays = {window: iter(span.arrays) for window, span in spans.items()}
         return [next(arrays[layout.window]) for layout in self.layouts]
 
 
