@@ -27,6 +27,7 @@ from ..lowering.kernel.winograd.choice import UseWinograd
 from ..lowering.to_kernel.lower import LowerToKernels
 from ..lowering.to_loops.lower import LowerToLoops
 from ..lowering.to_loops.math.expansion import ExpandMath
+from .precision.attention import RoundAttention
 from .precision.passes import QuantiseToInt4, QuantiseToInt8, RoundToBf16
 from .rewrites.decompose_softmax import DecomposeSoftmax
 from .rewrites.fold_batch_norm import FoldBatchNorm
@@ -80,6 +81,7 @@ PIPELINE = (
     Step(HoistSlices(), "compute only the position that is read, as in a last layer"),
     Step(SkipPadding(), "compute only the tokens that can reach an output, packed together"),
     Step(FoldPadding(), "let convolutions pad without a copy"),
+    Step(RoundAttention(), "let attention multiply bfloat16", precisions=("bf16", "int8", "int4")),
     Step(RoundToBf16(), "store large weights as bfloat16", False, precisions=("bf16",)),
     Step(QuantiseToInt4(), "store large weights in four bits", False, precisions=("int4",)),
     Step(QuantiseToInt8(), "store large weights as bytes", False, precisions=("int8", "int4")),

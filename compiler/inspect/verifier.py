@@ -29,6 +29,7 @@ from ..assembly import place_as_in
 from ..frontend.comparison.expected import expected_of
 from ..frontend.entry import exported, import_best
 from ..pipeline import Step
+from ..precision.attention import RoundAttention
 from ..precision.passes import QuantiseToInt4, QuantiseToInt8, RoundToBf16
 from ..precision.samples import example_of
 from ..stages.listing import first_line_of, print_module
@@ -41,8 +42,9 @@ from .verification import Verification
 
 # Relative to an output's largest value. The coarsest float type in the graph decides.
 TOLERANCES = {DType.f64: 1e-9, DType.f32: 1e-4, DType.f16: 1e-2, DType.bf16: 5e-2}
-# From these passes on, the weights are not the model's.
+# From these passes on, the numbers are not the model's.
 LOSSY = {RoundToBf16.name: 5e-2, QuantiseToInt8.name: 1e-1, QuantiseToInt4.name: 5e-1}
+LOSSY[RoundAttention.name] = LOSSY[RoundToBf16.name]
 _Probe = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)
 _CHANGED = (
     "The model has changed since it was compiled, or a pass gives other weights each time.\n"
