@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-SHARED = [f"stepwell.{x}" for x in ("abi", "bfloat16", "errors", "host", "interrupts")]
+SHARED = [f"stepwell.{x}" for x in ("abi", "bfloat16", "errors", "host", "interrupts", "uint4")]
 MAY_IMPORT = {
-    "dialects": {"xdsl", "numpy", "stepwell.bfloat16"},
+    "dialects": {"xdsl", "numpy", "stepwell.bfloat16", "stepwell.uint4"},
     "lowering": {"xdsl", "numpy", "llvmlite", "stepwell.dialects", *SHARED},
     "runtime": {"numpy", "llvmlite", *SHARED},
     "compiler": {

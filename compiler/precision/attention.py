@@ -7,7 +7,6 @@ reference evaluator finds that it does no harm.
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 import numpy as np
 from xdsl.context import Context
@@ -73,9 +72,7 @@ def _errors(
     function: FuncOp, attentions: Sequence[AttentionOp], compilation: Compilation
 ) -> dict[AttentionOp, float]:
     """The relative error of each attention that the example runs, beside a twin in bfloat16."""
-    # These import PyTorch, which stepwell-opt does without.
-    from ..inspect.reference.graph import Evaluator, Stopped
-    from .samples import candidates
+    from .watching import watch_example  # it imports PyTorch, which stepwell-opt does without
 
     originals: dict[Operation, AttentionOp] = {}
     for attention in attentions:
@@ -90,12 +87,7 @@ def _errors(
             both = np.array([np.square(x[counted]).sum() for x in (rounded - right, right)])
             squares[attention] = squares.get(attention, 0) + both
 
-    for sample in candidates(function, compilation.example):
-        with suppress(Stopped):
-            Evaluator(compilation.weights, sample.sizes).estimate(
-                function, sample.inputs, [], compare
-            )
-            break
+    watch_example(function, compilation, compare)
     for twin in originals:
         Rewriter.erase_op(twin)
     return {op: float(np.sqrt(change / size)) for op, (change, size) in squares.items() if size}

@@ -1,18 +1,16 @@
 """Measures how large each input channel of each product is, on the example."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from ...dialects.graph import FuncOp, WeightOp
-from ...dialects.kernel import ContractOp, LoadOp
+from ...dialects.kernel import ContractOp
 from ...lowering.compilation import Compilation, weight_name
 from ..analysis.rounding import widened
-from ..inspect.reference.graph import Evaluator, Stopped
-from .samples import candidates
+from .watching import watch_example
 
 # So many rows or pixels tell a channel's size well enough.
 MOST_ROWS = 256
@@ -30,21 +28,15 @@ def measure_input_sizes(module: ModuleOp, compilation: Compilation) -> None:
         return
 
     def watch(op: Operation, values: Mapping[SSAValue, np.ndarray]) -> None:
-        if isinstance(op, LoadOp) and op in inputs and (x := values[op.result]).size:
-            name, axis = inputs[op]
-            if (
-                x.ndim > axis
-                and len(squares.setdefault(name, np.zeros(x.shape[axis]))) == x.shape[axis]
-            ):
-                squares[name] += _squares(np.moveaxis(x, axis, -1))
+        if op not in inputs:
+            return
+        (name, axis), x = inputs[op], values[op.results[0]]
+        if x.size and x.ndim > axis:
+            so_far = squares.setdefault(name, np.zeros(channels := x.shape[axis]))
+            if len(so_far) == channels:  # a weight may also be used along its other axis
+                so_far += _squares(np.moveaxis(x, axis, -1))
 
-    function = FuncOp.of(module)
-    for sample in candidates(function, compilation.example):
-        with suppress(Stopped):
-            Evaluator(compilation.weights, sample.sizes).estimate(
-                function, sample.inputs, [], watch
-            )
-            break
+    watch_example(FuncOp.of(module), compilation, watch)
     for name in new:
         known.add(name, np.sqrt(squares.get(name, [])))
 

@@ -1,9 +1,10 @@
-// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels,fold-views,choose-layouts,quantise-to-int8
+// RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels,fold-views,choose-layouts,quantise-to-int8,select-schedules
 
 // CHECK:      graph.weight "small" : f32[4, 48]
 // CHECK:      graph.weight "table.int8" : i8[40, 256]
 // CHECK:      graph.weight "w.int8" : i8[48, 256]
 // CHECK:      %x.q8h = kernel.map (%i0 < 1, %i1 < 2, %i2 < 2, %i3 < 128) -> q8h
+// CHECK: schedule quantise(
 // CHECK:      kernel.load %table.int8
 // CHECK:      kernel.load %w.spreads
 // CHECK:      kernel.dot (%k0 < 2, %k1 < 128)

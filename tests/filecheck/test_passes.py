@@ -44,5 +44,6 @@ def test_every_pass_has_a_file():
 
 
 def test_every_schedule_has_a_file_and_is_selected():
-    selected = re.findall(r"CHECK: schedule (\w+)", (HERE / "select-schedules.mlir").read_text())
+    texts = ((HERE / f"{x}.mlir").read_text() for x in ("select-schedules", "quantise-to-int8"))
+    selected = re.findall(r"CHECK: schedule (\w+)", "".join(texts))
     assert {file.stem for file in HERE.glob("schedules/*.mlir")} == set(selected) == set(SCHEDULES)
