@@ -47,7 +47,8 @@ def build(
             x.compilation.target: shared.build(x, replace(blank, variant=n)) for x in all_targets
         }
         variants.append(Variant(first.signature, [built[x][0] for x in fastest_first(job.targets)]))
-        records.append(built[job.targets[0]][1])
+        llvm = {x.name: built[x][1].stages["llvm"].listing.text for x in job.targets[1:]}
+        records.append(replace(built[job.targets[0]][1], other_llvm=llvm))
     (own, *others), key_offset = variants, shared.state.offset_of(seeds.KEY)
     blocks = shared.weights.filled(), shared.state.filled()
     return Program(own.signature, own.builds, *blocks, others, key_offset), records

@@ -48,8 +48,7 @@ class CompiledFunction(Function):
 
     def export_c(self, folder: str | os.PathLike[str], name: str = "model") -> None:
         """Write `name.o`, `name.h` and `name.weights`, for a program in C or C++."""
-        modules = [record.stages["llvm"].listing.text for record in self._records]
-        export(self._program, modules, self._record.target, folder, name)
+        export(self._program, self._records, folder, name)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time each kernel on these arguments. The first profile builds a copy of the code."""

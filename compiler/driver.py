@@ -63,7 +63,7 @@ def compile(
         dynamic_shapes: As `torch.export.export` takes it. A plain string also names a dimension.
         threads: By default, the cores that this process may use.
         precision: "f32" leaves the weights as they are. "bf16" and "int8" store them smaller.
-        target: By default this CPU, or "x86-64-v2", "x86-64-v3", "x86-64-v4" or "aarch64".
+        target: By default this CPU, or a name such as "x86-64-v3", "x86-64-v4-vnni" or "aarch64".
             With a list, the function holds code for each, and runs the fastest that it can.
         disable: The names of optional passes to skip.
         dump: A folder that gets one numbered file for each stage, and the weights.
@@ -79,7 +79,7 @@ def compile(
     is_foreign = bool(own_steps) or is_extended()
     with COMPILING, _rare_collections(), Progress(len(steps)) as progress:
         progress.begin("import")
-        job = Job(_in_order(target), steps, dump, progress)
+        job = Job(_in_order(target, precision), steps, dump, progress)
         if is_stage(model):
             _check_resuming(Path(model), dynamic_shapes, dump)
             examples = positional(args), kwargs or {}
@@ -117,7 +117,7 @@ def compile_recipe(
     steps = _enabled_steps((), options.precision)
     with COMPILING, _rare_collections(), Progress(len(steps)) as progress:
         progress.begin("import")
-        job = Job(_in_order(options.target), steps, None, progress)
+        job = Job(_in_order(options.target, options.precision), steps, None, progress)
         folder = Folder.of_user() if options.cache and not is_extended() else None
         lookup = Lookup(folder, job.targets, steps, identity, any_examples=True)
         given = recipe.model, recipe.args, recipe.kwargs, recipe.dynamic_shapes
@@ -133,7 +133,7 @@ def _from_model(
     wanted: Wanted | None = None,
 ) -> tuple[Program, list[Record]]:
     model, args, kwargs, dynamic_shapes = given
-    blank, recorder = Record(name_of(model), job.targets[0], None), Recorder()
+    blank, recorder = Record(name_of(model), job.targets, None), Recorder()
     with exported(*given) as exports:
         if hit := lookup.find(exports):
             weights = [hit.program.weights, hit.program.state]
@@ -179,7 +179,7 @@ def _from_stage(
     for other in chosen[1:]:
         check_fit(module, dumped, other)
     translation = Translation(module, signature, compilation, job.progress, True, recorder, reached)
-    blank = Record(name_of(stage), chosen[0], None)
+    blank = Record(name_of(stage), chosen, None)
     return build([translation], blank, replace(job, targets=chosen, steps=steps))
 
 
@@ -194,9 +194,9 @@ def _rare_collections() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-def _in_order(names: object) -> list[Target]:
+def _in_order(names: object, precision: str) -> list[Target]:
     """The named targets, with the one that `Program.build` chooses on this machine first."""
-    listed = targets.fastest_first(targets.several(names))
+    listed = targets.ranked(targets.several(names), precision)
     first = next((target for target in listed if not needs_of(target).missing()), listed[-1])
     return [first, *(target for target in listed if target != first)]
 

@@ -3,19 +3,21 @@
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import fields
+from itertools import product
 from pathlib import Path
 
 from ...errors import ArtifactError
 from ...interrupts import uninterrupted
-from ...lowering.target.cpu import Target
-from ...lowering.to_llvm import machine_code
+from ...lowering.target.cpu import fastest_first
+from ...lowering.to_llvm.machine_code import Module, linked_object_file
 from ...runtime.artifact import container, serialisation
 from ...runtime.artifact.files import replacing
 from ...runtime.program import Program
 from ...runtime.threads import pool
+from ..inspect.record import Record
 from .header import Symbols, header_of
 
 
@@ -27,29 +29,26 @@ def check_c_name(name: object) -> None:
         )
 
 
-def check_one_target(count: int) -> None:
-    if count > 1:
+def check_one_architecture(architectures: Iterable[str]) -> None:
+    if len(set(architectures)) > 1:
         raise ArtifactError(
-            "An object file holds the code for one target.\n"
-            "Compile for each by itself, and export them under different names."
+            "An object file holds the code for one architecture.\n"
+            "Compile for x86-64 and for Arm by themselves, and export each."
         )
 
 
 def export(
-    program: Program,
-    modules: Sequence[str],
-    target: Target,
-    folder: str | os.PathLike[str],
-    name: str,
+    program: Program, records: Sequence[Record], folder: str | os.PathLike[str], name: str
 ) -> None:
-    """Write `name`.o, .h and .weights into `folder`. `modules` has each variant's LLVM IR."""
+    """Write `name`.o, .h and .weights into `folder`. `records` has one for each variant."""
     check_c_name(name)
-    check_one_target(len(program.builds))
+    check_one_architecture(build.needs.architecture for build in program.builds)
     if len({(*x.output_names, *(y.dtype for y in x.outputs)) for x in program.signatures}) > 1:
         raise ArtifactError(
             "At some sizes the model returns other tensors or dtypes, but C has one struct.\n"
             "Compile for a range of sizes in which it returns the same ones."
         )
+    targets = fastest_first(records[0].targets)  # as the program's builds are
     stem = _made(folder) / name
     with ExitStack() as renaming, ExitStack() as drafts:  # all three are replaced, or none
         weights, code, header = (
@@ -58,19 +57,22 @@ def export(
         )
         # Each file names the others by a digest, so that those of two exports cannot be mixed.
         placement = container.write(weights, *serialisation.taken_apart(program))
-        workers = pool.source_for(target.architecture)
+        workers = pool.source_for(records[0].target.architecture)
         ours, pools = (
             hashlib.sha256(x).hexdigest()[:8] for x in (placement.prefix, workers.encode())
         )
         names = {entry: f"{entry}_{pools}" for entry in pool.ENTRIES}
-        entries = [
-            {f"stepwell_{x}": f"{name}_{x}_{ours}_{n}" for x in ("measure", "main")}
-            for n in range(len(modules))
+        modules = [
+            Module(
+                record.llvm_for(target.name),
+                target,
+                {f"stepwell_{x}": f"{name}_{x}_{ours}_{n}" for x in ("measure", "main")},
+            )
+            for n, (target, record) in enumerate(product(targets, records))
         ]
         symbols = Symbols(*(names[f"stepwell_{field.name}"] for field in fields(Symbols)))
-        renamed = list(zip(modules, entries, strict=True))
-        code.write(machine_code.linked_object_file(renamed, (workers, names), target))
-        functions = [list(x.values()) for x in entries]
+        code.write(linked_object_file(modules, workers, names))
+        functions = [list(module.symbols.values()) for module in modules]
         header.write(header_of(program, name, symbols, functions, placement).encode())
         renaming.enter_context(uninterrupted())
 

@@ -37,9 +37,16 @@ def header_of(
     functions: Sequence[Sequence[str]],
     placement: Placement,
 ) -> str:
-    """The text of the C header. `functions` names the two entry points of each variant."""
-    signature, build = program.widest_signature, program.build
-    variants = [program.variant(n) for n in range(len(functions))]
+    """The text of the C header.
+
+    `functions` names the two entry points of each variant, first for one target and then the next.
+    """
+    signature = program.widest_signature
+    variants = [
+        replace(variant, builds=[variant.builds[target]])
+        for target in range(len(program.builds))
+        for variant in map(program.variant, range(len(program.signatures)))
+    ]
     sizes = dict(
         zip(signature.sizes, _members("n", (x.name for x in signature.sizes)), strict=True)
     )
@@ -84,13 +91,17 @@ def header_of(
         "tables": [line for n, x in enumerate(variants) for line in _tables(n, x.build)],
         "variants": list(map(_variant, range(len(variants)), variants, functions)),
         "features": [
-            f'{{"{feature}", {leaf}u, {subleaf}, {register}, {bit}}},'
+            f'{{{n}, "{feature}", {leaf}u, {subleaf}, {register}, {bit}}},'
+            for n, build in enumerate(program.builds)
             for feature, (leaf, subleaf, register, bit) in places_of(build.needs.features).items()
         ],
+        "target_names": [f"{_string(build.target)}," for build in program.builds],
     }
     facts = {
         "name": name,
-        "target": build.target,
+        "targets": ", ".join(build.target for build in program.builds),
+        "target_count": len(program.builds),
+        "variant_count": len(program.signatures),
         "prefix": _string(placement.prefix),
         "file_bytes": placement.file_bytes,
         "weights_start": placement.starts["weights"],

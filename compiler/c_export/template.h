@@ -1,4 +1,4 @@
-/* A model that Stepwell has compiled for ${target}. For C99 and C++.
+/* A model that Stepwell has compiled for ${targets}. For C99 and C++.
  *
  *     cc program.c ${name}.o -lm -lpthread
  *
@@ -22,6 +22,8 @@
 #include <unistd.h>
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined __linux__
+#include <sys/auxv.h>
 #endif
 #ifdef _OPENMP
 #include <omp.h>
@@ -44,11 +46,12 @@ typedef struct {
 /* For one call at a time. Each session has its own state, and all share the weights. */
 typedef struct {
     char error[1024];
+    const char *target; /* The fastest that this CPU can run, once the session is open. */
     /* The rest is private. */
     unsigned char *file;
     void *state, *arena, *stack;
     struct ${name}_copy_ *copy;
-    int64_t threads, arena_bytes, recent_peak, calls_since_peak;
+    int64_t build, threads, arena_bytes, recent_peak, calls_since_peak;
     uint64_t seed, draws;
     pid_t seeded_in;
 } ${name}_session;
@@ -111,13 +114,13 @@ typedef struct {
     int ranks[${output_count} + 1], is_data_dependent[${output_count} + 1];
 } ${name}_variant_;
 
-static inline const ${name}_variant_ *${name}_variants_(void) {
+/* The variants for the n-th target. */
+static inline const ${name}_variant_ *${name}_variants_(int64_t build) {
     @tables
     static const ${name}_variant_ variants[] = {
         @variants
-        {NULL, NULL, NULL, NULL, 0, {0}, {0}, {0}, {0}},
     };
-    return variants;
+    return variants + build * ${variant_count};
 }
 
 static inline int ${name}_fail_(${name}_session *session, const char *format, ...) {
@@ -137,24 +140,42 @@ static inline unsigned char *${name}_aligned_(void *block) {
     return (unsigned char *)block + (0 - (uintptr_t)block) % 64;
 }
 
-static inline const char *${name}_missing_feature_(void) {
-#ifdef __x86_64__
-    static const struct { const char *name; unsigned leaf, subleaf, word, bit; } needs[] = {
+/* A feature that the n-th target needs and this CPU lacks, or NULL. */
+static inline const char *${name}_missing_feature_(int64_t build) {
+    static const struct { int build; const char *name; unsigned leaf, subleaf, word, bit; } needs[] = {
         @features
-        {NULL, 0, 0, 0, 0},
+        {0, NULL, 0, 0, 0, 0},
     };
-    __builtin_cpu_init();
     for (int n = 0; needs[n].name; n++) {
         unsigned r[4] = {0, 0, 0, 0};
+        if (needs[n].build != build) continue;
+#ifdef __x86_64__
         __get_cpuid_count(needs[n].leaf, needs[n].subleaf, &r[0], &r[1], &r[2], &r[3]);
-        if (!(r[needs[n].word] >> needs[n].bit & 1)) return needs[n].name;
         /* The system has to save the wider registers, too. */
+        __builtin_cpu_init();
         if (!strcmp(needs[n].name, "avx") && !__builtin_cpu_supports("avx")) return "avx";
         if (!strcmp(needs[n].name, "avx512f") && !__builtin_cpu_supports("avx512f"))
             return "avx512f";
-    }
+#elif defined __linux__
+        r[0] = (unsigned)getauxval(needs[n].leaf);
 #endif
+        if (!(r[needs[n].word] >> needs[n].bit & 1)) return needs[n].name;
+    }
     return NULL;
+}
+
+/* The targets are listed with the fastest first. */
+static inline int ${name}_choose_target_(${name}_session *session) {
+    static const char *const names[] = {
+        @target_names
+    };
+    const char *missing = NULL;
+    for (session->build = 0; session->build < ${target_count}; session->build++) {
+        session->target = names[session->build];
+        if (!(missing = ${name}_missing_feature_(session->build))) return 0;
+    }
+    return ${name}_fail_(session, "The code for %s needs %s, which this CPU lacks. "
+        "Export the model for a target that it can run.", session->target, missing);
 }
 
 static inline void ${name}_lock_(void) {
@@ -264,11 +285,8 @@ static inline int ${name}_get_file_(${name}_session *session, const char *path, 
 static inline int ${name}_begin_(${name}_session *session, const char *path, int threads,
     bool maps) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    const char *missing = ${name}_missing_feature_();
     memset(session, 0, sizeof *session);
-    if (missing)
-        return ${name}_fail_(session, "The code for ${target} needs %s, which this CPU lacks. "
-            "Export the model for a target that it can run.", missing);
+    if (${name}_choose_target_(session)) return 1;
     if (threads < 0) return ${name}_fail_(session, "threads is %d. Give 0 or more.", threads);
     pthread_once(&once, ${name}_prepare_for_fork_);
     int status = ${name}_get_file_(session, path, maps);
@@ -413,7 +431,8 @@ static inline const ${name}_variant_ *${name}_choose_(${name}_session *session, 
     static const char another[] = ${another_variant};
     const char *refusal = NULL;
     question[0] = ${name}_word_(answers);
-    for (const ${name}_variant_ *variant = ${name}_variants_(); variant->main; variant++) {
+    const ${name}_variant_ *first = ${name}_variants_(session->build);
+    for (const ${name}_variant_ *variant = first; variant != first + ${variant_count}; variant++) {
         int n = 0;
         while (n != ${size_count} && variant->least[n] <= question[1 + n]
             && question[1 + n] <= variant->most[n]) n++;

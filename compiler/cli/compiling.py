@@ -11,7 +11,7 @@ from ...errors import ArtifactError, CompileError, Error
 from ...integrations.shipping.published import Published, from_pretrained
 from ...lowering.target.cpu import several
 from ...runtime.artifact.files import check_writable, save_text
-from ..c_export.export import check_c_name, check_one_target
+from ..c_export.export import check_c_name, check_one_architecture
 from ..compiled import CompiledFunction
 from ..driver import compile
 from ..frontend.recipes import Recipe, from_python
@@ -24,7 +24,7 @@ def save(options: Namespace) -> None:
     targets, output = several(options.target), options.output
     if options.c is not None:
         check_c_name(options.name)
-        check_one_target(len(targets))
+        check_one_architecture(x.architecture for x in targets)
     elif output is None:
         last = Path(_file_of(options.model)).resolve().name
         output = Path(re.sub(r"\.(pt2|py|mlir)$", "", last) + ".stepwell")

@@ -18,6 +18,11 @@ MODEL is one of:
   name, or folder    a Hugging Face model, with the inputs that its tokenizer or processor gives;
                      its tokenizer is written beside the file
   stage.mlir         a stage in a dump folder"""
+_TARGETS = """\
+TARGETS are:
+  x86-64-v2, x86-64-v3, x86-64-v4, aarch64          for any precision
+  x86-64-v3-vnni, x86-64-v4-vnni, aarch64-dotprod   with dot products for integers
+  x86-64-v4-bf16, aarch64-bf16                      with those for bf16 too"""
 _INPUT = "FILE.npy for the next input, NAME=FILE.npy, or FILE.npz with several by name"
 
 
@@ -78,10 +83,10 @@ def _declare_compile(commands: Any) -> None:
 examples:
   stepwell compile sentence-transformers/all-MiniLM-L6-v2 -o minilm.stepwell
   stepwell compile model.pt2 --target x86-64-v3,x86-64-v4
+  stepwell compile model.pt2 --precision int8 --target x86-64-v3,x86-64-v4-vnni
   stepwell compile net.py:build --input x.npy --dynamic x=batch --c out"""
-    command = _command(
-        commands, "compile", "compile a model to a .stepwell file, or for C", _MODEL, examples
-    )
+    summary = "compile a model to a .stepwell file, or for C"
+    command = _command(commands, "compile", summary, _MODEL, _TARGETS, examples)
     add = command.add_argument
     add("-o", "--output", type=Path, metavar="FILE", help="default: named after the model")
     add("--c", type=Path, metavar="FOLDER", help="write an object, a header and the weights there")
@@ -92,7 +97,7 @@ examples:
 
 def _declare_explain(commands: Any) -> None:
     summary = "write a page that shows what the compiler does to a model, and why"
-    command = _command(commands, "explain", summary, _MODEL)
+    command = _command(commands, "explain", summary, _MODEL, _TARGETS)
     add = command.add_argument
     add(
         "-o",
@@ -113,8 +118,8 @@ def _add_compiler_options(command: argparse.ArgumentParser) -> None:
     add("--input", action="append", default=[], metavar="FILE", help=f"an example: {_INPUT}")
     dynamic = "names for an input's first axes, with _ for a static one, as in x=batch,_,seq"
     add("--dynamic", action="append", default=[], metavar="INPUT=AXES", help=dynamic)
-    targets = "default: this CPU; or some of x86-64-v2, x86-64-v3, x86-64-v4 and aarch64"
-    add("--target", **listed, metavar="TARGETS", help=f"{targets}, with commas between")
+    targets = "default: this CPU; or some of those below, with commas between"
+    add("--target", **listed, metavar="TARGETS", help=targets)
     add(
         "--disable",
         **listed,

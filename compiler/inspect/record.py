@@ -25,7 +25,8 @@ class Record:
     """
 
     name: str
-    target: Target
+    targets: Sequence[Target]
+    """The stages and the remarks are those for the first."""
     origin: Origin | None
     """The model and its examples, or None for a function that was compiled from a stage."""
     variant: int = 0
@@ -38,8 +39,17 @@ class Record:
     state_names: Sequence[str] = ()
     earlier_widths: Mapping[str, int] = field(default_factory=dict)
     """The panel widths that earlier variants chose, as in `Compilation.earlier_widths`."""
+    other_llvm: Mapping[str, str] = field(default_factory=dict)
+    """The LLVM IR for each further target, by its name. The C export links them all."""
     is_reused: bool = False
     """Whether the compilation came from the cache."""
+
+    @property
+    def target(self) -> Target:
+        return self.targets[0]
+
+    def llvm_for(self, target: str) -> str:
+        return self.other_llvm.get(target) or self.stages["llvm"].listing.text
 
     @property
     def plan_stage(self) -> Stage | None:

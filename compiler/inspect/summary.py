@@ -49,7 +49,7 @@ def summarise(program: Program, threads: int, record: Record) -> Summary:
         "weights": _in_units(program.weights.nbytes),
         "arena": arena
         and (_in_units(int(arena[1])) if arena[1].isdigit() else f"{arena[1]} bytes"),
-        "target": f"{record.target.cpu} ({record.target.architecture}), {threads} thread(s)",
+        "target": f"{record.target.name} ({record.target.architecture}), {threads} thread(s)",
         "also for": ", ".join(x.target for x in program.builds if x is not program.build),
         "compiled in": f"{sum(stage.seconds for stage in record.stages.values()):.1f} s"
         + ", and taken from the cache" * record.is_reused,

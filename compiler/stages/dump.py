@@ -16,7 +16,7 @@ from ...dialects.tensor import DType
 from ...errors import CompileError, Error
 from ...interrupts import uninterrupted
 from ...lowering.compilation import Compilation, Sample
-from ...lowering.target.cpu import NAMED_TARGETS
+from ...lowering.target.cpu import host
 from ...runtime.artifact import portable
 from ...runtime.call.signature import Signature
 from ..inspect.probes import sizes_of
@@ -129,7 +129,7 @@ class DumpWriter:
         self._reached = reached
         self._manifest = {
             "version": _VERSION,
-            "target": target.name if target in NAMED_TARGETS.values() else None,
+            "target": target.name if target != host() else None,
             "vector_bytes": target.vector_bytes,
             "cpu": target.name,
             "files": self._files,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -25,10 +25,13 @@ class Target:
     vector_bytes: int
     vector_registers: int
     machine: Machine
+    extension: str = ""
+    """The end of a named target's name, if it has dot products that its `cpu` does not imply."""
 
     @property
     def name(self) -> str:
-        return self.architecture if self.cpu == "generic" else self.cpu
+        base = self.architecture if self.cpu == "generic" else self.cpu
+        return f"{base}-{self.extension}" if self.extension else base
 
     @property
     def has_fma(self) -> bool:
@@ -70,6 +73,9 @@ class Target:
         products = microkernel.depth * self.lanes(microkernel.sums) / self.lanes()
         return products * self.cycles() / self.cycles(microkernel)
 
+    def extended(self, extension: str, *features: str) -> Target:
+        return replace(self, extension=extension, features=self.features.union(features))
+
     @staticmethod
     def describe(architecture: str, cpu: str, features: frozenset[str]) -> Target:
         """The target for a CPU. One without a model of its own gets that of a named target."""
@@ -82,16 +88,27 @@ class Target:
         return Target(architecture, cpu, features, width, registers, MACHINES.get(cpu, typical))
 
 
-_V2 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"})
-_V3 = _V2 | {"avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
-_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_SSE4 = frozenset({"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"})
+_AVX2 = _SSE4 | {"avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+# All of AMD's CPUs with AVX-512 have it, and none of Intel's.
+_MARK_OF_AMD = "sse4a"
 
-NAMED_TARGETS = {
-    "x86-64-v2": Target.describe("x86_64", "x86-64-v2", _V2),
-    "x86-64-v3": Target.describe("x86_64", "x86-64-v3", _V3),
-    "x86-64-v4": Target.describe("x86_64", "x86-64-v4", _V4),
-    "aarch64": Target.describe("aarch64", "generic", frozenset()),
-}
+_V3 = Target.describe("x86_64", "x86-64-v3", _AVX2)
+_V4 = Target.describe("x86_64", "x86-64-v4", _AVX512)
+_ARM = Target.describe("aarch64", "generic", frozenset())
+_NAMED = (
+    Target.describe("x86_64", "x86-64-v2", _SSE4),
+    _V3,
+    _V3.extended("vnni", "avxvnni"),
+    _V4,
+    _V4.extended("vnni", "avx512vnni"),
+    _V4.extended("bf16", "avx512vnni", "avx512bf16"),
+    _ARM,
+    _ARM.extended("dotprod", "dotprod"),
+    _ARM.extended("bf16", "dotprod", "bf16"),
+)
+NAMED_TARGETS = {target.name: target for target in _NAMED}
 
 
 def host_architecture() -> str:
@@ -124,6 +141,19 @@ def several(names: object) -> list[Target]:
     if not listed:
         raise CompileError("The list of targets is empty. Leave it out to compile for this CPU.")
     return list(dict.fromkeys(map(named, listed)))
+
+
+def ranked(targets: Sequence[Target], precision: str) -> list[Target]:
+    """The targets in such an order that, on any CPU, the first that it can run is the fastest.
+
+    More features are faster, but for `vdpbf16ps` on Intel's CPUs. So a target that has it is
+    reserved for AMD's, if another in the list serves Intel's at least as well.
+    """
+    slow = NAMED_TARGETS["x86-64-v4-bf16"]
+    better = ["x86-64-v4-vnni", *["x86-64-v4"] * (precision == "bf16")]
+    if any(target.name in better for target in targets):
+        targets = [x.extended(x.extension, _MARK_OF_AMD) if x == slow else x for x in targets]
+    return fastest_first(targets)
 
 
 def fastest_first(targets: Iterable[Target]) -> list[Target]:

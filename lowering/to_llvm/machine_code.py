@@ -21,12 +21,15 @@ from .translation import TASK
 def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, _features(target), opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _features(target: Target) -> str:
     # A virtual machine may hide what the CPU's name implies, so the host also says what it lacks.
     flags = host_features() if target == host() else dict.fromkeys(sorted(target.features), True)
-    features = ",".join(f"{'+' if present else '-'}{name}" for name, present in flags.items())
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, features, opt=2, reloc="pic", codemodel="small"
-    )
+    return ",".join(f"{'+' if present else '-'}{name}" for name, present in flags.items())
 
 
 @contextmanager
@@ -123,22 +126,29 @@ def portable_object_file(llvm_ir: str, target: Target) -> bytes:
         return _machine(target).emit_object(parsed)
 
 
-def linked_object_file(
-    modules: Sequence[tuple[str, Mapping[str, str]]],
-    shared: tuple[str, Mapping[str, str]],
-    target: Target,
-) -> bytes:
-    """Links modules into one object file. Each LLVM IR text comes with new names for its symbols.
+@dataclass(frozen=True)
+class Module:
+    llvm_ir: str
+    target: Target
+    symbols: Mapping[str, str]
+    """The new name of each function that it exports."""
 
-    Of `shared` the linker keeps one copy for all objects, so that is compiled for any CPU.
+
+def linked_object_file(modules: Sequence[Module], shared: str, symbols: Mapping[str, str]) -> bytes:
+    """Links modules for one architecture, each compiled for its own target, into one object file.
+
+    Of `shared`, with its renamed `symbols`, the linker keeps one copy for all objects. So that is
+    compiled for any CPU.
     """
-    with _context() as context, _portable(shared[0], target, context) as whole:
-        for text, names in modules:
-            module = llvm.parse_assembly(text, context)
-            for old, new in names.items():
-                module.get_function(old).name = new
-            whole.link_in(module)
-        for old, new in shared[1].items():
+    target = modules[-1].target
+    with _context() as context, _portable(shared, target, context) as whole:
+        for module in modules:
+            text = _for_cpu(module.llvm_ir, module.target.cpu, _features(module.target))
+            parsed = llvm.parse_assembly(text, context)
+            for old, new in module.symbols.items():
+                parsed.get_function(old).name = new
+            whole.link_in(parsed)
+        for old, new in symbols.items():
             whole.get_function(old).linkage = "weak_any"
             whole.get_function(old).name = new
         return _machine(target).emit_object(whole)
@@ -146,8 +156,12 @@ def linked_object_file(
 
 def _portable(llvm_ir: str, target: Target, context: llvm.ContextRef) -> llvm.ModuleRef:
     oldest = "x86-64" if target.architecture == "x86_64" else "generic"
-    attributes = f'"target-cpu"="{oldest}" "target-features"=""'
-    text = re.sub(r"^(define [^{\n]*){", rf"\1{attributes} {{", llvm_ir, flags=re.M)
-    module = llvm.parse_assembly(text, context)
+    module = llvm.parse_assembly(_for_cpu(llvm_ir, oldest, ""), context)
     module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
     return module
+
+
+def _for_cpu(llvm_ir: str, cpu: str, features: str) -> str:
+    """`llvm_ir` with a CPU written on each function, which overrides that of the target machine."""
+    attributes = f'"target-cpu"="{cpu}" "target-features"="{features}"'
+    return re.sub(r"^(define [^{\n]*){", rf"\1{attributes} {{", llvm_ir, flags=re.M)
