@@ -74,4 +74,5 @@ class _Shared:
             offsets=offsets | states,
             state_names=list(states),
             earlier_widths=earlier,
+            narrowed=compilation.narrowed,
         )

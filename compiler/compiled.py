@@ -21,6 +21,7 @@ from .inspect.record import Record
 from .inspect.report.page import page_of
 from .inspect.verification import Verification
 from .inspect.verifier import verify
+from .precision.sensitivity import Sensitivity, sensitivity
 from .stages.recording import Stages
 
 
@@ -57,8 +58,13 @@ class CompiledFunction(Function):
 
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
         """Run the program after each pass, and name the first that diverges from eager PyTorch."""
-        variant = self if self._program.missing_features else self._accepted(args, kwargs)[0]
+        variant = self._variant_for(args, kwargs)
         return verify(variant._program, self._threads, variant._record, args, kwargs)
+
+    def sensitivity(self, /, *args: Any, **kwargs: Any) -> Sensitivity:
+        """Rank the narrowed weights by what each costs in accuracy on these arguments."""
+        variant = self._variant_for(args, kwargs)
+        return sensitivity(variant._program, variant._record, args, kwargs)
 
     def report(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
         """Write an HTML report. Its times are for these arguments, or else for the examples."""
@@ -74,6 +80,10 @@ class CompiledFunction(Function):
             except Error as error:  # the rest of the page is of use all the same
                 profile = str(error)
         save_text(path, page_of(shown._record, shown._summary, profile))
+
+    def _variant_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Self:
+        """The variant that serves a call, or the first if this CPU cannot run the code to ask."""
+        return self if self._program.missing_features else self._accepted(args, kwargs)[0]
 
     def _accepted(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]

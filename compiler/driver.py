@@ -2,9 +2,9 @@
 
 import gc
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from xdsl.passes import ModulePass
 
 from ..errors import CompileError
 from ..lowering.compilation import Compilation
+from ..lowering.layers import Layers
 from ..lowering.target import cpu as targets
 from ..lowering.target.cpu import Target
 from ..runtime.forks import COMPILING
@@ -24,7 +25,8 @@ from .cache.folder import Folder
 from .cache.lookup import Lookup
 from .compiled import CompiledFunction
 from .frontend.capture.examples import positional
-from .frontend.entry import Imported, compare_with_the_model, exported, import_best
+from .frontend.entry import Exports, Imported, compare_with_the_model, exported, import_best
+from .frontend.layers import layers_in, patterns_in
 from .frontend.recipes import Recipe
 from .frontend.shapes.regions import Wanted
 from .inspect.origin import Origin, name_of
@@ -34,7 +36,7 @@ from .precision.samples import example_of
 from .progress import Progress
 from .stages.dump import Dump
 from .stages.recording import Recorder
-from .stages.resume import check_fit, is_stage, resume
+from .stages.resume import check_fit, is_stage, layers_at, resume
 from .translation import Translation
 from .user_passes import in_order, is_extended, user_steps
 
@@ -53,6 +55,7 @@ def compile(
     dump: str | os.PathLike[str] | None = None,
     cache: bool = True,
     passes: Iterable[ModulePass] = (),
+    keep_float: str | Iterable[str] = (),
 ) -> CompiledFunction:
     """Compile a PyTorch model to a native function.
 
@@ -69,12 +72,14 @@ def compile(
         dump: A folder that gets one numbered file for each stage, and the weights.
         cache: Whether to reuse the result of an equal compilation, and to keep this one.
         passes: xDSL passes. Each runs after the stage that its `after` names, or else first.
+        keep_float: Submodules whose weights `precision` leaves as they are, by their names in
+            `named_modules()`. A `*` stands for any text.
 
     Raises:
         CompileError: If the model or an option cannot be compiled.
     """
     _check_options(threads, precision, dump)
-    own_steps = user_steps(_listed(passes))
+    own_steps, kept = user_steps(_listed(passes)), patterns_in(keep_float)
     steps = in_order(own_steps, _enabled_steps(disable, precision))
     is_foreign = bool(own_steps) or is_extended()
     with COMPILING, _rare_collections(), Progress(len(steps)) as progress:
@@ -83,13 +88,15 @@ def compile(
         if is_stage(model):
             _check_resuming(Path(model), dynamic_shapes, dump)
             examples = positional(args), kwargs or {}
-            program, records = _from_stage(Path(model), examples, job, keeps_target=target is None)
+            program, records = _from_stage(Path(model), examples, kept, job, target is None)
         else:
             # A dump shows the passes at work, and a user's code is in no key.
             folder = Folder.of_user() if cache and dump is None and not is_foreign else None
             lookup = Lookup(folder, job.targets, steps)
             given = model, args, kwargs, dynamic_shapes
-            program, records = _from_model(given, job, lookup, is_foreign)
+            program, records = _from_model(
+                given, lambda x: layers_in(next(iter(x)), model, kept), job, lookup, is_foreign
+            )
     return CompiledFunction(program, threads, records)
 
 
@@ -101,6 +108,7 @@ class Options:
     threads: int | None = None
     target: str | Sequence[str | None] | None = None
     cache: bool = True
+    layers: Layers = field(default_factory=Layers)
 
     def __post_init__(self) -> None:
         _check_options(self.threads, self.precision, None)
@@ -121,12 +129,15 @@ def compile_recipe(
         folder = Folder.of_user() if options.cache and not is_extended() else None
         lookup = Lookup(folder, job.targets, steps, identity, any_examples=True)
         given = recipe.model, recipe.args, recipe.kwargs, recipe.dynamic_shapes
-        program, records = _from_model(given, job, lookup, is_extended(), wanted)
+        program, records = _from_model(
+            given, lambda _: options.layers, job, lookup, is_extended(), wanted
+        )
     return CompiledFunction(program, options.threads, records)
 
 
 def _from_model(
     given: tuple[Any, Any, Any, Any],
+    find_layers: Callable[[Exports], Layers],
     job: Job,
     lookup: Lookup,
     is_foreign: bool,
@@ -135,14 +146,12 @@ def _from_model(
     model, args, kwargs, dynamic_shapes = given
     blank, recorder = Record(name_of(model), job.targets, None), Recorder()
     with exported(*given) as exports:
-        if hit := lookup.find(exports):
+        if hit := lookup.find(exports, layers := find_layers(exports)):
             weights = [hit.program.weights, hit.program.state]
             arguments = hit.captured.arguments if hit.captured else (args, kwargs or {})
-            blank = replace(
-                blank, origin=Origin(model, arguments, dynamic_shapes, job.steps, weights)
-            )
+            origin = Origin(model, arguments, dynamic_shapes, job.steps, layers, weights)
             records = (
-                transcript.unpacked(x, replace(blank, variant=n))
+                transcript.unpacked(x, replace(blank, origin=origin, variant=n))
                 for n, x in enumerate(hit.transcripts)
             )
             return hit.program, list(records)
@@ -150,31 +159,36 @@ def _from_model(
         compare_with_the_model(first := variants.imported[0])
         lookup.witness(exports, variants)
     arguments, weights = first.captured.arguments, first.weights.values()
-    blank = replace(blank, origin=Origin(model, arguments, dynamic_shapes, job.steps, weights))
+    origin = Origin(model, arguments, dynamic_shapes, job.steps, layers, weights)
     first.remarks.extend(x for other in variants.imported[1:] for x in other.remarks if x.applied)
 
     def translation(variant: Imported) -> Translation:
         example = example_of(variant.signature, variant.captured.arguments)
         compilation = Compilation(
-            target=blank.target, weights=variant.weights, remarks=variant.remarks, example=example
+            target=blank.target,
+            weights=variant.weights,
+            remarks=variant.remarks,
+            example=example,
+            layers=layers,
         )
         return Translation(variant.module, variant.signature, compilation, job.progress, is_foreign)
 
     translations = list(map(translation, variants.imported))
     translations[0] = replace(translations[0], recorder=recorder)  # which has timed the frontend
     del exports, variants, first  # the exported graphs
-    program, records = build(translations, blank, job)
+    program, records = build(translations, replace(blank, origin=origin), job)
     lookup.keep(program, records)
     return program, records
 
 
 def _from_stage(
-    stage: Path, examples: tuple[Any, Any], job: Job, keeps_target: bool
+    stage: Path, examples: tuple[Any, Any], kept: Sequence[str], job: Job, keeps_target: bool
 ) -> tuple[Program, list[Record]]:
     dumped, recorder = Dump.beside(stage), Recorder()
     chosen = [targets.named(dumped.target)] if keeps_target else job.targets
     compilation = Compilation(target=chosen[0])
     module, signature, reached, steps = resume(stage, dumped, job.steps, compilation)
+    compilation.layers = layers_at(stage, reached, module, dumped, kept)
     compilation.example = example_of(signature, examples) or dumped.example()
     for other in chosen[1:]:
         check_fit(module, dumped, other)

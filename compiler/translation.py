@@ -39,7 +39,8 @@ class Translation:
 
     def copy_for(self, target: Target) -> "Translation":
         weights, example = Weights(self.compilation.weights), self.compilation.example
-        compilation = Compilation(target=target, weights=weights, example=example)
+        layers = self.compilation.layers
+        compilation = Compilation(target=target, weights=weights, example=example, layers=layers)
         module = self.module.clone()
         forget_schedules(module, compilation)
         return replace(self, module=module, compilation=compilation, recorder=Recorder())

@@ -19,6 +19,7 @@ from ..dialects.index import Expr, Var
 from ..dialects.source import Source
 from ..dialects.syntax import identifier
 from ..dialects.tensor import DType, TensorType
+from .layers import Layers
 from .target.cpu import Target, host
 
 
@@ -118,6 +119,9 @@ class Compilation(Context):
     remarks: list[Remark] = field(default_factory=list)
     example: Sample | None = None
     """The example inputs on which a lower precision is measured."""
+    layers: Layers = field(default_factory=Layers)
+    narrowed: list[str] = field(default_factory=list)
+    """The keys of the weights that a lower precision has replaced."""
     earlier_widths: Mapping[str, int] = field(default_factory=dict)
     """The panel width in which earlier variants packed each weight. This one must use the same."""
     widths: dict[str, int] = field(default_factory=dict)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import ArtifactError, CompileError
+from ...lowering.layers import Layers
 from ...lowering.target.cpu import Target
 from ...runtime.artifact import serialisation
 from ...runtime.program import Program
@@ -58,7 +59,7 @@ class Lookup:
         self._first: str | None = None
         self._evidence: dict[str, Any] = {}
 
-    def find(self, exports: Exports) -> Hit | None:
+    def find(self, exports: Exports, layers: Layers) -> Hit | None:
         if self._folder is None:
             return None
         if (first := self._identity or fingerprint(next(iter(exports)))) is None:
@@ -67,6 +68,8 @@ class Lookup:
             vars(x) | {"features": sorted(x.features), "triple": x.triple} for x in self._targets
         ]
         facts = [first, targets, [step.name for step in self._steps], _COMPILER]
+        if layers.kept:
+            facts += [sorted(layers.kept.items()), layers.wrapper, layers.root]
         if not self._any_examples and any(step.precision for step in self._steps):
             facts.append(digests_of_examples(next(iter(exports))))  # they decide what stays float
         self._first, self._key = first, hashlib.sha256(repr(facts).encode()).hexdigest()

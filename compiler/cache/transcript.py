@@ -14,7 +14,7 @@ from ..stages.listing import Listing
 from ..stages.recording import Stage
 from ..stages.saved_sources import plain_sources, read_sources
 
-_FACTS = "kernel_names", "offsets", "state_names", "earlier_widths", "other_llvm"
+_FACTS = "kernel_names", "offsets", "state_names", "earlier_widths", "narrowed", "other_llvm"
 
 
 def packed(record: Record) -> bytes:

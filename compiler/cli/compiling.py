@@ -80,7 +80,8 @@ def _compiled(options: Namespace, threads: int | None) -> tuple[CompiledFunction
     if options.dynamic:
         recipe = replace(recipe, dynamic_shapes=_dynamic_shapes(options.dynamic))
         published = replace(published, checks=published.checks[:1])  # others have other sizes
-    chosen = {name: getattr(options, name) for name in ("precision", "target", "disable", "dump")}
+    names = "precision", "keep_float", "target", "disable", "dump"
+    chosen = {name: getattr(options, name) for name in names}
     given = recipe.model, recipe.args, recipe.kwargs, recipe.dynamic_shapes
     return compile(*given, threads, cache=not options.no_cache, **chosen), published
 

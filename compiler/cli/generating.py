@@ -50,6 +50,7 @@ def _sampling(options: Namespace) -> dict[str, Any]:
 def _compiling(options: Namespace) -> dict[str, Any]:
     return {
         "precision": options.precision,
+        "keep_float": options.keep_float,
         "threads": options.threads,
         "cache": not options.no_cache,
     }

@@ -23,6 +23,7 @@ TARGETS are:
   x86-64-v2, x86-64-v3, x86-64-v4, aarch64          for any precision
   x86-64-v3-vnni, x86-64-v4-vnni, aarch64-dotprod   with dot products for integers
   x86-64-v4-bf16, aarch64-bf16                      with those for bf16 too"""
+_LISTED: dict[str, Any] = {"type": lambda x: x.split(","), "action": "extend"}
 _INPUT = "FILE.npy for the next input, NAME=FILE.npy, or FILE.npz with several by name"
 
 
@@ -113,16 +114,16 @@ def _declare_explain(commands: Any) -> None:
 
 
 def _add_compiler_options(command: argparse.ArgumentParser) -> None:
-    add, listed = command.add_argument, {"type": lambda x: x.split(","), "action": "extend"}
+    add = command.add_argument
     add("model", metavar="MODEL", help="see below")
     add("--input", action="append", default=[], metavar="FILE", help=f"an example: {_INPUT}")
     dynamic = "names for an input's first axes, with _ for a static one, as in x=batch,_,seq"
     add("--dynamic", action="append", default=[], metavar="INPUT=AXES", help=dynamic)
     targets = "default: this CPU; or some of those below, with commas between"
-    add("--target", **listed, metavar="TARGETS", help=targets)
+    add("--target", **_LISTED, metavar="TARGETS", help=targets)
     add(
         "--disable",
-        **listed,
+        **_LISTED,
         default=[],
         metavar="PASSES",
         help="optional passes to skip, with commas between",
@@ -134,6 +135,8 @@ def _add_compiler_options(command: argparse.ArgumentParser) -> None:
 def _add_precision_and_cache(command: argparse.ArgumentParser) -> None:
     add, precisions = command.add_argument, ("f32", "bf16", "int8")
     add("--precision", choices=precisions, default="f32", help="of large weights; default: f32")
+    kept = "submodules that keep their weights, with commas between, as in lm_head,'*.layers.0'"
+    add("--keep-float", **_LISTED, default=[], metavar="NAMES", help=kept)
     add("--no-cache", action="store_true", help="neither use nor fill the cache")
 
 

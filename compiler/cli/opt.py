@@ -126,7 +126,7 @@ class Opt(xDSLOptMain):
             with text.pointing_at_faults():
                 load_weights(module, dump.weights, compilation.weights)
                 retarget(module, dump, compilation)
-            compilation.example = dump.example()
+            compilation.example, compilation.layers = dump.example(), dump.layers
         elif self.pipeline.passes:
             with text.pointing_at_faults():
                 check_schedules(module, target)

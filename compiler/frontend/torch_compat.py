@@ -9,6 +9,7 @@ import logging
 import re
 import sys
 import threading
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -522,6 +523,21 @@ def dynamo_switched(is_on: bool) -> AbstractContextManager[None]:
     Export traces branches and loops with Dynamo.
     """
     return _patched(eval_frame, "_callback_from_stance", lambda _, x: x if is_on else None)
+
+
+def module_under_torch_compile() -> torch.nn.Module | None:
+    """The module that `torch.compile` was given, while this thread is inside a call of it.
+
+    A backend is told only of graphs. After `module.compile()` it is the outermost that is called.
+    """
+    module = None
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_varnames[:1] != ("self",):
+            continue
+        if isinstance(owner := frame.f_locals.get("self"), eval_frame.OptimizedModule):
+            return owner._orig_mod
+        module = owner if isinstance(owner, torch.nn.Module) else module
+    return module
 
 
 def sources_die_with_their_code() -> AbstractContextManager[None]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ...lowering.layers import Layers
 from ..pipeline import Step
 
 # A larger model is held weakly, so that whoever drops it gets its memory back.
@@ -23,9 +24,11 @@ class Origin:
         arguments: tuple[tuple[Any, ...], dict[str, Any]] | None,
         dynamic_shapes: Any,
         steps: Sequence[Step],
+        layers: Layers,
         weights: Iterable[np.ndarray],
     ) -> None:
         self.arguments, self.dynamic_shapes, self.steps = arguments, dynamic_shapes, steps
+        self.layers = layers
         held: Any = Path(model).absolute() if isinstance(model, str | os.PathLike) else model
         self.model: Callable[[], Any] = lambda: held
         """Returns the model, or None once it has been freed."""

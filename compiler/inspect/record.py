@@ -39,6 +39,8 @@ class Record:
     state_names: Sequence[str] = ()
     earlier_widths: Mapping[str, int] = field(default_factory=dict)
     """The panel widths that earlier variants chose, as in `Compilation.earlier_widths`."""
+    narrowed: Sequence[str] = ()
+    """The keys of the weights that a lower precision has replaced."""
     other_llvm: Mapping[str, str] = field(default_factory=dict)
     """The LLVM IR for each further target, by its name. The C export links them all."""
     is_reused: bool = False

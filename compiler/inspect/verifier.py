@@ -27,7 +27,7 @@ from ...runtime.memory import address_of
 from ...runtime.program import Program
 from ..assembly import place_as_in
 from ..frontend.comparison.expected import expected_of
-from ..frontend.entry import exported, import_best
+from ..frontend.entry import Imported, exported, import_best
 from ..pipeline import Step
 from ..precision.passes import QuantiseToInt8, RoundToBf16
 from ..precision.samples import example_of
@@ -46,7 +46,7 @@ LOSSY = {RoundToBf16.name: 5e-2, QuantiseToInt8.name: 1e-1}
 _Probe = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)
 _CHANGED = (
     "The model has changed since it was compiled, or a pass gives other weights each time.\n"
-    "Compile it again, and verify that function."
+    "Compile it again, and use that function."
 )
 
 
@@ -61,33 +61,51 @@ class _Run:
 def verify(
     program: Program, threads: int, record: Record, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Verification:
+    inputs = inputs_of(program.signature, args, kwargs)
+    imported, compilation, steps = imported_again(program, record, "verify")
+    expected = expected_of(imported, program.signature, args, kwargs)
+    verifier = _Verifier(program, threads, record, inputs, compilation)
+    return verifier.follow(imported.module, steps, expected)
+
+
+def imported_again(
+    program: Program, record: Record, method: str
+) -> tuple[Imported, Compilation, Sequence[Step]]:
+    """A variant as it was imported, with the context and the passes that compiled it."""
     if (origin := record.origin) is None:
-        raise Error("verify compares with the model, and this function was compiled from a stage.")
+        raise Error(f"{method} needs the model, and this function was compiled from a stage.")
     if (model := origin.model()) is None:
         raise Error(
-            "verify needs the model, which has been freed: a compiled function does not keep a "
+            f"{method} needs the model, which has been freed: a compiled function does not keep a "
             "large one alive.\nKeep it in a variable."
         )
-    inputs = inputs_of(program.signature, args, kwargs)
     examples = origin.arguments or ((), None)
     with exported(model, *examples, origin.dynamic_shapes) as exports:
         variants = import_best(exports).imported[record.variant :]
     if not variants or print_module(variants[0].module) != record.stages["import"].listing.text:
         raise Error(_CHANGED)
-    verifier, imported = _Verifier(program, threads, record, inputs), variants[0]
-    verifier.compilation.weights = imported.weights
-    verifier.compilation.example = example_of(program.signature, imported.captured.arguments)
-    expected = expected_of(imported, program.signature, args, kwargs)
-    return verifier.follow(imported.module, origin.steps, expected)
+    compilation = Compilation(
+        target=record.target,
+        weights=variants[0].weights,
+        example=example_of(program.signature, variants[0].captured.arguments),
+        layers=origin.layers,
+        earlier_widths=record.earlier_widths,
+    )
+    return variants[0], compilation, origin.steps
 
 
 class _Verifier:
     def __init__(
-        self, program: Program, threads: int, record: Record, inputs: Sequence[np.ndarray]
+        self,
+        program: Program,
+        threads: int,
+        record: Record,
+        inputs: Sequence[np.ndarray],
+        compilation: Compilation,
     ) -> None:
         self.program, self.threads, self.inputs = program, threads, inputs
         self.offsets, self.sizes = record.offsets, sizes_of(program.signature, inputs)
-        self.compilation = Compilation(target=record.target, earlier_widths=record.earlier_widths)
+        self.compilation = compilation
 
     def follow(
         self, module: ModuleOp, steps: Sequence[Step], expected: Sequence[np.ndarray]

@@ -63,7 +63,7 @@ class Measurement:
         for right in self._references:
             evaluator = Evaluator(right.stored, right.sample.sizes)
             try:
-                results = evaluator.estimate(function, right.sample.inputs, _observed(function))
+                results = evaluator.estimate(function, right.sample.inputs, observed(function))
             except Stopped:
                 return Distance(math.inf)
             for found in map(distance, results, right.results):
@@ -86,7 +86,7 @@ class Measurement:
                 self.layer_errors[proposal.weight] = max(so_far, share * error)
 
         function, evaluator = FuncOp.of(self._module), Evaluator(stored, sample.sizes)
-        results = evaluator.estimate(function, sample.inputs, _observed(function), compare)
+        results = evaluator.estimate(function, sample.inputs, observed(function), compare)
         self._references.append(_Reference(sample, stored, results, share))
 
 
@@ -103,7 +103,7 @@ def _after_a_call(
     return {**stored, **dict(zip(written, state, strict=True))}
 
 
-def _observed(function: FuncOp) -> list[SSAValue]:
+def observed(function: FuncOp) -> list[SSAValue]:
     """The tensors to compare: floats that are returned or written, or that feed labels or flags.
 
     A near tie would make the labels themselves a poor measure.

@@ -29,17 +29,26 @@ class NarrowingPass(ModulePass):
     PRECISION: ClassVar[str]
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        compilation, proposals = Compilation.of(ctx), list[Proposal]()
-        for kind in self.REWRITES:
-            walk(rewrite := kind(compilation, self.name), op)
-            proposals += rewrite.proposals
-        reasons = self._refusals(op, proposals, compilation) if proposals else {}
+        proposals = self.propose(compilation := Compilation.of(ctx), op)
+        keepers = ((x.weight, compilation.layers.keeper(x.op, x.weight)) for x in proposals)
+        reasons = {weight: f"keep_float has {name!r}" for weight, name in keepers if name}
+        if others := [proposal for proposal in proposals if proposal.weight not in reasons]:
+            reasons |= self._refusals(op, others, compilation)
         for proposal in proposals:
             why = reasons.get(proposal.weight)
             outcome = f"stays in float: {why}" if why else f"is stored as {self.PRECISION}"
             compilation.remark(self.name, proposal.op, not why, f"{proposal.weight} {outcome}")
-        accept(op, [proposal for proposal in proposals if proposal.weight not in reasons])
+        accept(op, chosen := [x for x in proposals if x.weight not in reasons])
+        compilation.narrowed += dict.fromkeys(proposal.weight for proposal in chosen)
         forget_unused_weights(op, compilation.weights)
+
+    def propose(self, compilation: Compilation, module: ModuleOp) -> list[Proposal]:
+        """Builds a narrow op beside each one that may be replaced."""
+        proposals: list[Proposal] = []
+        for kind in self.REWRITES:
+            walk(rewrite := kind(compilation, self.name), module)
+            proposals += rewrite.proposals
+        return proposals
 
     def _refusals(
         self, module: ModuleOp, proposals: Sequence[Proposal], compilation: Compilation

@@ -79,11 +79,16 @@ class MergeSiblings(AtenRewrite):
             return self.decline(op, "its weight or its bias is not constant")
         assert op.parent is not None
         mergeable = [found[s] for s in op.parent.ops if s in found and self._is_constant(s)]
+        mergeable = [s for s in mergeable if self._stays_float(s) == self._stays_float(first)]
         if len(mergeable) > 1:
             self._merge(mergeable, rewriter)
 
     def _is_constant(self, op: Operation) -> bool:
         return all(parameter in self.constants for parameter in op.operands[1:])
+
+    def _stays_float(self, sibling: _Sibling) -> bool:
+        """Whether `keep_float` names it. A merged weight has one precision."""
+        return bool(self.compilation.layers.keeper(sibling.op, self.constants.name(sibling.weight)))
 
     def _merge(self, siblings: list[_Sibling], rewriter: PatternRewriter) -> None:
         first, name = siblings[0], self.layer_name(siblings[0].weight)

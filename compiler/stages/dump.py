@@ -5,7 +5,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -16,6 +16,7 @@ from ...dialects.tensor import DType
 from ...errors import CompileError, Error
 from ...interrupts import uninterrupted
 from ...lowering.compilation import Compilation, Sample
+from ...lowering.layers import Layers
 from ...lowering.target.cpu import host
 from ...runtime.artifact import portable
 from ...runtime.call.signature import Signature
@@ -81,6 +82,7 @@ class Dump:
     cpu: str | None
     """The name of the CPU that its schedules were chosen for."""
     weights: WeightFile
+    layers: Layers
 
     def sources_of(self, lines: Sequence[str]) -> Mapping[int, LocationAttr]:
         with _reading(path := self.folder / SOURCES):
@@ -113,7 +115,8 @@ class Dump:
                 raise CompileError(f"A newer Stepwell wrote {folder}. Dump the model again.")
             signature = portable.from_plain(manifest["signature"])
             facts = manifest["target"], manifest["vector_bytes"], manifest.get("cpu")
-        return Dump(folder, signature, *facts, WeightFile(folder / WEIGHTS))
+            layers = Layers(**manifest.get("layers", {}))
+        return Dump(folder, signature, *facts, WeightFile(folder / WEIGHTS), layers)
 
 
 class DumpWriter:
@@ -134,6 +137,7 @@ class DumpWriter:
             "cpu": target.name,
             "files": self._files,
             "signature": portable.to_plain(signature),
+            "layers": asdict(compilation.layers),
         }
         with uninterrupted(), _writing(folder):
             _clear(folder)

@@ -13,15 +13,17 @@ from xdsl.ir import Operation
 from ...abi import FIXED_WORDS
 from ...dialects import graph, kernel, native
 from ...dialects.index import Expr, equal, size
+from ...dialects.source import sources_within
 from ...dialects.tensor import DType, TensorType
 from ...errors import CompileError
 from ...lowering.compilation import Compilation, Remark, Weights
 from ...lowering.kernel.select_schedules import forget_schedules
+from ...lowering.layers import Layers, paths_to
 from ...lowering.target.cpu import Target
 from ...runtime.call.signature import DynamicAxis, Input, Signature
 from ...runtime.call.trees import Leaf, tuple_of
 from ..assembly import outputs_of
-from ..pipeline import STAGE_NAMES, Step
+from ..pipeline import PIPELINE, STAGE_NAMES, Step
 from ..user_passes import UserStep
 from .dump import Dump
 from .migrations import stage_in_name
@@ -55,6 +57,28 @@ def resume(
         retarget(module, dump, compilation)
     reached = _reached(path, text.stage or stage_in_name(path), module, compilation)
     return module, signature, reached, _steps_left(path, module, reached, steps)
+
+
+def layers_at(
+    path: Path, reached: str, module: ModuleOp, dump: Dump, keep_float: Sequence[str]
+) -> Layers:
+    """The layers of a dumped model. A dump that does not list them gets the names in its IR."""
+    layers = dump.layers
+    if not layers.parts:
+        named = {source.module for source in sources_within(module)}
+        named |= {op.key.data for op in module.walk() if isinstance(op, graph.StoredOp)}
+        layers = Layers([[x] for x in sorted({x for name in named for x in paths_to(name)})])
+    layers = layers.keeping(keep_float)
+    done = STAGE_NAMES[: STAGE_NAMES.index(reached) + 1]
+    for step in (x for x in PIPELINE if x.precision and x.name in done):
+        if any(path.parent.glob(f"*-{step.name}.mlir")):
+            if not layers.kept.keys() <= dump.layers.kept.keys():
+                raise CompileError(
+                    f"keep_float is obeyed by {step.name}, and {path} is past it.\n"
+                    "Start from an earlier stage."
+                )
+            return dump.layers  # what has stayed in float is not narrowed now
+    return layers
 
 
 def retarget(module: ModuleOp, dump: Dump, compilation: Compilation) -> None:

@@ -1,12 +1,14 @@
 """Implements `stepwell.accelerate`."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
 
 from ...compiler.driver import Options
+from ...compiler.frontend.layers import layers_of_submodules
 from ...compiler.frontend.state.copying import copy_of
 from ...compiler.frontend.torch_compat import forward_hooks
 from ...errors import CompileError
@@ -21,12 +23,13 @@ def accelerate(
     threads: int | None = None,
     target: str | Sequence[str | None] | None = None,
     cache: bool = True,
+    keep_float: str | Iterable[str] = (),
 ) -> Model:
     """A copy of `model`, of the same class, whose `forward` is compiled on its first call.
 
     Args:
         model: An `nn.Module`, or an object that holds some, such as a pipeline of transformers.
-        precision, threads, target, cache: As for `stepwell.compile`.
+        precision, threads, target, cache, keep_float: As for `stepwell.compile`.
 
     Raises:
         CompileError: If an option is wrong. A call raises it if the model cannot be compiled.
@@ -49,10 +52,12 @@ def accelerate(
 
             own_kinds |= sentence_transformers.adapt(modules)
     hooks = frozenset(number for module in modules for number in forward_hooks(module))
+    layers = layers_of_submodules(modules, keep_float)
     # The library's Python may call any module, as `generate` calls an encoder.
     for module in modules:
         if _has_forward(module) and (module is fast or _has_weights(module)):
-            module.forward = own_kinds.get(module, CompiledForward)(module, options, hooks)
+            own = replace(options, layers=layers[module])
+            module.forward = own_kinds.get(module, CompiledForward)(module, own, hooks)
     return fast
 
 

@@ -1,13 +1,15 @@
 """`stepwell.generate` and `stepwell.LanguageModel`."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ...compiler.compiled import CompiledFunction
 from ...compiler.driver import Options
+from ...compiler.frontend.layers import layers_of
 from ...errors import CompileError, InputError
 from ..huggingface.pretrained import causal_model, context_length, tokenizer_of
 from .decoder import CacheRules, Decoder, TakeTokens
@@ -33,11 +35,12 @@ def generate(
     precision: str = "f32",
     threads: int | None = None,
     cache: bool = True,
+    keep_float: str | Iterable[str] = (),
 ) -> Iterator[str]:
     """Compile a Hugging Face causal model, and stream its text. See `LanguageModel.generate`."""
     sampling = Sampling(max_new_tokens, temperature, top_p, seed, top_k, repetition_penalty, stop)
     messages_of(prompt)
-    loaded = _Loaded(model, Options(precision, threads, cache=cache))
+    loaded = _Loaded(model, Options(precision, threads, cache=cache), keep_float)
     loaded.tokens_of(prompt, [], raw)  # a mistake shows before the compilation
     return Conversation(loaded.compiled(), raw)._answer(prompt, sampling)
 
@@ -55,12 +58,12 @@ def compiled_step(model: Any, options: Options) -> tuple[CompiledFunction, TakeT
 class _Loaded:
     """A loaded model with its tokenizer and settings. Compiling it releases the PyTorch weights."""
 
-    def __init__(self, name: object, options: Options) -> None:
+    def __init__(self, name: object, options: Options, keep_float: object) -> None:
         if not isinstance(name, str | os.PathLike):
             kind = type(name).__name__
             raise CompileError(f"Give a model's name or folder, and not a {kind}.")
-        self._options = options
         self._model = causal_model(os.fsdecode(name))
+        self._options = replace(options, layers=layers_of([self._model], keep_float))
         self.tokenizer, self._has_chat_format = tokenizer_of(os.fsdecode(name))
         self.context_length = context_length(self._model.config)
         from .generation_config import Settings  # it needs transformers, as loading did
@@ -95,7 +98,7 @@ class _Loaded:
 class LanguageModel:
     """A Hugging Face causal model, by name or folder, compiled once for any number of prompts.
 
-    `precision`, `threads` and `cache` are those of `stepwell.compile`. Threads may share it.
+    The options are those of `stepwell.compile`. Threads may share it.
     """
 
     def __init__(
@@ -105,8 +108,10 @@ class LanguageModel:
         precision: str = "f32",
         threads: int | None = None,
         cache: bool = True,
+        keep_float: str | Iterable[str] = (),
     ) -> None:
-        self._loaded = _Loaded(model, Options(precision, threads, cache=cache)).compiled()
+        options = Options(precision, threads, cache=cache)
+        self._loaded = _Loaded(model, options, keep_float).compiled()
 
     @property
     def function(self) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers.utils.generic import ModelOutput
 
+from ...compiler.frontend.layers import Wrapper
 from ...errors import CompileError
 from ..huggingface.pretrained import json_of
 
@@ -18,7 +19,7 @@ class Embeddings(ModelOutput):
     sentence_embedding: torch.Tensor | None = None
 
 
-class SentenceEmbedder(torch.nn.Module):
+class SentenceEmbedder(Wrapper):
     """Returns the outputs of the transformers model, followed by `sentence_embedding`."""
 
     def __init__(self, model: Any, following: Sequence[torch.nn.Module]) -> None:

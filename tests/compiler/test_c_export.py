@@ -2,7 +2,6 @@ import json
 import platform
 import shutil
 import subprocess
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +13,6 @@ from torch import nn
 
 import stepwell
 from stepwell import ArtifactError
-from stepwell.lowering.target.cpu import NAMED_TARGETS
 
 STRICT = "-Wall", "-Wextra", "-Werror", "-pedantic"
 PRELUDE = r"""
@@ -283,26 +281,54 @@ def test_an_object_for_aarch64_runs_in_an_emulator(tmp_path):
     assert_equal_to_rounding(tensor_of(line), model(x).flatten())
 
 
-@pytest.mark.parametrize(
-    ("precision", "feature", "instruction"),
-    [("int8", "neon", "smull"), ("int8", "dotprod", "sdot"), ("bf16", "bf16", "bfdot")],
-)
-@pytest.mark.usefixtures("exact_rotation")
-def test_arms_dot_products_run_in_an_emulator(
-    precision, feature, instruction, tmp_path, monkeypatch
-):
-    newer = replace(NAMED_TARGETS["aarch64"], features=frozenset([feature]))
-    monkeypatch.setitem(NAMED_TARGETS, "aarch64", newer)
+def linear_for(targets, precision, folder, *compiler):
+    """Builds a program that prints its target and a Linear's results. Returns the right ones."""
     layer, x = exact(nn.Linear(200, 37)), rows(3, 200)
-    function = stepwell.compile(layer, x, precision=precision, target="aarch64")
-    assert instruction in function.stages["asm"]
-    function.export_c(tmp_path)
+    stepwell.compile(layer, x, precision=precision, target=targets).export_c(folder)
     body = """model_inputs in = {x};
+    puts(session.target);
     CHECK(model_run(&session, &in, &out));
     PRINT(out.out_output.data, 3 * 37);"""
-    build(tmp_path, body, "aarch64-linux-gnu-gcc", ["-static"], array("x", x))
-    (line,) = run(tmp_path, tool("qemu-aarch64"), "-cpu", "max")
-    assert_close_overall(tensor_of(line), layer(x).flatten())
+    build(folder, body, *compiler, top=array("x", x))
+    return layer(x).flatten()
+
+
+@pytest.mark.parametrize(
+    ("precision", "instructions", "chosen"),
+    [
+        ("int8", ["smull", "sdot"], {"cortex-a53": "aarch64", "max": "aarch64-dotprod"}),
+        ("bf16", ["bfdot"], {"cortex-a76": "aarch64-dotprod", "max": "aarch64-bf16"}),
+    ],
+)
+@pytest.mark.usefixtures("exact_rotation")
+def test_each_arm_cpu_runs_its_own_dot_products(precision, instructions, chosen, tmp_path):
+    targets = list(chosen.values())
+    expected = linear_for(targets, precision, tmp_path, "aarch64-linux-gnu-gcc", ["-static"])
+    code = subprocess.check_output(["aarch64-linux-gnu-objdump", "-d", tmp_path / "model.o"])
+    assert all(x.encode() in code for x in instructions)
+    for cpu, target in chosen.items():
+        name, line = run(tmp_path, tool("qemu-aarch64"), "-cpu", cpu)
+        assert name == target
+        assert_close_overall(tensor_of(line), expected)
+    if "aarch64" not in targets:
+        (line,) = run(tmp_path, "qemu-aarch64", "-cpu", "cortex-a53", status=1)
+        assert "aarch64-dotprod needs dotprod, which this CPU lacks" in line
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it builds a program for x86-64")
+@pytest.mark.usefixtures("exact_rotation")
+def test_c_chooses_the_target_that_load_chooses(tmp_path):
+    targets = ["x86-64-v2", "x86-64-v3", "x86-64-v3-vnni", "x86-64-v4-vnni"]
+    expected = linear_for(targets, "int8", tmp_path)
+    chosen = {
+        (): stepwell.load(tmp_path / "model.weights")._build.target,
+        (tool("qemu-x86_64"), "-cpu", "Haswell"): "x86-64-v3",
+        ("qemu-x86_64", "-cpu", "Nehalem"): "x86-64-v2",
+    }
+    for emulator, target in chosen.items():
+        name, line = run(tmp_path, *emulator)
+        assert name == target
+        assert_close_overall(tensor_of(line), expected)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it builds a program for x86-64")
@@ -324,7 +350,7 @@ def test_bad_arguments_are_refused(compiled, tmp_path):
         (compiled, (tmp_path, "a-b"), "cannot begin the names"),
         (compiled, (tmp_path / "file",), "Cannot make the folder"),
         (compiled, (None,), "Expected the path of a folder"),
-        (several, (tmp_path,), "the code for one target"),
+        (several, (tmp_path,), "the code for one architecture"),
     ]:
         with pytest.raises(ArtifactError, match=message):
             function.export_c(*arguments)

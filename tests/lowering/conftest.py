@@ -6,7 +6,7 @@ from stepwell.compiler.assembly import needs_of
 from stepwell.lowering.target import cpu as targets
 
 
-@pytest.fixture(params=list(targets.NAMED_TARGETS))
+@pytest.fixture(params=[name for name, x in targets.NAMED_TARGETS.items() if not x.extension])
 def target(request, monkeypatch):
     """A target that this CPU lacks still gets its own tiles and vector width, which LLVM splits."""
     wanted = targets.NAMED_TARGETS[request.param]

@@ -256,6 +256,22 @@ def test_the_fastest_code_that_the_cpu_can_run_is_chosen(tmp_path):
 
 
 @on_x86
+def test_targets_with_other_dot_products_share_what_they_can(tmp_path):
+    parts = {"table": nn.Embedding(4000, 64), "fc": nn.Linear(64, 960)}
+    model, ids = Model(lambda m, ids: m.fc(m.table(ids)), **parts), torch.arange(9)
+    targets = ["x86-64-v3", "x86-64-v4-vnni", "x86-64-v4-bf16"]
+    function = stepwell.compile(model, ids, precision="int8", target=targets)
+    function.save(file := tmp_path / "fat.stepwell")
+    table, matrix = 4000 * (64 + 4), 64 * 960
+    assert len(function._program.weights) < table + 2.5 * matrix  # one for each width of vectors
+    for_amd, for_intel, _ = function._program.builds
+    with cpu_with([*for_intel.needs.features, "avx512bf16"]):
+        assert stepwell.load(file)._build.target == "x86-64-v4-vnni"
+    with cpu_with(for_amd.needs.features):
+        assert stepwell.load(file)._build.target == "x86-64-v4-bf16"
+
+
+@on_x86
 def test_code_for_this_cpu_does_not_ask_for_what_it_never_uses(file):
     with cpu_with(set(cpu._this_machine().features) - {"aes", "xsave", "rdpid", "pku"}):
         assert stepwell.load(file)(torch.randn(2, 24)).shape == (2, 5)

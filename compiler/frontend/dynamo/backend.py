@@ -14,7 +14,7 @@ from .layout import hint_of
 from .results import Results
 from .variant import SET_GRAD, Plan, Variant
 
-_OPTIONS = "freezing", "threads", "precision", "target", "disable", "cache"
+_OPTIONS = "freezing", "threads", "precision", "keep_float", "target", "disable", "cache"
 _MOST_VARIANTS = 64
 # What a graph switches stays so for the code after it.
 _SWITCHES = (

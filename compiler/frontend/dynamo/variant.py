@@ -14,7 +14,8 @@ from ....errors import CompileError, InputError
 from ....runtime.call.arrays import as_plain_tensor
 from ....runtime.function import Function
 from ...driver import compile
-from ..torch_compat import ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD
+from ..layers import layers_of, named_tensors, patterns_in
+from ..torch_compat import ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD, module_under_torch_compile
 from .arguments import Argument, Kind
 from .freezing import FrozenWeights
 from .layout import from_order, in_order
@@ -54,6 +55,11 @@ class Variant:
         ]
         dynamic = {"inputs": tuple(shapes)} if any(shapes) and not plan.is_static else None
         inputs = self._inputs(args)
+        if patterns := patterns_in(options.get("keep_float", ())):
+            kept = _kept_tensors(patterns)
+            options = options | {
+                "keep_float": [f"weight{n}" for n in weights if id(args[n]) in kept]
+            }
         compiled = compile(_Model(plan, args), inputs, dynamic_shapes=dynamic, **options)
         self._function = Function(compiled._program, options.get("threads"))  # without the stages
         self.writes_weights = len(compiled._program.state) > 8 * (
@@ -87,6 +93,17 @@ class Variant:
             else in_order(as_plain_tensor(args[n]), list(x.order))
             for n, x in self._passed
         ]
+
+
+def _kept_tensors(patterns: Sequence[str]) -> set[int]:
+    """The ids of the tensors that `keep_float` names. A graph knows only a part of the model."""
+    if (model := module_under_torch_compile()) is None:
+        raise CompileError(
+            "keep_float names submodules, but torch.compile was given a function.\n"
+            "Give it the nn.Module."
+        )
+    kept = layers_of([model], patterns).kept
+    return {id(tensor) for name, tensor in named_tensors(model) if name in kept}
 
 
 class _Model(torch.nn.Module):

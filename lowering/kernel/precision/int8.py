@@ -44,7 +44,11 @@ class _Stored:
         def store(part: str, array: np.ndarray) -> Tensor:
             return rewrite.stored(b, f"{name}.{part}", array)
 
-        self.is_biased = rewrite.compilation.target.microkernels(DType.i8)[0].rhs is DType.u8
+        # A table that no product reads has the same bytes for all targets, and so is stored once.
+        readers = (use.operation for use in load.source.uses)
+        is_factor = not all(isinstance(op, LoadOp) and op.is_lookup for op in readers)
+        rhs = rewrite.compilation.target.microkernels(DType.i8)[0].rhs
+        self.is_biased = is_factor and rhs is DType.u8
         self.values = store("int8", biased(q.values) if self.is_biased else q.values)
         self.scales = store("scales", q.scales)
         self.spreads = None if q.spreads is None else store("spreads", q.spreads)

@@ -128,7 +128,7 @@ def test_every_option_has_help(name):
         ("compile net.pt2 -o net.pt2", "would replace net.pt2"),
         ("compile net.pt2 -o no/such", "there is no folder no"),
         ("compile net.pt2 --target pentium", "Unknown target 'pentium'"),
-        ("compile net.pt2 --target x86-64-v2,aarch64 --c c", "for one target"),
+        ("compile net.pt2 --target x86-64-v2,aarch64 --c c", "for one architecture"),
         ("compile net.pt2 --input x.npy", "brings its own examples"),
         ("compile parts.py", "Say which function"),
         ("compile missing.py:build", "There is no file missing.py"),

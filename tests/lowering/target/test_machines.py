@@ -6,7 +6,7 @@ import pytest
 from support import opt
 
 from stepwell.dialects.tensor import DType
-from stepwell.lowering.target.cpu import NAMED_TARGETS, Target
+from stepwell.lowering.target.cpu import NAMED_TARGETS, Target, ranked
 from stepwell.lowering.target.machine import KB, MACHINES, Machine, as_reported
 from stepwell.lowering.target.microkernels import MICROKERNELS
 from stepwell.lowering.to_llvm.dots import EMITTERS
@@ -63,6 +63,27 @@ def test_each_precision_takes_the_fastest_microkernel(target, bf16, int8, chosen
     text = LINEAR.replace("128", "2")
     assert f'microkernel = "{bf16}"' in chosen(target, text, "round-to-bf16,")
     assert f'microkernel = "{int8}"' in chosen(target, text, "quantise-to-int8,")
+
+
+ZEN_4 = x86("znver4", V4, "avx512vnni", "avx512bf16", "sse4a")
+EMERALD_RAPIDS = x86("emeraldrapids", V4, "avx512vnni", "avx512bf16", "avxvnni")
+
+
+@pytest.mark.parametrize(
+    ("cpu", "precision", "names", "fastest"),
+    [
+        (ZEN_4, "bf16", "v3 v4 v4-vnni v4-bf16", "v4-bf16"),
+        (EMERALD_RAPIDS, "bf16", "v3 v4 v4-bf16", "v4"),
+        (EMERALD_RAPIDS, "bf16", "v3 v4-bf16", "v4-bf16"),
+        (EMERALD_RAPIDS, "int8", "v3-vnni v4 v4-bf16", "v4-bf16"),
+        (EMERALD_RAPIDS, "int8", "v3-vnni v4-vnni v4-bf16", "v4-vnni"),
+        (x86("alderlake", V3, "avxvnni"), "int8", "v3 v3-vnni v4-vnni", "v3-vnni"),
+        (x86("skylake-avx512", V4), "int8", "v3 v4 v4-vnni", "v4"),
+    ],
+)
+def test_the_first_target_that_a_cpu_can_run_is_its_fastest(cpu, precision, names, fastest):
+    listed = ranked([NAMED_TARGETS[f"x86-64-{x}"] for x in names.split()], precision)
+    assert next(x.name for x in listed if x.features <= cpu.features) == f"x86-64-{fastest}"
 
 
 def test_tiles_follow_the_registers_and_blocks_the_cache(chosen):
