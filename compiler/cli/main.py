@@ -133,7 +133,7 @@ def _add_compiler_options(command: argparse.ArgumentParser) -> None:
 
 
 def _add_precision_and_cache(command: argparse.ArgumentParser) -> None:
-    add, precisions = command.add_argument, ("f32", "bf16", "int8")
+    add, precisions = command.add_argument, ("f32", "bf16", "int8", "int4")
     add("--precision", choices=precisions, default="f32", help="of large weights; default: f32")
     kept = "submodules that keep their weights, with commas between, as in lm_head,'*.layers.0'"
     add("--keep-float", **_LISTED, default=[], metavar="NAMES", help=kept)

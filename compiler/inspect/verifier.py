@@ -19,7 +19,7 @@ from ...dialects.kernel import TensorOp
 from ...dialects.source import Source
 from ...dialects.tensor import DType, TensorType, type_of
 from ...errors import Error, InputError
-from ...lowering.compilation import Compilation
+from ...lowering.compilation import Compilation, InputSizes
 from ...lowering.kernel.memory.buffer_assignment import is_data_dependent
 from ...lowering.to_loops.lower import is_run
 from ...lowering.to_loops.math.expansion import ExpandMath
@@ -29,7 +29,7 @@ from ..assembly import place_as_in
 from ..frontend.comparison.expected import expected_of
 from ..frontend.entry import Imported, exported, import_best
 from ..pipeline import Step
-from ..precision.passes import QuantiseToInt8, RoundToBf16
+from ..precision.passes import QuantiseToInt4, QuantiseToInt8, RoundToBf16
 from ..precision.samples import example_of
 from ..stages.listing import first_line_of, print_module
 from ..stages.recording import Changes
@@ -42,7 +42,7 @@ from .verification import Verification
 # Relative to an output's largest value. The coarsest float type in the graph decides.
 TOLERANCES = {DType.f64: 1e-9, DType.f32: 1e-4, DType.f16: 1e-2, DType.bf16: 5e-2}
 # From these passes on, the weights are not the model's.
-LOSSY = {RoundToBf16.name: 5e-2, QuantiseToInt8.name: 1e-1}
+LOSSY = {RoundToBf16.name: 5e-2, QuantiseToInt8.name: 1e-1, QuantiseToInt4.name: 5e-1}
 _Probe = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)
 _CHANGED = (
     "The model has changed since it was compiled, or a pass gives other weights each time.\n"
@@ -88,6 +88,7 @@ def imported_again(
         target=record.target,
         weights=variants[0].weights,
         example=example_of(program.signature, variants[0].captured.arguments),
+        input_sizes=InputSizes(record.input_sizes),
         layers=origin.layers,
         earlier_widths=record.earlier_widths,
     )
@@ -170,7 +171,7 @@ class _Verifier:
         def probe(event: int, output: int | None) -> None:
             op, is_done = kernels[event // 2], event % 2
             if is_done and isinstance(op, TensorOp) and not is_data_dependent(op.result):
-                if op.result not in computed:
+                if op.result not in computed and not op.result.type.dtype.is_quantised:
                     computed[op.result] = self._tensor_at(output or 0, op.result.type)
 
         probed = with_probes(self.program, loops, self.compilation.target)

@@ -1,12 +1,13 @@
 """`f.sensitivity`: what each narrowed weight costs in accuracy, on the user's own inputs.
 
-The model is compiled again as far as its precision's pass, which proposes a narrow op beside each
-float one. The reference evaluator then runs the model once for each weight, with only that narrow.
+The model is compiled again as far as its precision's passes, which propose a narrow op beside
+each float one. The reference evaluator then runs it once for each weight, with only that narrow.
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects.graph import FuncOp
 from ...errors import Error, InputError
-from ...lowering.compilation import Compilation, Sample
+from ...lowering.compilation import Sample, Weights
 from ...lowering.kernel.precision.proposals import Proposal, trial_copy
 from ...runtime.program import Program
 from ..analysis.rounding import widened
@@ -31,6 +32,7 @@ from .passes import NarrowingPass
 class LayerSensitivity:
     names: tuple[str, ...]
     """The layers that share this weight, as `keep_float` takes them."""
+    precision: str
     error: float
     """The relative error of the model's results, with only this weight narrowed."""
     bytes: int
@@ -57,13 +59,15 @@ class Sensitivity:
             (
                 f"{x.error:.2e}",
                 f"{x.error**2 / total:.1%}" if 0 < total < math.inf else "",
+                x.precision,
                 f"{x.bytes / 1e6:.2f}",
                 ", ".join(x.names),
             )
             for x in self.layers
         ]
         summary = f"{self.error:.2e} with all {len(rows)} weight(s) narrowed"
-        return f"{table([('error', 'share', 'float MB', 'layers'), *rows], '>>><')}\n{summary}"
+        headings = "error", "share", "as", "float MB", "layers"
+        return f"{table([headings, *rows], '>><><')}\n{summary}"
 
 
 def sensitivity(
@@ -76,50 +80,52 @@ def sensitivity(
         )
     inputs = inputs_of(program.signature, args, kwargs)
     imported, compilation, steps = imported_again(program, record, "sensitivity")
-    sample, module = Sample(inputs, sizes_of(program.signature, inputs)), imported.module
-    proposals: list[Proposal] = []
-    for step in steps:
-        if isinstance(step.run, NarrowingPass):
-            proposals = step.run.propose(compilation, module)
-            break
-        step.apply(compilation, module)
-    trials = _Trials(module, proposals, compilation, sample)
+    passes = {x.run.PRECISION: x.run for x in steps if isinstance(x.run, NarrowingPass)}
+    for step in takewhile(lambda x: not isinstance(x.run, NarrowingPass), steps):
+        step.apply(compilation, imported.module)
+    sample = Sample(inputs, sizes_of(program.signature, inputs))
+    reference = _Reference(imported.module, compilation.weights, sample)
 
-    def layer(weight: str) -> LayerSensitivity:
-        readers = (x.op for x in proposals if x.weight == weight)
-        names = dict.fromkeys(x for op in readers for x in compilation.layers.names_of(op, weight))
-        size = compilation.weights[weight].nbytes
-        return LayerSensitivity(tuple(names), trials.error([weight]), size)
+    def propose(precision: str, module: ModuleOp) -> list[Proposal]:
+        proposals = passes[precision].propose(compilation, module)
+        return [x for x in proposals if record.narrowed.get(x.weight) == precision]
 
-    layers = map(layer, record.narrowed)
-    return Sensitivity(sorted(layers, key=lambda x: -x.error), trials.error(record.narrowed))
+    layers, whole = list[LayerSensitivity](), imported.module
+    for precision in (x for x in passes if x in record.narrowed.values()):
+        proposals = propose(precision, module := imported.module.clone())
+        for weight in dict.fromkeys(x.weight for x in proposals):
+            own = [x for x in proposals if x.weight == weight]
+            names = (name for x in own for name in compilation.layers.names_of(x.op, weight))
+            error, size = (
+                reference.error(trial_copy(module, own)),
+                compilation.weights[weight].nbytes,
+            )
+            layers.append(LayerSensitivity(tuple(dict.fromkeys(names)), precision, error, size))
+        if whole is not imported.module:  # an earlier pass has narrowed other weights
+            proposals = propose(precision, module := whole)
+        whole = trial_copy(module, proposals)
+    return Sensitivity(sorted(layers, key=lambda x: -x.error), reference.error(whole))
 
 
-class _Trials:
-    def __init__(
-        self,
-        module: ModuleOp,
-        proposals: Sequence[Proposal],
-        compilation: Compilation,
-        sample: Sample,
-    ) -> None:
-        self._module, self._proposals = module, proposals
-        self._weights, self._sample = compilation.weights, sample
+class _Reference:
+    """The results of the model in float, to compare those of narrower copies with."""
+
+    def __init__(self, module: ModuleOp, weights: Weights, sample: Sample) -> None:
+        self._weights, self._sample = weights, sample
         try:
-            self._expected = self._results(())
+            self._expected = self._results(module)
         except Stopped as stop:
             raise InputError(f"The model cannot be measured: {stop.why}") from None
 
-    def error(self, weights: Collection[str]) -> float:
-        """The largest relative error among the results, with only `weights` narrowed."""
+    def error(self, module: ModuleOp) -> float:
+        """The largest relative error among the results of `module`."""
         try:
-            return max(map(_relative_error, self._results(weights), self._expected), default=0)
+            return max(map(_relative_error, self._results(module), self._expected), default=0)
         except Stopped:
             return math.inf
 
-    def _results(self, weights: Collection[str]) -> list[np.ndarray]:
-        chosen = [x for x in self._proposals if x.weight in weights]
-        function = FuncOp.of(trial_copy(self._module, chosen))
+    def _results(self, module: ModuleOp) -> list[np.ndarray]:
+        function = FuncOp.of(module)
         # What is only written, such as a cache, would count a layer's own error as a result's.
         written = {x.value for x in function.writes}.difference(function.terminator.values)
         results = [x for x in observed(function) if x not in written] or observed(function)

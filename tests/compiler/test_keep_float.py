@@ -43,6 +43,10 @@ def text_of(function):
     return "\n".join(remark.message for remark in function.remarks)
 
 
+def error_of(function, model, x):
+    return float((function(x) - model(x)).norm() / model(x).norm())
+
+
 def tangled():
     """Its weights are tied, merged, folded, and read from outside their modules."""
 
@@ -71,9 +75,7 @@ def test_each_name_in_the_table_keeps_its_weight():
     function = stepwell.compile(model, ids, precision="bf16", disable="merge-linears")
     table = function.sensitivity(ids)
     assert set(table.worst(9)) == {"table", "head", "fc", "norm", "q", "k", "v", "plain"}
-    assert table.error == pytest.approx(
-        float((function(ids) - model(ids)).norm() / model(ids).norm()), 0.05
-    )
+    assert table.error == pytest.approx(error_of(function, model, ids), 0.05)
     names = [layer.names[-1] for layer in table.layers]
     function = stepwell.compile(model, ids, precision="bf16", keep_float=names)
     assert_close_overall(function(ids), model(ids))
@@ -87,7 +89,7 @@ def test_the_table_ranks_by_the_cost_on_the_given_inputs():
     function = stepwell.compile(model, (quiet, quiet + 1), precision="int8")
     assert function.sensitivity(quiet, loud).worst(2) == ["b", "a"]
     _, first, _, last = repr(function.sensitivity(loud, quiet)).splitlines()
-    assert re.fullmatch(r"\d\.\d\de-0\d +99\.\d% +0\.01 +a", first)
+    assert re.fullmatch(r"\d\.\d\de-0\d +99\.\d% +int8 +0\.01 +a", first)
     assert last.endswith("with all 2 weight(s) narrowed")
 
 
@@ -154,3 +156,14 @@ def test_a_language_model_is_named_as_transformers_names_it(tmp_path):
     step = stepwell.LanguageModel(folder, precision="int8", keep_float=names).function
     assert set(kept(step).values()) == set(names)
     assert narrowed(step) and all(".layers.1." in weight for weight in narrowed(step))
+
+
+def test_a_precision_with_two_passes():
+    parts = {name: nn.Linear(128, 128) for name in ("a", "b", "head")}
+    model = Model(lambda m, x: m.head(m.b(m.a(m.table(x)))), table=nn.Embedding(128, 128), **parts)
+    model.head.weight, ids = model.table.weight, torch.arange(9)
+    function = stepwell.compile(model, ids, precision="int4", keep_float="b")
+    table = function.sensitivity(ids)
+    assert kept(function) == {"b.weight": "b"}
+    assert {x.names[-1]: x.precision for x in table.layers} == {"a": "int4", "head": "int8"}
+    assert table.error == pytest.approx(error_of(function, model, ids), 0.05)

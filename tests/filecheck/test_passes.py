@@ -1,13 +1,12 @@
 """IR in, IR out. A file has its command on a `// RUN:` line, and `// -----` parts its cases."""
 
 import re
-import subprocess
-import sys
 from functools import cache
 from pathlib import Path
 
 import pytest
-from support import opt
+from filecheck.main import main as filecheck
+from support import opt, run_command
 
 from stepwell.compiler.pipeline import PIPELINE
 from stepwell.lowering.to_loops.schedules.registry import SCHEDULES
@@ -34,9 +33,8 @@ def test_file_check(name, tmp_path):
     file, number, case = CASES[name]
     output = outputs_of(file)[number]
     (checks := tmp_path / "checks").write_text(case)
-    command = [sys.executable, "-m", "filecheck", checks]
-    result = subprocess.run(command, input=output, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr + result.stdout + output
+    run = run_command(filecheck, "filecheck", checks, stdin=output)
+    assert run.status == 0, run.errors + run.output + output
 
 
 def test_every_pass_has_a_file():

@@ -22,6 +22,7 @@ from ..tile_sizes import TileModel, check_tile
 from ..tiles import UNROLLED_STEPS, TileDriver
 from .blocking import Blocking, choose_blocks
 from .gemm import Gemm, NarrowGemm
+from .right_factor import unit_of
 
 # With several K blocks, the sums pass through memory and the rows are read for each N block.
 K_SPLIT_COST = 0.02
@@ -34,6 +35,7 @@ class Contraction(Schedule):
     """A task is some rows of one panel: an M block, or fewer if threads would be idle."""
 
     name = "contraction"
+    quantises = True
 
     microkernel: str
     tile: tuple[int, int]
@@ -64,6 +66,8 @@ class Contraction(Schedule):
             idle = tasks % 2 / tasks if tasks > TASKS_PER_THREAD else 0  # fewer are split further
             return (1 + K_SPLIT_COST * splits_k(tile)) * (1 + ODD_TASK_COST * idle)
 
+        if (group := _group_stored(kernel)) and (width or 1) % group:
+            width = group
         tile, why = model.best(rows, columns, width, overhead)
         if splits_k(tile):
             why += f"; K blocks of {blocks(tile)[2]} keep the sums short and the rows in the cache"
@@ -73,10 +77,14 @@ class Contraction(Schedule):
     def check(self, kernel: TensorOp, target: Target) -> None:
         check_tile(self.microkernel, self.tile, kernel, target)
         k, contract = self.block[2], _product_of(kernel)
-        require(k % UNROLLED_STEPS == 0, f"a K block is a multiple of {UNROLLED_STEPS} steps")
-        if isinstance(contract, DotOp) and contract.scale is not None:
+        unit = _block_unit(kernel)
+        require(k % unit == 0, f"a K block is a multiple of {unit} steps")
+        if isinstance(contract, DotOp) and contract.has_groups:
             group = _steps_of(kernel)[-1]
             require(at_most(group, k), f"a K block must hold the {group} steps that share a scale")
+        if group := _group_stored(kernel):
+            is_last = ProductAxes.of(kernel).columns[-1:] == [kernel.axes[-1]]
+            require(is_last and self.tile[1] % group == 0, "a tile must store whole groups")
 
     def packing(self, kernel: TensorOp, target: Target) -> Packing:
         return Packing(ProductAxes.of(kernel), self.tile[1])
@@ -120,8 +128,17 @@ def block_chooser(
 ) -> Callable[[tuple[int, int]], tuple[int, int, int]]:
     """A function that gives the blocks that suit each tile."""
     model, rows = TileModel.of(kernel, target), ProductAxes.of(kernel).extents[1]
-    itemsize = _product_of(kernel).rhs.source_type.dtype.numpy.itemsize * model.microkernel.depth
-    return partial(choose_blocks, target, model.lanes, itemsize, rows, _steps_of(kernel))
+    contract, steps = _product_of(kernel), _steps_of(kernel)
+    itemsize = 4 if isinstance(contract, DotOp) else contract.rhs.source_type.dtype.numpy.itemsize
+    return partial(choose_blocks, target, model.lanes, itemsize, rows, steps, _block_unit(kernel))
+
+
+def _group_stored(kernel: TensorOp) -> int | None:
+    return kernel.extents[-1].constant if kernel.result.type.dtype.is_quantised else None
+
+
+def _block_unit(kernel: TensorOp) -> int:
+    return max(UNROLLED_STEPS, unit_of(_product_of(kernel)))
 
 
 def _choose_streams(kernel: TensorOp, model: TileModel, tile: tuple[int, int]) -> int:
