@@ -2,6 +2,7 @@ import gc
 import os
 from unittest.mock import patch
 
+import filecheck.main  # noqa: F401, before the folder tests/filecheck takes its name
 import numpy as np
 import pytest
 import torch

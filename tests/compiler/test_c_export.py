@@ -94,15 +94,22 @@ def test_padding_is_skipped_in_c_too(tmp_path):
     assert_equal_to_rounding(tensor_of(*run(tmp_path)), model(x, mask).detach().flatten())
 
 
-@pytest.mark.parametrize("compiler", ["cc", "c++"])
-def test_variants_and_random_numbers(tmp_path, compiler):
+@pytest.fixture(scope="module")
+def with_variants():
     def body(m, x):
         m.calls.add_(1)
         return (x.view(-1, 4) if x.shape[0] > 1 else x).squeeze(0) * torch.rand(()) + m.calls
 
-    shapes = [({0: torch.export.Dim("n")},)]
-    function = stepwell.compile(Model(body, calls=torch.zeros(())), torch.ones(6, 2), None, shapes)
-    function.export_c(tmp_path)
+    model, shapes = Model(body, calls=torch.zeros(())), [({0: torch.export.Dim("n")},)]
+    # With a target that few CPUs have, the variants that run here are not the first in the header.
+    targets = [None] if platform.machine() != "x86_64" else ["x86-64-v3-vnni", "x86-64-v2"]
+    return stepwell.compile(model, torch.ones(6, 2), None, shapes, target=targets)
+
+
+@pytest.mark.parametrize("compiler", ["cc", "c++"])
+def test_variants_and_random_numbers(with_variants, tmp_path, compiler):
+    with_variants.export_c(tmp_path)
+    function = with_variants.fresh()
     x, counts = torch.randn(6, 2), (6, 1, 0, 4)
     body = """int counts[] = {6, 1, 0, 4, 3};
     model_seed(&session, 7);
@@ -282,7 +289,10 @@ def test_an_object_for_aarch64_runs_in_an_emulator(tmp_path):
 
 
 def linear_for(targets, precision, folder, *compiler):
-    """Builds a program that prints its target and a Linear's results. Returns the right ones."""
+    """Builds a program that prints its target and a Linear's results.
+
+    Returns those on this CPU, whose integer sums are the same. bf16 holds these numbers exactly.
+    """
     layer, x = exact(nn.Linear(200, 37)), rows(3, 200)
     stepwell.compile(layer, x, precision=precision, target=targets).export_c(folder)
     body = """model_inputs in = {x};
@@ -290,7 +300,9 @@ def linear_for(targets, precision, folder, *compiler):
     CHECK(model_run(&session, &in, &out));
     PRINT(out.out_output.data, 3 * 37);"""
     build(folder, body, *compiler, top=array("x", x))
-    return layer(x).flatten()
+    here = stepwell.compile(layer, x, precision=precision)(x)
+    assert (here - layer(x)).norm() < 0.03 * here.norm()
+    return (layer(x) if precision == "bf16" else here).flatten()
 
 
 @pytest.mark.parametrize(
@@ -300,7 +312,6 @@ def linear_for(targets, precision, folder, *compiler):
         ("bf16", ["bfdot"], {"cortex-a76": "aarch64-dotprod", "max": "aarch64-bf16"}),
     ],
 )
-@pytest.mark.usefixtures("exact_rotation")
 def test_each_arm_cpu_runs_its_own_dot_products(precision, instructions, chosen, tmp_path):
     targets = list(chosen.values())
     expected = linear_for(targets, precision, tmp_path, "aarch64-linux-gnu-gcc", ["-static"])
@@ -316,7 +327,6 @@ def test_each_arm_cpu_runs_its_own_dot_products(precision, instructions, chosen,
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it builds a program for x86-64")
-@pytest.mark.usefixtures("exact_rotation")
 def test_c_chooses_the_target_that_load_chooses(tmp_path):
     targets = ["x86-64-v2", "x86-64-v3", "x86-64-v3-vnni", "x86-64-v4-vnni"]
     expected = linear_for(targets, "int8", tmp_path)

@@ -165,5 +165,5 @@ def test_a_precision_with_two_passes():
     function = stepwell.compile(model, ids, precision="int4", keep_float="b")
     table = function.sensitivity(ids)
     assert kept(function) == {"b.weight": "b"}
-    assert {x.names[-1]: x.precision for x in table.layers} == {"a": "int4", "head": "int8"}
+    assert {min(x.names): x.precision for x in table.layers} == {"a": "int4", "head": "int8"}
     assert table.error == pytest.approx(error_of(function, model, ids), 0.05)

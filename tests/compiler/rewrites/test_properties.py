@@ -19,8 +19,9 @@ REWRITES = [
     "fuse-gemm-permute",
     "decompose-softmax",
 ]
-# Seed 0 has many dynamic axes, and takes most of a minute to trace.
-QUICK, LONG = range(1, 7), [0, *range(7, 200)]
+# Every third seed has dynamic axes, which take far longer to trace. One of those is enough here.
+QUICK = 1, 2, 3, 4, 5
+LONG = [seed for seed in range(200) if seed not in QUICK]
 
 
 def compare(rewrite, seed):
@@ -49,9 +50,7 @@ def compare(rewrite, seed):
 @pytest.mark.parametrize("rewrite", REWRITES)
 def test_on_and_off_match_eager(rewrite):
     compiled = [compare(rewrite, seed) for seed in QUICK]
-    assert (
-        sum(bool(remarks_of(function, rewrite, True)) for function in compiled) >= len(QUICK) // 3
-    )
+    assert sum(bool(remarks_of(function, rewrite, True)) for function in compiled) >= 2
     assert_stages_parse_back(compiled[0])
 
 
