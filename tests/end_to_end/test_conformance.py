@@ -21,7 +21,7 @@ PAGE = (ROOT / "docs/operators.md").read_text()
 SAMPLE = random.Random(0).sample(report.listed_as_matching(PAGE), 40)
 
 
-@pytest.mark.parametrize("entry", [*SAMPLE[:16], *map(in_sweep, SAMPLE[16:])])
+@pytest.mark.parametrize("entry", [*SAMPLE[:8], *map(in_sweep, SAMPLE[8:])])
 def test_what_the_page_lists_as_matching_does(entry):
     def worst(most):
         outcomes = (judge.judge(entry, dtype, most, seed=0).outcome for dtype in DTYPES)

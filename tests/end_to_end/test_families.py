@@ -135,11 +135,11 @@ FAMILIES = {
 }
 
 
-# These are made of layers that other tests have.
-ALIKE = "mpnet", "distilbert", "roberta", "vit", "dinov2", "whisper", "wav2vec2"
+# The others are compiled by the tests of the integrations, or are made of layers that those have.
+QUICK = ("mixtral",)
 
 
-@pytest.mark.parametrize("name", [in_sweep(x) if x in ALIKE else x for x in FAMILIES])
+@pytest.mark.parametrize("name", [x if x in QUICK else in_sweep(x) for x in FAMILIES])
 def test_one_compilation_matches_eager_at_every_size(name):
     build, inputs = FAMILIES[name]
     model, example = randomised(build()), inputs(1, 9)

@@ -54,7 +54,8 @@ def program(seed):
     return Model(body, total=torch.zeros(4))
 
 
-@pytest.mark.parametrize("seed", [*range(2), *map(in_sweep, range(2, 40))])
+# Seed 4 has a mask, a branch and a loop, and is verified.
+@pytest.mark.parametrize("seed", [x if x == 4 else in_sweep(x) for x in range(40)])
 def test_a_random_program_matches_eager(seed):
     def inputs(rows, top=4):
         return [torch.randint(-3, top, (rows, 4)).float() for _ in range(2)]

@@ -13,12 +13,12 @@ from verdicts import small_cache
 from stepwell.compiler.assembly import needs_of
 from stepwell.lowering.target.cpu import NAMED_TARGETS
 
-QUICK, ALL = 6, 400
+QUICK, ALL = (0, 1, 2, 4), 400
 PASSES = "fold-views", "choose-layouts", "fuse-epilogues", "fold-padding", "write-in-place"
-TARGETS = [name for name, target in NAMED_TARGETS.items() if not needs_of(target).missing()]
+TARGETS = [x.name for x in NAMED_TARGETS.values() if not x.extension and not needs_of(x).missing()]
 
 
-@pytest.mark.parametrize("seed", [*range(QUICK), *map(in_sweep, range(QUICK, ALL))])
+@pytest.mark.parametrize("seed", [x if x in QUICK else in_sweep(x) for x in range(ALL)])
 def test_a_random_network_matches_eager(seed):
     model = Network(seed)
     target = model.rng.choice(TARGETS)

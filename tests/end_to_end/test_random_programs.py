@@ -11,15 +11,13 @@ from drawing import draw
 from isolation import Isolated
 from mutations import judge_file, mutant
 from shrinking import shrink
-from support import assert_every_op_has_a_source, assert_stages_parse_back
+from support import assert_every_op_has_a_source, assert_stages_parse_back, in_sweep
 from verdicts import judge
 
 import stepwell
 from stepwell.lowering.kernel.memory import planning
 from stepwell.lowering.to_llvm.instructions import RULES
 from stepwell.lowering.to_loops.builder import LoopBuilder
-
-PROGRAMS = range(20)
 
 
 @pytest.fixture(scope="module")
@@ -29,13 +27,13 @@ def isolated():
         yield isolated
 
 
-@pytest.mark.parametrize("seed", PROGRAMS)
+@pytest.mark.parametrize("seed", [*range(10), *map(in_sweep, range(10, 20))])
 def test_a_random_program_matches_eager_and_stays_in_its_buffers(seed, isolated):
     verdict = isolated(case := draw(seed))
     assert verdict.outcome == "matching", f"{verdict.detail}\n{case}"
 
 
-@pytest.mark.parametrize("seed", PROGRAMS[::5])
+@pytest.mark.parametrize("seed", [0, in_sweep(5), 10, in_sweep(15)])
 def test_its_stages_parse_back_and_verify(seed):
     case = draw(seed)
     compiled = stepwell.compile(case.model(), case.arguments(0), None, case.dynamic_shapes)

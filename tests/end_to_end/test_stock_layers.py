@@ -4,14 +4,21 @@ import pytest
 import torch
 from support import assert_matches, check, in_sweep, randomised
 from torch import nn
+from torch.export import Dim
 
 r = torch.randn
+PRE_NORM = {"batch_first": True, "norm_first": True}
 
 
 @pytest.mark.parametrize(
-    "options", [{"batch_first": True, "norm_first": True}, in_sweep({"activation": "gelu"})]
+    ("options", "least"),
+    [
+        (PRE_NORM, 2),  # the traces at the size 1 take most of the time
+        in_sweep(PRE_NORM, 1),
+        in_sweep({"activation": "gelu"}, 1),
+    ],
 )
-def test_a_transformer_with_all_its_masks(options):
+def test_a_transformer_with_all_its_masks(options, least):
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
@@ -35,9 +42,11 @@ def test_a_transformer_with_all_its_masks(options):
         return r(batch, source, 12), r(batch, target, 12), padding
 
     model = randomised(Net())
-    shapes = [{0: "batch", 1: length} for length in ("source", "target", "source")]
+    names = "batch", "source", "target"
+    batch, source, target = names if least == 1 else (Dim(x, min=least) for x in names)
+    shapes = [{0: batch, 1: length} for length in (source, target, source)]
     compiled = check(model, *inputs(2, 5, 4), dynamic_shapes=shapes)
-    for sizes in ((1, 1, 1), (3, 20, 1), (1, 7, 33)):
+    for sizes in ((least, least, least), (3, 20, least), (least, 7, 33)):
         assert_matches(compiled, model, *inputs(*sizes))
 
 

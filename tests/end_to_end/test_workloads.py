@@ -15,7 +15,8 @@ from transformers import BertConfig, BertModel
 import stepwell
 
 # These take long, and are made of the same layers as others.
-LARGER = "minilm-s128", "distilgpt2-s64", "vit-base", "resnet50"
+LARGER = "minilm-s16", "bert-base-s128", "distilgpt2-s64", "vit-base", "resnet50", "mobilenet-v2"
+ENCODER_LAYERS = {"minilm-s128": 6, "bert-base-s128": 12}
 
 
 @pytest.mark.parametrize("name", [in_sweep(x) if x in LARGER else x for x in workloads.BUILDERS])
@@ -36,22 +37,24 @@ def test_a_workload_matches_eager(name, tmp_path):
     if name.startswith(("mobilenet", "resnet")):
         arena, alive = arena_and_live_bytes(compiled.stages["plan-memory"])
         assert alive <= arena <= 1.25 * alive
-    if name == "bert-base-s128":
+    if layers := ENCODER_LAYERS.get(name):
         assert max(len(text.encode()) for text in compiled.stages.values()) < 1_000_000
         assert_stages_parse_back(compiled, ["import", "plan-memory", "expand-math"])
         # Four products, attention and two norms in each layer, and all layers share their code.
-        assert count_kernels(compiled) <= 12 * 7 + 4
+        assert count_kernels(compiled) <= layers * 7 + 4
         assert compiled.stages["lower-to-loops"].count("func.func private @matmul") == 4
         compiled.report(page := tmp_path / "report.html")
         assert page.stat().st_size < 10_000_000
 
 
-@pytest.mark.parametrize("attention", ["sdpa", in_sweep("eager")])
-def test_a_hugging_face_model_as_it_comes(attention):
+@pytest.mark.parametrize(
+    ("attention", "layers"), [("sdpa", 1), in_sweep("sdpa", 2), in_sweep("eager", 2)]
+)
+def test_a_hugging_face_model_as_it_comes(attention, layers):
     config = BertConfig(
         vocab_size=99,
         hidden_size=60,
-        num_hidden_layers=2,
+        num_hidden_layers=layers,
         num_attention_heads=3,
         intermediate_size=70,
         initializer_range=0.2,

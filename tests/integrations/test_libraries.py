@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pytest
 import torch
 import transformers as hf
 from causal_models import GROUPED, saved, word_tokenizer, words
@@ -93,6 +94,7 @@ def test_text_classification(tmp_path):
     check_pipeline(hf.pipeline("text-classification", folder), TEXTS[0], TEXTS, batch_size=2)
 
 
+@pytest.mark.sweep  # it differs from the last only in the library's own Python
 def test_token_classification(tmp_path):
     folder = str(saved_bert(tmp_path, hf.BertForTokenClassification))
     check_pipeline(hf.pipeline("token-classification", folder), TEXTS[0], TEXTS)

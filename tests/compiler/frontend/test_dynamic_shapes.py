@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches, assert_stages_parse_back, check
+from support import assert_matches, assert_stages_parse_back, check, in_sweep
 from torch import nn
 from torch.export import Dim
 
@@ -135,7 +135,7 @@ def test_every_image_size_in_the_range(example, axes):
         lambda x: F.interpolate(F.avg_pool2d(x, 2, ceil_mode=True), x.shape[2:]) + x,
         lambda x: (x.flip(-1).roll(1, -2), x.sort(), x.argmax(-2), x.cummax(-1), x.triu()),
         lambda x: F.group_norm(F.pad(x, (1, 1, 1, 1), "replicate"), 1),
-        lambda x: torch.fft.rfft(x).real,
+        in_sweep(lambda x: torch.fft.rfft(x).real),  # test_fourier.py has a dynamic length
     ],
 )
 def test_operators_on_dynamic_sizes(function):

@@ -122,7 +122,7 @@ def test_tensors_that_are_set_apart_keep_their_values(is_dynamic):
         parts.append(x[x > 0].cumsum(0)[:, None].expand(-1, 3))
         return torch.cat([part.flip(0).cumsum(1) for part in reversed(parts)])
 
-    shapes = [{0: "n"}] if is_dynamic else None
+    shapes = [{0: torch.export.Dim("n", min=9)}] if is_dynamic else None  # one variant
     with patch.object(planning, "MOST_INTERFERING", 2):
         compiled = check(model, torch.randint(-9, 9, (20, 3)), dynamic_shapes=shapes)
     x = torch.randint(-9, 9, (300 if is_dynamic else 20, 3))

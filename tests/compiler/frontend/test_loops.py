@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import Model, assert_matches, assert_stages_parse_back, check
+from support import Model, assert_matches, assert_stages_parse_back, check, in_sweep
 from torch import nn
 from torch._higher_order_ops import map as map_items
 from torch._higher_order_ops import scan, while_loop
@@ -16,13 +16,14 @@ r = torch.randn
     "layer",
     [
         lambda: nn.LSTM(5, 7, 2, batch_first=True, bidirectional=True, dropout=0.5),
-        lambda: nn.LSTM(5, 7, 2, proj_size=3, bias=False),
-        lambda: nn.GRU(5, 19, 2, bidirectional=True),
-        lambda: nn.RNN(5, 7, batch_first=True),
+        in_sweep(lambda: nn.LSTM(5, 7, 2, proj_size=3, bias=False)),
+        in_sweep(lambda: nn.GRU(5, 19, 2, bidirectional=True)),
+        in_sweep(lambda: nn.RNN(5, 7, batch_first=True)),
         lambda: nn.RNN(5, 7, nonlinearity="relu"),
     ],
 )
 def test_a_recurrent_layer_takes_any_length(layer):
+    """The layers in the sweep are quick cases of test_sequences.py."""
     model = layer().eval()
     compiled = check(model, r(1, 4, 5), dynamic_shapes=[{0: "a", 1: "b"}])
     assert_stages_parse_back(compiled)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import Model, assert_matches, assert_stages_parse_back, check
+from support import Model, assert_matches, assert_stages_parse_back, check, in_sweep
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
@@ -15,7 +15,7 @@ r = torch.randn
 @pytest.mark.parametrize(
     ("layer", "is_sorted", "is_padded_whole"),
     [
-        (lambda: nn.LSTM(4, 6, 2, bidirectional=True, batch_first=True), False, False),
+        in_sweep(lambda: nn.LSTM(4, 6, 2, bidirectional=True, batch_first=True), False, False),
         (lambda: nn.LSTM(4, 6, proj_size=3, bias=False), True, True),
         (lambda: nn.GRU(4, 6, bidirectional=True), False, True),
         (lambda: nn.RNN(4, 6), True, False),

@@ -19,8 +19,8 @@ REWRITES = [
     "fuse-gemm-permute",
     "decompose-softmax",
 ]
-# Every third seed has dynamic axes, which take far longer to trace. One of those is enough here.
-QUICK = 1, 2, 3, 4, 5
+# Every third seed has dynamic axes. With many of those, a graph takes up to a minute to trace.
+QUICK = 1, 2, 4, 5, 7, 15
 LONG = [seed for seed in range(200) if seed not in QUICK]
 
 
@@ -50,7 +50,9 @@ def compare(rewrite, seed):
 @pytest.mark.parametrize("rewrite", REWRITES)
 def test_on_and_off_match_eager(rewrite):
     compiled = [compare(rewrite, seed) for seed in QUICK]
-    assert sum(bool(remarks_of(function, rewrite, True)) for function in compiled) >= 2
+    assert (
+        sum(bool(remarks_of(function, rewrite, True)) for function in compiled) >= len(QUICK) // 3
+    )
     assert_stages_parse_back(compiled[0])
 
 

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import INF, NAN, Model, assert_matches, check
+from support import INF, NAN, Model, assert_matches, check, in_sweep
 from torch import nn
 
 from stepwell.lowering.target.cpu import host
@@ -12,7 +12,7 @@ r = torch.randn
 IS_X86 = host().architecture == "x86_64"
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(12), *map(in_sweep, range(12, 24))])
 def test_a_random_convolution(seed):
     rng, rank, transposed = random.Random(seed), seed % 3 + 1, seed % 2
 
