@@ -289,10 +289,7 @@ def test_an_object_for_aarch64_runs_in_an_emulator(tmp_path):
 
 
 def linear_for(targets, precision, folder, *compiler):
-    """Builds a program that prints its target and a Linear's results.
-
-    Returns those on this CPU, whose integer sums are the same. bf16 holds these numbers exactly.
-    """
+    """Builds a program that prints its target and a Linear's results. Returns the right ones."""
     layer, x = exact(nn.Linear(200, 37)), rows(3, 200)
     stepwell.compile(layer, x, precision=precision, target=targets).export_c(folder)
     body = """model_inputs in = {x};
@@ -300,9 +297,7 @@ def linear_for(targets, precision, folder, *compiler):
     CHECK(model_run(&session, &in, &out));
     PRINT(out.out_output.data, 3 * 37);"""
     build(folder, body, *compiler, top=array("x", x))
-    here = stepwell.compile(layer, x, precision=precision)(x)
-    assert (here - layer(x)).norm() < 0.03 * here.norm()
-    return (layer(x) if precision == "bf16" else here).flatten()
+    return layer(x).flatten()
 
 
 @pytest.mark.parametrize(
@@ -312,6 +307,7 @@ def linear_for(targets, precision, folder, *compiler):
         ("bf16", ["bfdot"], {"cortex-a76": "aarch64-dotprod", "max": "aarch64-bf16"}),
     ],
 )
+@pytest.mark.usefixtures("exact_numbers")
 def test_each_arm_cpu_runs_its_own_dot_products(precision, instructions, chosen, tmp_path):
     targets = list(chosen.values())
     expected = linear_for(targets, precision, tmp_path, "aarch64-linux-gnu-gcc", ["-static"])
@@ -327,6 +323,7 @@ def test_each_arm_cpu_runs_its_own_dot_products(precision, instructions, chosen,
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it builds a program for x86-64")
+@pytest.mark.usefixtures("exact_numbers")
 def test_c_chooses_the_target_that_load_chooses(tmp_path):
     targets = ["x86-64-v2", "x86-64-v3", "x86-64-v3-vnni", "x86-64-v4-vnni"]
     expected = linear_for(targets, "int8", tmp_path)
