@@ -19,6 +19,7 @@ from ..dialects.index import Expr, Var
 from ..dialects.source import Source
 from ..dialects.syntax import identifier
 from ..dialects.tensor import DType, TensorType
+from .layers import Layers
 from .target.cpu import Target, host
 
 
@@ -135,6 +136,9 @@ class Compilation(Context):
     example: Sample | None = None
     """The example inputs on which a lower precision is measured."""
     input_sizes: InputSizes = field(default_factory=InputSizes)
+    layers: Layers = field(default_factory=Layers)
+    narrowed: dict[str, str] = field(default_factory=dict)
+    """The precision of each weight that has been replaced by a narrower one."""
     earlier_widths: Mapping[str, int] = field(default_factory=dict)
     """The panel width in which earlier variants packed each weight. This one must use the same."""
     widths: dict[str, int] = field(default_factory=dict)

@@ -11,7 +11,7 @@ from ...errors import ArtifactError, CompileError, Error
 from ...integrations.shipping.published import Published, from_pretrained
 from ...lowering.target.cpu import several
 from ...runtime.artifact.files import check_writable, save_text
-from ..c_export.export import check_c_name, check_one_target
+from ..c_export.export import check_c_name, check_one_architecture
 from ..compiled import CompiledFunction
 from ..driver import compile
 from ..frontend.recipes import Recipe, from_python
@@ -24,7 +24,7 @@ def save(options: Namespace) -> None:
     targets, output = several(options.target), options.output
     if options.c is not None:
         check_c_name(options.name)
-        check_one_target(len(targets))
+        check_one_architecture(x.architecture for x in targets)
     elif output is None:
         last = Path(_file_of(options.model)).resolve().name
         output = Path(re.sub(r"\.(pt2|py|mlir)$", "", last) + ".stepwell")
@@ -80,7 +80,8 @@ def _compiled(options: Namespace, threads: int | None) -> tuple[CompiledFunction
     if options.dynamic:
         recipe = replace(recipe, dynamic_shapes=_dynamic_shapes(options.dynamic))
         published = replace(published, checks=published.checks[:1])  # others have other sizes
-    chosen = {name: getattr(options, name) for name in ("precision", "target", "disable", "dump")}
+    names = "precision", "keep_float", "target", "disable", "dump"
+    chosen = {name: getattr(options, name) for name in names}
     given = recipe.model, recipe.args, recipe.kwargs, recipe.dynamic_shapes
     return compile(*given, threads, cache=not options.no_cache, **chosen), published
 

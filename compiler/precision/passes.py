@@ -38,18 +38,27 @@ class NarrowingPass(ModulePass):
     OTHERWISE: ClassVar[str] = "stays in float"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        compilation, proposals = Compilation.of(ctx), list[Proposal]()
-        for kind in self.REWRITES:
-            walk(rewrite := kind(compilation, self.name), op)
-            proposals += rewrite.proposals
-        reasons = self._refusals(op, proposals, compilation) if proposals else {}
-        for proposal in proposals:
-            why = reasons.get(proposal.weight)
-            outcome = f"{self.OTHERWISE}: {why}" if why else f"is stored as {self.PRECISION}"
-            compilation.remark(self.name, proposal.op, not why, f"{proposal.weight} {outcome}")
-        accept(op, [proposal for proposal in proposals if proposal.weight not in reasons])
+        proposals = self.propose(compilation := Compilation.of(ctx), op)
+        keepers = ((x.weight, compilation.layers.keeper(x.op, x.weight)) for x in proposals)
+        left = {weight: f"stays in float: keep_float has {x!r}" for weight, x in keepers if x}
+        if others := [proposal for proposal in proposals if proposal.weight not in left]:
+            refusals = self._refusals(op, others, compilation).items()
+            left |= {weight: f"{self.OTHERWISE}: {why}" for weight, why in refusals}
+        for x in proposals:
+            outcome = left.get(x.weight, f"is stored as {self.PRECISION}")
+            compilation.remark(self.name, x.op, x.weight not in left, f"{x.weight} {outcome}")
+        accept(op, chosen := [x for x in proposals if x.weight not in left])
+        compilation.narrowed |= {proposal.weight: self.PRECISION for proposal in chosen}
         forget_unused_weights(op, compilation.weights)
         walk(FuseIntoNarrowing(compilation, self.name), op)
+
+    def propose(self, compilation: Compilation, module: ModuleOp) -> list[Proposal]:
+        """Builds a narrow op beside each one that may be replaced."""
+        proposals: list[Proposal] = []
+        for kind in self.REWRITES:
+            walk(rewrite := kind(compilation, self.name), module)
+            proposals += rewrite.proposals
+        return proposals
 
     def _refusals(
         self, module: ModuleOp, proposals: Sequence[Proposal], compilation: Compilation

@@ -5,7 +5,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -16,7 +16,8 @@ from ...dialects.tensor import DType
 from ...errors import CompileError, Error
 from ...interrupts import uninterrupted
 from ...lowering.compilation import Compilation, Sample
-from ...lowering.target.cpu import NAMED_TARGETS
+from ...lowering.layers import Layers
+from ...lowering.target.cpu import host
 from ...runtime.artifact import portable
 from ...runtime.call.signature import Signature
 from ..inspect.probes import sizes_of
@@ -81,6 +82,7 @@ class Dump:
     cpu: str | None
     """The name of the CPU that its schedules were chosen for."""
     weights: WeightFile
+    layers: Layers
 
     def sources_of(self, lines: Sequence[str]) -> Mapping[int, LocationAttr]:
         with _reading(path := self.folder / SOURCES):
@@ -113,7 +115,8 @@ class Dump:
                 raise CompileError(f"A newer Stepwell wrote {folder}. Dump the model again.")
             signature = portable.from_plain(manifest["signature"])
             facts = manifest["target"], manifest["vector_bytes"], manifest.get("cpu")
-        return Dump(folder, signature, *facts, WeightFile(folder / WEIGHTS))
+            layers = Layers(**manifest.get("layers", {}))
+        return Dump(folder, signature, *facts, WeightFile(folder / WEIGHTS), layers)
 
 
 class DumpWriter:
@@ -129,11 +132,12 @@ class DumpWriter:
         self._reached = reached
         self._manifest = {
             "version": _VERSION,
-            "target": target.name if target in NAMED_TARGETS.values() else None,
+            "target": target.name if target != host() else None,
             "vector_bytes": target.vector_bytes,
             "cpu": target.name,
             "files": self._files,
             "signature": portable.to_plain(signature),
+            "layers": asdict(compilation.layers),
         }
         with uninterrupted(), _writing(folder):
             _clear(folder)

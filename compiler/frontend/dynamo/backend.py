@@ -15,7 +15,7 @@ from .results import Results
 from .variant import SET_GRAD, Plan, Variant
 from .wrapped import WrappedResults
 
-_OPTIONS = "freezing", "threads", "precision", "target", "disable", "cache"
+_OPTIONS = "freezing", "threads", "precision", "keep_float", "target", "disable", "cache"
 _MOST_VARIANTS = 64
 # What a graph switches stays so for the code after it.
 _SWITCHES = (

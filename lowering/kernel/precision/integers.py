@@ -49,8 +49,8 @@ class _Stored:
             return rewrite.stored(b, f"{weight_name(load.source)}.{part}", array)
 
         parts, last = dict(q.parts), list(q.parts)[-1]
-        # VNNI takes one factor as unsigned.
-        self.is_biased = (
+        # VNNI takes one factor as unsigned. A mere table is the same for all targets, to be shared.
+        self.is_biased = (not load.is_lookup or _is_tied(load)) and (
             rewrite.compilation.target.microkernels(input.multiplied)[0].rhs is DType.u8
         )
         if self.is_biased:

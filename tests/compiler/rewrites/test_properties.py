@@ -19,8 +19,9 @@ REWRITES = [
     "fuse-gemm-permute",
     "decompose-softmax",
 ]
-# Seed 0 has many dynamic axes, and takes most of a minute to trace.
-QUICK, LONG = range(1, 7), [0, *range(7, 200)]
+# Every third seed has dynamic axes. With many of those, a graph takes up to a minute to trace.
+QUICK = 1, 2, 4, 5, 7, 15
+LONG = [seed for seed in range(200) if seed not in QUICK]
 
 
 def compare(rewrite, seed):
