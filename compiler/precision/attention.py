@@ -20,7 +20,6 @@ from ...dialects.kernel import AttentionOp, LoadOp, TensorOp
 from ...dialects.tensor import DType
 from ...lowering.compilation import Compilation
 from ...lowering.kernel.precision.bf16 import has_fast_dot
-from ...lowering.target.cpu import Target
 from ...lowering.to_loops.schedules.attention.decode import is_decoding
 from ..analysis.rounding import widened
 
@@ -35,7 +34,7 @@ class RoundAttention(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         compilation, function = Compilation.of(ctx), FuncOp.of(op)
         obstacles = {
-            kernel.product: _obstacle(kernel, kernel.product, compilation.target)
+            kernel.product: _obstacle(kernel, kernel.product, compilation)
             for kernel in ops_in(function.block)
             if isinstance(kernel, TensorOp) and isinstance(kernel.product, AttentionOp)
         }
@@ -54,10 +53,12 @@ class RoundAttention(ModulePass):
                 attention.bf16 = UnitAttr()
 
 
-def _obstacle(kernel: TensorOp, attention: AttentionOp, target: Target) -> str | None:
+def _obstacle(kernel: TensorOp, attention: AttentionOp, compilation: Compilation) -> str | None:
+    if pattern := compilation.layers.keeper(attention, weight=""):
+        return f"keep_float has {pattern!r}"
     if attention.result.type != f32:
         return "it is computed in float64"
-    if not has_fast_dot(target):
+    if not has_fast_dot(target := compilation.target):
         return f"{target.name} has no faster dot product of bfloat16"
     if is_decoding(kernel) and not all(map(_is_narrow, (attention.similarity.rhs, attention.rhs))):
         return "a single query's time goes to reading keys and values, which are not bfloat16"

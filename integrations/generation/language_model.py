@@ -51,7 +51,7 @@ def compiled_step(model: Any, options: Options) -> tuple[CompiledFunction, TakeT
     from .causal import step_compiler_for, taking_tokens
 
     rules = checked_rules(compiler := step_compiler_for(model))
-    compiler.follow(options.precision)  # only now: the check is for exact logits
+    compiler.follow(options)  # only now: the check is for exact logits
     function, rules = compiler.compiled(options), replace(rules, layouts=compiler.layouts)
     return function, taking_tokens(function, compiler.step.input_names), rules
 

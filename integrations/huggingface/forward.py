@@ -153,7 +153,7 @@ class ModelForward(CompiledForward):
             if (step := found()) is not None:
                 return step
             compiler = StepCompiler(self.eager_module(), arguments, windows)
-            compiler.follow(self.options.precision)
+            compiler.follow(self.options)
             return self._compile_step(
                 compiler, any_sizes if compiler.takes_any_sizes else these_sizes
             )

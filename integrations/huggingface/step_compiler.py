@@ -147,7 +147,7 @@ class StepCompiler:
             self.step.drops_padding = True
             self.step.drops_padding = all(map(torch.equal, self.step(inputs, *rest), kept))
 
-    def follow(self, precision: str) -> None:
+    def follow(self, options: Options) -> None:
         """Chooses the dtypes of the caches for a precision. Call it before compiling."""
 
         def run(caches: Sequence[Tensor]) -> None:
@@ -156,8 +156,10 @@ class StepCompiler:
             with self.running("with a cache of a fixed size"):
                 self.step(inputs, markers, caches, cross)
 
-        if precision != "f32":
-            dtypes = narrow_dtypes(self.model, self._caches, run)
+        if options.precision != "f32":
+            layers, modules = options.layers, self.model.named_modules()
+            kept = {module for name, module in modules if layers.root + name in layers.kept}
+            dtypes = narrow_dtypes(self.model, self._caches, run, kept)
             self._caches = list(map(Tensor.to, self._caches, dtypes))
 
     def _example(self, known: int, count: int) -> tuple[Any, ...]:

@@ -338,15 +338,13 @@ def test_c_chooses_the_target_that_load_chooses(tmp_path):
         assert_close_overall(tensor_of(line), expected)
 
 
-def test_arms_attention_in_bf16_runs_in_an_emulator(tmp_path, monkeypatch):
+def test_arms_attention_in_bf16_runs_in_an_emulator(tmp_path):
     def attend(x):
         sdpa, narrow = nn.functional.scaled_dot_product_attention, x.bfloat16().float()
         return torch.cat([sdpa(x, x, x), sdpa(x[:, :1], narrow, narrow)], 1)
 
-    newer = replace(NAMED_TARGETS["aarch64"], features=frozenset(["bf16"]))
-    monkeypatch.setitem(NAMED_TARGETS, "aarch64", newer)
     x = torch.randn(2, 15, 11)
-    function = stepwell.compile(attend, x, precision="bf16", target="aarch64")
+    function = stepwell.compile(attend, x, precision="bf16", target="aarch64-bf16")
     assert "bfdot" in function.stages["asm"]
     assert function.stages["plan-memory"].count("kernel.attention safe bf16") == 2
     function.export_c(tmp_path)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from causal_models import saved
-from support import Model, assert_close_overall, randomised, run_command, stage_file
+from support import Model, assert_close_overall, randomised, remarks_of, run_command, stage_file
 from torch import nn
 
 import stepwell
@@ -167,3 +167,11 @@ def test_a_precision_with_two_passes():
     assert kept(function) == {"b.weight": "b"}
     assert {min(x.names): x.precision for x in table.layers} == {"a": "int4", "head": "int8"}
     assert table.error == pytest.approx(error_of(function, model, ids), 0.05)
+
+
+def test_attention_stays_in_float_with_its_module():
+    layer = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True).eval()
+    options = {"precision": "int8", "target": "x86-64-v4-bf16"}
+    for kept in ([], ["self_attn"]):
+        compiled = stepwell.compile(layer, torch.randn(1, 9, 64), keep_float=kept, **options)
+        assert len(remarks_of(compiled, "round-attention", not kept)) == 1

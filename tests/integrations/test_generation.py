@@ -21,6 +21,8 @@ import stepwell
 from stepwell import CompileError, InputError
 from stepwell.bfloat16 import BFLOAT16
 from stepwell.compiler.cli.main import main
+from stepwell.compiler.driver import Options
+from stepwell.compiler.frontend.layers import layers_of
 from stepwell.integrations.generation import agreement, decoder
 from stepwell.integrations.generation.causal import step_compiler_for
 from stepwell.integrations.generation.generation_config import Settings
@@ -227,8 +229,11 @@ def test_keys_whose_rounding_shows_stay_in_float32(tmp_path):
     saved(tmp_path, "gpt2", initializer_range=0.1)
     model = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
     model.transformer.h[0].attn.c_attn.bias.data[32:64] += 3000  # softmax cancels it
-    (compiler := step_compiler_for(model)).follow("int8")
+    (compiler := step_compiler_for(model)).follow(Options("int8"))
     assert [x.dtype for x in compiler.layouts] == [np.float32, *[BFLOAT16] * 3]
+    kept = Options("int8", layers=layers_of([model], "*.1.attn"))
+    (compiler := step_compiler_for(model)).follow(kept)
+    assert [x.dtype for x in compiler.layouts] == [np.float32, BFLOAT16, np.float32, np.float32]
 
 
 def test_only_infinity_is_stored_as_infinity():
