@@ -34,6 +34,8 @@ from .signs import is_never_negative
 
 # Halving it costs 6% more work in a product, and takes a fifth off the error.
 LONGEST_GROUP = 128
+# After a ReLU, many of the numbers are zeros, which have no error.
+LONGEST_UNSIGNED_GROUP = 192
 SIGNED = DType.q8h
 _FLOATS = DType.f32, DType.bf16, DType.f16
 _NOT_FINITE = "a weight is NaN or infinite"
@@ -69,10 +71,11 @@ class ProductToInt8(NarrowProduct):
     def narrowed(
         self, b: KernelBuilder, kernel: KernelOp, contract: ContractOp, matrices: WeightMatrices
     ) -> Scalar | None:
-        if (runs := Runs.of(b, kernel, contract, LONGEST_GROUP, self.GROUP)) is None:
+        dtype = dtype_of_input(contract)
+        longest = LONGEST_UNSIGNED_GROUP if dtype is DType.q7 else LONGEST_GROUP
+        if (runs := Runs.of(b, kernel, contract, longest, self.GROUP)) is None:
             return self.decline(kernel, f"its input has no runs of {SHORTEST_ROW} or more to scale")
         roles, (batches, depth, _) = ProductAxes.of(kernel), matrices.shape
-        dtype = dtype_of_input(contract)
         if why := self.objection(kernel, contract, dtype):
             return self.decline(kernel, why)
 
