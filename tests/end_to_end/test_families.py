@@ -136,7 +136,7 @@ FAMILIES = {
 
 
 # The others are compiled by the tests of the integrations, or are made of layers that those have.
-QUICK = ("mixtral",)
+QUICK = "gpt2", "mixtral"
 
 
 @pytest.mark.parametrize("name", [x if x in QUICK else in_sweep(x) for x in FAMILIES])

@@ -8,7 +8,7 @@ import torch
 from operator_cases import CASES
 from operator_cases.basic import binary, comparisons
 from operator_cases.inputs import DTYPES, INTEGERS, r, sample
-from support import HALVES, INF, assert_stages_parse_back, check, parse
+from support import HALVES, INF, assert_stages_parse_back, check, in_sweep, parse
 from torch import nn
 
 from stepwell.compiler.frontend.comparison.in_pytorch import check_shapes
@@ -65,8 +65,17 @@ IN_HALF = (
 )
 
 
-@pytest.mark.parametrize("name", IN_HALF.split())
-@pytest.mark.parametrize("dtype", HALVES)
+def in_turns(names, dtypes, always=()):
+    """All pairs. The quick ones give the dtypes to the names in turn, besides `always`."""
+    others = [dtype for dtype in dtypes if dtype not in always]
+    return [
+        (name, dtype) if dtype in (*always, others[n % len(others)]) else in_sweep(name, dtype)
+        for n, name in enumerate(names.split())
+        for dtype in dtypes
+    ]
+
+
+@pytest.mark.parametrize(("name", "dtype"), in_turns(IN_HALF, HALVES))
 def test_half_types(name, dtype):
     model, *inputs = CASES[name]()
     model = model.to(dtype) if isinstance(model, nn.Module) else model
@@ -108,10 +117,10 @@ def test_a_long_sum_keeps_its_precision():
         torch.testing.assert_close(actual, x.double().sum(0).float(), rtol=2e-7, atol=0)
 
 
-@pytest.mark.parametrize("dtype", INTEGERS)
-@pytest.mark.parametrize(
-    "name", ["integer-arithmetic", "extremes", "running-extremes", "sort", "scatter-reduce"]
-)
+IN_INTEGERS = "integer-arithmetic extremes running-extremes sort scatter-reduce"
+
+
+@pytest.mark.parametrize(("name", "dtype"), in_turns(IN_INTEGERS, INTEGERS, [torch.uint8]))
 def test_integer_types(name, dtype):
     model, *inputs = CASES[name]()
     check(model, *(x.to(dtype) if x.dtype in (torch.float32, torch.int32) else x for x in inputs))
