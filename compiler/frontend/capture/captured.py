@@ -16,12 +16,19 @@ from torch.export import ExportedProgram
 from ....errors import CompileError
 from ....runtime.forks import COMPILING
 from ..decompositions import decompose
+from ..decompositions.quantised.dynamic import refuse_static_layers
 from ..fx.core import CoreGraph
 from ..fx.storage import addressed_inputs
 from ..shapes.decisions import Decision, Decisions
 from ..state.carrying import State
 from ..state.isolation import Original
-from ..torch_compat import dynamo_switched, pytree, sources_die_with_their_code, warnings_ignored
+from ..torch_compat import (
+    define_pt2e_operators,
+    dynamo_switched,
+    pytree,
+    sources_die_with_their_code,
+    warnings_ignored,
+)
 from .examples import AxisRequests, Examples, prepare_examples
 from .exporting import export, exports
 from .failures import explained
@@ -106,6 +113,7 @@ def captures(
     module = _as_module(model)
     if not inspect.isfunction(model):  # a function may use only a part of what it names
         refuse_training_modules(module)
+        refuse_static_layers(module)
     original, given = Original(module), prepare_examples(module, args, kwargs, dynamic_shapes)
     with explained("torch.export could not capture the model"):
         for trace in exports(original, given):
@@ -142,6 +150,7 @@ def _load(path: Path) -> ExportedProgram:
         raise CompileError(f"There is no file {path}. A model given by path is a .pt2 file.")
     if not zipfile.is_zipfile(path):
         raise CompileError(f"{path} is not a .pt2 file. Write one with torch.export.save.")
+    define_pt2e_operators()
     with explained(f"torch.export.load could not read {path}", "Write it with torch.export.save."):
         return torch.export.load(path)
 

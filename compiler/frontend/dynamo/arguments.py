@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from ..fx.storage import is_wrapper
 from .layout import Layout, example_of, expression_of, storage_of
 
 # These return their operand if its strides allow, and otherwise a copy.
@@ -17,12 +18,18 @@ _MAY_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
 class Kind(Enum):
     TENSOR = auto()
     WEIGHT = auto()
+    WRAPPER = auto()
+    """A weight that wraps other tensors, as a quantised one does. It is always compiled in."""
     EXTENT = auto()
     """An integer that is the size of a tensor's axis."""
     INTEGER = auto()
     FLOAT = auto()
     """A Python float, which Dynamo wraps in a tensor."""
     UNUSED = auto()
+
+    @property
+    def can_be_frozen(self) -> bool:
+        return self in (Kind.WEIGHT, Kind.WRAPPER)
 
 
 @dataclass(frozen=True)
@@ -53,12 +60,18 @@ def arguments_of(graph: GraphModule, hints: Mapping[Any, int]) -> Iterator[Argum
             yield Argument(node, Kind.UNUSED)
         elif getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False) and _is_read(node):
             yield Argument(node, Kind.FLOAT)
+        elif is_wrapper(example) and _is_the_models(node):
+            yield Argument(node, Kind.WRAPPER)
         elif n in layouts:
             yield _tensor(node, layouts[n], hints)
         elif isinstance(example, torch.SymInt) and expression_of(example) in extents:
             yield Argument(node, Kind.EXTENT, axis_of=extents[expression_of(example)])
         else:
             yield Argument(node, Kind.INTEGER if isinstance(example, torch.SymInt) else Kind.TENSOR)
+
+
+def _is_the_models(node: Node) -> bool:
+    return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
 def _is_read(node: Node) -> bool:
@@ -68,7 +81,7 @@ def _is_read(node: Node) -> bool:
 def _tensor(node: Node, layout: Layout, hints: Mapping[Any, int]) -> Argument:
     order = layout.order(hints)
     dynamic = [n for n, axis in enumerate(order) if getattr(layout.shape[axis], "free_symbols", ())]
-    is_weight = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type") and not dynamic
+    is_weight = _is_the_models(node) and not dynamic
     why = ""
     if example_of(node).grad_fn is not None:
         why = "that gradients flow through.\nCall the model under torch.no_grad()."

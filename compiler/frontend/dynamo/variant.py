@@ -14,6 +14,7 @@ from ....errors import CompileError, InputError
 from ....runtime.call.arrays import as_plain_tensor
 from ....runtime.function import Function
 from ...driver import compile
+from ..fx.storage import is_wrapper
 from ..layers import layers_of, named_tensors, patterns_in
 from ..torch_compat import ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD, module_under_torch_compile
 from .arguments import Argument, Kind
@@ -47,7 +48,7 @@ class Plan:
 class Variant:
     def __init__(self, plan: Plan, args: Sequence[Any], options: dict[str, Any]) -> None:
         self._passed = [(n, plan.arguments[n]) for n in plan.passed]
-        weights = [n for n in plan.fixed if plan.arguments[n].kind is Kind.WEIGHT]
+        weights = [n for n in plan.fixed if plan.arguments[n].kind.can_be_frozen]
         self.frozen = FrozenWeights({n: args[n] for n in weights}, options.get("threads"))
         shapes = [
             dict.fromkeys([0] if x.kind is Kind.INTEGER else x.dynamic_axes, _DYNAMIC) or None
@@ -111,8 +112,9 @@ class _Model(torch.nn.Module):
         super().__init__()
         self.plan, self.numbers = plan, dict[int, Any]()
         for n in plan.fixed:
-            if (argument := plan.arguments[n]).kind is Kind.WEIGHT:
-                self.register_buffer(f"weight{n}", as_plain_tensor(args[n]).detach())
+            if (argument := plan.arguments[n]).kind.can_be_frozen:
+                weight = args[n] if is_wrapper(args[n]) else as_plain_tensor(args[n]).detach()
+                self.register_buffer(f"weight{n}", weight)
             else:
                 self.numbers[n] = args[n].item() if argument.kind is Kind.FLOAT else args[n]
 
