@@ -144,7 +144,7 @@ def test_a_dump_keeps_the_users_names(tmp_path):
     assert run_command(main, "compile", early, *options).status == 0
     assert_close_overall(stepwell.load(tmp_path / "m.stepwell")(x), model(x))
     assert kept(stepwell.compile(late, precision="int8")) == {"model.0.weight": "0"}
-    assert "obeyed by quantise-to-int8" in run_command(main, "compile", late, *options).errors
+    assert "obeyed by round-attention" in run_command(main, "compile", late, *options).errors
 
 
 @pytest.mark.sweep
