@@ -17,7 +17,7 @@ from typing import ClassVar
 import numpy as np
 
 from ....dialects.graph import FuncOp, ops_in
-from ....dialects.index import Expr, Shape
+from ....dialects.index import Expr, Shape, at_most
 from ....dialects.kernel import ContractOp, DotOp, KernelOp, LoadOp
 from ....dialects.tensor import DType
 from ...compilation import weight_name
@@ -36,6 +36,8 @@ from .signs import is_never_negative
 LONGEST_GROUP = 128
 # After a ReLU, many of the numbers are zeros, which have no error.
 LONGEST_UNSIGNED_GROUP = 192
+# To rotate so few channels takes no time to speak of, and a third off ResNet-50's error.
+LONGEST_ALWAYS_ROTATED = 64
 SIGNED = DType.q8h
 _FLOATS = DType.f32, DType.bf16, DType.f16
 _NOT_FINITE = "a weight is NaN or infinite"
@@ -116,10 +118,10 @@ class ProductToInt4(ProductToInt8):
 
 
 def dtype_of_input(contract: ContractOp) -> DType:
-    """A lookup cannot undo a rotation, and a weight that is tied to a table is stored once."""
-    if _is_tied(contract.rhs):
+    if _is_tied(contract.rhs):  # it is stored once, and a lookup cannot undo a rotation
         return DType.q8
-    return DType.q7 if is_never_negative(contract.lhs.result) else SIGNED
+    is_long = not at_most(contract.extents[-1], LONGEST_ALWAYS_ROTATED)
+    return DType.q7 if is_long and is_never_negative(contract.lhs.result) else SIGNED
 
 
 def _is_tied(weight: LoadOp) -> bool:

@@ -13,8 +13,9 @@ from .rewrites import as_float32
 
 # Among fewer rows, a mean can be large by chance.
 MANY_ROWS = 64
-# An input channel counts as at least this share of the usual one, whatever the example shows.
-SMALLEST_INPUT = 0.5
+# Both are shares of the root mean square over the channels. An input counts as at least so large,
+# since an example may leave a channel silent that others use.
+SMALL_WEIGHTS, SMALLEST_INPUT = 0.25, 0.3
 # A weight is converted in pieces of so many numbers, which stay in the cache and take no memory.
 PIECE = 1 << 16
 
@@ -60,16 +61,15 @@ def spreads_for(weight_sizes: np.ndarray, input_sizes: np.ndarray) -> np.ndarray
     inputs, as after a folded BatchNorm, even if the example has none. If that is wrong, such a
     channel adds no more error than any other. Weights of 0 silence their input.
     """
-    weights, inputs = map(_relative, (weight_sizes, input_sizes))
-    with np.errstate(divide="ignore"):
-        inputs = np.maximum(inputs, SMALLEST_INPUT * np.maximum(1, 1 / weights))
-    spreads = np.sqrt(weights / inputs)
+    weights = _relative(weight_sizes)
+    shrunk = np.minimum(weights / SMALL_WEIGHTS, 1)
+    inputs = np.hypot(_relative(input_sizes * shrunk), SMALLEST_INPUT)
+    spreads = shrunk * np.sqrt(np.maximum(weights, SMALL_WEIGHTS) / inputs)
     return (spreads / (spreads.max() or 1)).astype(np.float32)  # so that no input overflows
 
 
 def _relative(sizes: np.ndarray) -> np.ndarray:
-    live = sizes[sizes > 0]
-    return sizes / np.median(live) if live.size else sizes
+    return sizes / (np.sqrt(np.square(sizes).mean()) or 1)
 
 
 def _pieces(weight: np.ndarray, means: np.ndarray | None = None) -> Iterator[np.ndarray]:

@@ -213,7 +213,7 @@ def test_four_bits_are_stored_two_to_a_byte(is_tied, tmp_path):
     ],
 )
 def test_only_what_is_never_negative_loses_its_sign(before, dtype):
-    model, x = Model(lambda m, x: m.fc(before(x)), fc=nn.Linear(64, 48)), torch.randn(5, 64)
+    model, x = Model(lambda m, x: m.fc(before(x)), fc=nn.Linear(96, 48)), torch.randn(5, 96)
     compiled = stepwell.compile(model, x, precision="int8")
     assert f"-> {dtype} " in compiled.stages["quantise-to-int8"]
     assert relative_error(compiled(x), model(x)) < 0.02
@@ -248,6 +248,14 @@ def test_the_example_balances_the_channels_but_limits_none():
     x = torch.randn(50, 256) * sizes * 1000
     assert relative_error(told(x), layer(x)) < 0.5 * relative_error(untold(x), layer(x))
     assert relative_error(told(plain), layer(plain)) < 0.15
+
+
+def test_channels_that_the_example_leaves_silent_may_be_used():
+    layer, example = nn.Linear(256, 64).eval(), torch.randn(50, 256)
+    example[:, 40:] = 0
+    compiled, x = stepwell.compile(layer, example, precision="int8"), torch.randn(50, 256)
+    assert narrowed(compiled, "int8") == {"weight"}
+    assert relative_error(compiled(x), layer(x)) < 0.02
 
 
 def test_variants_share_their_quantised_weights():
