@@ -32,6 +32,7 @@ from .frontend.shapes.regions import Wanted
 from .inspect.origin import Origin, name_of
 from .inspect.record import Record
 from .pipeline import PIPELINE, PRECISIONS, Step
+from .precision.passes import NarrowingPass
 from .precision.samples import example_of
 from .progress import Progress
 from .stages.dump import Dump
@@ -238,9 +239,15 @@ def _enabled_steps(disable: Iterable[str], precision: str) -> list[Step]:
             raise CompileError(
                 f"Cannot disable {name!r}. The optional passes are {', '.join(optional)}."
             )
-    return [
-        x for x in PIPELINE if x.name not in names and precision in (x.precisions or PRECISIONS)
-    ]
+    steps = [x for x in PIPELINE if precision in (x.precisions or PRECISIONS)]
+    if "use-winograd" in names:
+        steps = list(map(_without_winograd, steps))
+    return [step for step in steps if step.name not in names]
+
+
+def _without_winograd(step: Step) -> Step:
+    is_narrowing = isinstance(step.run, NarrowingPass)
+    return replace(step, run=replace(step.run, winograd=False)) if is_narrowing else step
 
 
 def _check_resuming(

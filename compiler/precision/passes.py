@@ -6,6 +6,7 @@ runs, so nothing is ever clipped.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 from xdsl.context import Context
@@ -30,12 +31,16 @@ from .search import spoiling
 LAYER_LIMIT = 0.1
 
 
+@dataclass(frozen=True)
 class NarrowingPass(ModulePass):
     REWRITES: ClassVar[Sequence[type[Narrowing]]]
     PRECISION: ClassVar[str]
     SLACK: ClassVar[float] = 1
     """By what factor its errors may exceed the limits."""
     OTHERWISE: ClassVar[str] = "stays in float"
+
+    winograd: bool = True
+    """Whether use-winograd follows, and gets the convolutions that it makes faster."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         proposals = self.propose(compilation := Compilation.of(ctx), op)
@@ -56,7 +61,7 @@ class NarrowingPass(ModulePass):
         """Builds a narrow op beside each one that may be replaced."""
         proposals: list[Proposal] = []
         for kind in self.REWRITES:
-            walk(rewrite := kind(compilation, self.name), module)
+            walk(rewrite := kind(compilation, self.name, self.winograd), module)
             proposals += rewrite.proposals
         return proposals
 

@@ -32,8 +32,9 @@ class Narrowing(Rewrite):
 
     TAKES: tuple[DType, ...]
 
-    def __init__(self, compilation: Compilation, stage: str) -> None:
+    def __init__(self, compilation: Compilation, stage: str, yields_to_winograd: bool) -> None:
         super().__init__(compilation, stage)
+        self.yields_to_winograd = yields_to_winograd
         self.proposals: list[Proposal] = []
 
     def propose(self, weight: LoadOp, op: Operation, narrow: Scalar) -> None:
@@ -77,7 +78,7 @@ class NarrowProduct(Narrowing):
         """Says so, if the model of the machine expects more from Winograd's method."""
         target = self.compilation.target
         speed_up = max(target.speed_up(target.microkernels(lhs)[0]), 1)
-        if beats_direct(kernel, self.compilation, speed_up):
+        if self.yields_to_winograd and beats_direct(kernel, self.compilation, speed_up):
             return "it is faster in float32, by Winograd's method"
         return None
 

@@ -29,7 +29,7 @@ graph.func @main(%input: {input}[rows, {depth}]) sizes(rows in 1 to inf) {{
     %0 = kernel.dot (%k < {depth}) {{
       %1 = kernel.load %x[%i, %k]
       {rhs}
-      kernel.yield %1, %w
+      kernel.yield %1, %w{more}
     }}
     kernel.yield %0
   }}
@@ -53,9 +53,9 @@ def numbers(random, dtype, *shape):
     return spread.astype(np.int8 if low else np.uint8)
 
 
-def check(folder, target, lhs, rhs, weights, expected):
+def check(folder, target, lhs, rhs, weights, expected, more="", added=0):
     depth, input = expected.shape[1], "u8" if lhs == "u7" else lhs
-    random, dtype = np.random.default_rng(1), "f32" if lhs == "f32" else "i32"
+    random, dtype = np.random.default_rng(1), "f32" if lhs == "f32" or more else "i32"
     example = torch.from_numpy(numbers(random, input, 2, depth))
     stepwell.compile(lambda x: x.clone(), example, None, [{0: "rows"}], dump=folder, target=target)
     arrays = {name: x.view(UINT4) if type == "u4" else x for name, (type, x) in weights.items()}
@@ -65,12 +65,12 @@ def check(folder, target, lhs, rhs, weights, expected):
         for name, (type, x) in weights.items()
     )
     text = STAGE.format(
-        input=input, lhs=lhs, rhs=rhs, depth=depth, sums=dtype, weights="\n".join(lines)
+        input=input, lhs=lhs, rhs=rhs, depth=depth, sums=dtype, more=more, weights="\n".join(lines)
     )
     (file := folder / "fuse-bands.mlir").write_text(text)
     compiled = stepwell.compile(file, target=target)
     for rows in (1, 2, 13):
-        right = (x := numbers(random, lhs, rows, depth)).astype(np.float64) @ expected.T
+        right = (x := numbers(random, lhs, rows, depth)).astype(np.float64) @ expected.T + added
         error = 1e-6 * np.abs(right).max() if lhs == "f32" else 0
         np.testing.assert_allclose(compiled(x), right, rtol=0, atol=error)
     evaluator = Evaluator(arrays, {Var("rows", is_size=True): rows})
@@ -84,6 +84,14 @@ def test_sums_of_bytes_are_exact(lhs, rhs, target, tmp_path):
     codes = codes.clip(-127) if lhs == rhs else codes
     load = "%w = kernel.load %codes[%j, %k]"
     check(tmp_path, target, lhs, load, {"codes": (rhs, codes)}, codes)
+
+
+def test_a_scale_and_an_offset_may_be_loaded_as_in_dumps_of_version_1(tmp_path):
+    codes = numbers(np.random.default_rng(0), "u8", COLUMNS, 128)
+    weights = {"codes": ("u8", codes), "scale": ("f32", np.float32([4]))}
+    weights["offset"] = "i32", np.int32([-77])
+    loads = "%w = kernel.load %codes[%j, %k] %s = kernel.load %scale[0] %o = kernel.load %offset[0]"
+    check(tmp_path, None, "i8", loads, weights, 4.0 * codes, more=", %s, %o", added=4 * -77)
 
 
 @pytest.mark.parametrize(

@@ -277,6 +277,10 @@ def test_winograd_stays_where_it_is_faster(precision):
     compiled = stepwell.compile(layer, x, precision=precision, target="x86-64-v2")
     assert "Winograd" in remarks_of(compiled, PASSES[precision], False)[0]
     assert remarks_of(compiled, "use-winograd", True)
+    small = stepwell.compile(
+        layer, x, precision=precision, target="x86-64-v2", disable="use-winograd"
+    )
+    assert narrowed(small, precision) == {"weight"}
 
 
 def test_nothing_is_narrowed_unasked():
