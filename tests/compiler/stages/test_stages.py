@@ -6,7 +6,7 @@ from torch import nn
 import stepwell
 from stepwell.compiler.pipeline import PIPELINE
 
-NAMES = ["import", *(step.run.name for step in PIPELINE if not step.precision), "llvm", "asm"]
+NAMES = ["import", *(step.run.name for step in PIPELINE if not step.precisions), "llvm", "asm"]
 
 
 def classify(m, x):
