@@ -11,7 +11,7 @@ those bytes: the dot's right factor is then a `kernel.dequantise`.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import reduce
 from typing import ClassVar
 
 import numpy as np
@@ -28,7 +28,7 @@ from ..weight_matrices import WeightMatrices
 from . import encodings
 from .quantised import Quantised
 from .rewrites import SHORTEST_ROW, Narrowing, NarrowProduct, NarrowTable
-from .rotation import rotated
+from .rotation import MATRIX, rotated
 from .runs import STEP, Runs, padded_rows
 from .signs import is_never_negative
 
@@ -62,6 +62,14 @@ class _Stored:
         self.parts = [store(*part) for part in parts.items()]
         self.scales, self.spreads = store("scales", q.scales), store("spreads", q.spreads)
         self.means = None if q.means is None else store("means", q.means)
+
+    def byte(self, row: Expr, k: Expr) -> Scalar:
+        """One number from -127 to 127, as a float."""
+        value = self.parts[0][row, k].to(DType.f32)
+        if of_groups := self.parts[1:]:
+            step, low = (x[row, k // encodings.GROUP].to(DType.f32) for x in of_groups)
+            value = value * step + low
+        return value - DotOp.BIAS if self.is_biased else value
 
 
 class ProductToInt8(NarrowProduct):
@@ -118,8 +126,8 @@ class ProductToInt4(ProductToInt8):
 
 
 def dtype_of_input(contract: ContractOp) -> DType:
-    if _is_tied(contract.rhs):  # it is stored once, and a lookup cannot undo a rotation
-        return DType.q8
+    if _is_tied(contract.rhs):  # it is stored once, as the table lays it out
+        return SIGNED
     is_long = not at_most(contract.extents[-1], LONGEST_ALWAYS_ROTATED)
     return DType.q7 if is_long and is_never_negative(contract.lhs.result) else SIGNED
 
@@ -156,18 +164,26 @@ class TableToInt8(NarrowTable):
     """A table is laid out as this lays out a weight, so that one that is tied is stored once."""
 
     def narrowed(self, b: KernelBuilder, load: LoadOp) -> Scalar | None:
-        arrange = partial(padded_rows, longest_group=LONGEST_GROUP, step=self.PRODUCT.GROUP)
-        table = self.weights[weight_name(load.source)]
+        table, is_rotated = (
+            self.weights[weight_name(load.source)],
+            _is_tied(load) and SIGNED is DType.q8h,
+        )
+
+        def arrange(rows: np.ndarray) -> np.ndarray:
+            rows = padded_rows(rows, LONGEST_GROUP, self.PRODUCT.GROUP)
+            return rotated(rows) if is_rotated else rows
+
         q = Quantised.of(table, np.ones(table.shape[1]), True, arrange, self.PRODUCT.encode)
         if q is None:
             return self.decline(load, _NOT_FINITE)
-        w = _Stored(self, b, load, q, DType.q8)
-        row, k = load.index(b.inside(load))
-        value = w.parts[0][row, k].to(DType.f32)
-        if of_groups := w.parts[1:]:
-            step, low = (x[row, k // encodings.GROUP].to(DType.f32) for x in of_groups)
-            value = value * step + low
-        value = (value - DotOp.BIAS if w.is_biased else value) * w.scales[row] * w.spreads[k]
+        w, (row, k) = _Stored(self, b, load, q, SIGNED), load.index(b.inside(load))
+        if is_rotated:  # the rotation is its own inverse
+            matrix, (block, place) = self.stored(b, "rotation", MATRIX), divmod(k, STEP)
+            terms = (w.byte(row, block * STEP + n) * matrix[n, place] for n in range(STEP))
+            value = reduce(Scalar.__add__, terms)
+        else:
+            value = w.byte(row, k)
+        value = value * w.scales[row] * w.spreads[k]
         return (value if w.means is None else value + w.means[k]).to(load.source_type.dtype)
 
 
