@@ -4,6 +4,8 @@ import ctypes
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from ...abi import CACHE_LINE
 from ...lowering.target import cpu as target
 from ...lowering.to_llvm import machine_code
@@ -63,27 +65,34 @@ class FmaPeak:
 
 
 def memory_bandwidth(threads: int) -> float:
-    """Measures the bytes read per second, with all threads at once, each in several streams."""
+    """Measures the bytes read per second, with all threads at once.
+
+    Some CPUs read faster in several streams, and others in one.
+    """
     block = allocate(STREAMED_BYTES)
     block[:] = 1  # pages that were never written are all the same page
-    share, reader = STREAMED_BYTES // threads, jit.link([_reader_source()], ["read"], {})
+    return max(_read_rate(block, threads, streams) for streams in (1, MOST_STREAMS))
+
+
+def _read_rate(block: np.ndarray, threads: int, streams: int) -> float:
+    share, reader = len(block) // threads, jit.link([_reader_source(streams)], ["read"], {})
     read = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(reader["read"])
     # An odd number of lines keeps the streams in different sets of the cache.
-    length = (share // MOST_STREAMS // CACHE_LINE - 1 | 1) * CACHE_LINE
+    length = (share // streams // CACHE_LINE - 1 | 1) * CACHE_LINE
     starts, seconds = [address_of(block) + n * share for n in range(threads)], []
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(5):
             start = time.perf_counter()
             list(pool.map(read, starts, [length] * threads))
             seconds.append(time.perf_counter() - start)
-    return threads * MOST_STREAMS * length / min(seconds)
+    return threads * streams * length / min(seconds)
 
 
-def _reader_source() -> str:
+def _reader_source(count: int) -> str:
     streams = [
         f"%start{n} = mul i64 %length, {n}\n%at{n} = getelementptr i8, ptr %line, i64 %start{n}\n"
         f"load volatile i8, ptr %at{n}"
-        for n in range(MOST_STREAMS)
+        for n in range(count)
     ]
     source = [
         "define void @read(ptr %data, i64 %length) {",
