@@ -98,10 +98,8 @@ class Runs:
         taps = rows.reshape(len(rows), -1, self.length)
         return _padded(taps, self.groups * self.group).reshape(len(rows), -1)
 
-    def dot(
-        self, lhs: Tensor, rhs: Sequence[Tensor], row: Callable[[Axes], Expr], *more: Tensor
-    ) -> Scalar:
-        """Builds the `kernel.dot`. `more` has a number for each group.
+    def dot(self, lhs: Tensor, rhs: Sequence[Tensor], row: Callable[[Axes], Expr]) -> Scalar:
+        """Builds the `kernel.dot`.
 
         `rhs` is a weight with `padded` rows, which its steps and its lows follow if it has any.
         """
@@ -116,7 +114,6 @@ class Runs:
             return [
                 b.load(lhs, [*at, k], is_padded),
                 b.dequantise(rhs, *place) if rhs[1:] else rhs[0][place],
-                *(b.load(tensor, at, is_padded) for tensor in more),
             ]
 
         return b.dot(extents, loads)
