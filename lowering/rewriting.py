@@ -1,18 +1,19 @@
 """The base of rewrite patterns, and of the passes that apply them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
 from ..dialects.graph import FuncOp, StoredOp, ops_in
-from ..dialects.source import inherit
+from ..dialects.kernel import kernel_of
+from ..dialects.source import Source, inherit
 from .compilation import Compilation, Weights
 
 
@@ -63,6 +64,16 @@ class KernelPass(RewritePass):
     """A user's pass on the `kernel` level. By default it runs when fusion is done."""
 
     after: ClassVar[str] = "fold-padding"
+
+
+def other_users(values: Iterable[SSAValue], *expected: Operation) -> str:
+    """For a remark, names the ops that use `values`, but for those that make or are to use them."""
+    values = list(values)
+    known = {*expected, *(value.owner for value in values)}
+    users = (kernel_of(use.operation) or use.operation for value in values for use in value.uses)
+    sources = ((op.name, Source.of(op)) for op in users if op not in known)
+    names = (f"{name} at {source}" if source.line else name for name, source in sources)
+    return " and ".join(sorted(set(names)))
 
 
 def walk(rewrite: Rewrite, module: ModuleOp) -> None:

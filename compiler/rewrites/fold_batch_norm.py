@@ -21,7 +21,7 @@ from ...dialects import aten
 from ...dialects.aten import BatchNormOp, ConvolutionOp, LinearOp
 from ...dialects.index import Expr, Shape
 from ...dialects.tensor import DType, TensorType, shape_of
-from ...lowering.rewriting import RewritePass
+from ...lowering.rewriting import RewritePass, other_users
 from ..analysis.affine import Affine, ArithmeticOp, NormOp, affine_of, obstacle, scales_or_shifts
 from ..analysis.rounding import rounded, spacing, widened
 from ..analysis.views import (
@@ -40,6 +40,7 @@ Product: TypeAlias = LinearOp | ConvolutionOp
 # A Linear that takes in the BatchNorm before it sums inputs that are not centred, and cancels their
 # mean afterwards. A mean of this many deviations costs three bits.
 MOST_DEVIATIONS_OFF_CENTRE = 8
+_TOO_FAR = "too many views lie between it and the product"
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,11 @@ class FoldIntoProduct(AtenRewrite):
             product, in_place_of(product, folded, (step.op for step in before + after))
         )
         for step in before + after:
-            op, what = step.op, "BatchNorm" if isinstance(step.op, NormOp) else step.op.name
-            self.report(op, f"folded {what} into {name}")
+            self.report(op := step.op, f"folded {_name_of(op)} into {name}")
             rewriter.replace(op, [], [op.operands[step.operand], *[None] * len(op.results[1:])])
+
+    def decline(self, op: Operation, reason: str) -> None:
+        super().decline(op, f"{_name_of(op)} stays, since {reason}")
 
     def _steps_after(self, product: Product) -> Iterator[_Step]:
         value, at = product.result, any_index(product.result)
@@ -106,10 +109,10 @@ class FoldIntoProduct(AtenRewrite):
                 value = step.op.result
             else:
                 return
-        for view in rearrangements(value):
-            for op in users(view):
-                if scales_or_shifts(op, view, self.constants):
-                    self.decline(op, "the product has another user")
+        for view in (views := rearrangements(value)):
+            for op in (x for x in users(view) if scales_or_shifts(x, view, self.constants)):
+                others = other_users(views, op)
+                self.decline(op, f"the product is also used by {others}" if others else _TOO_FAR)
 
     def _steps_before(self, product: Product) -> Iterator[_Step]:
         """The BatchNorms that fold into the product's input, nearest first.
@@ -118,15 +121,16 @@ class FoldIntoProduct(AtenRewrite):
         """
         if not isinstance(product, LinearOp):
             return
-        value, at, is_shared = product.input, any_index(product.input), False
+        value, at, between = product.input, any_index(product.input), list[SSAValue]()
         channel = _Channel(product, at[-1], shape_of(value)[-1])
         while isinstance(op := value.owner, RearrangingOp | NormOp) and can_follow(at):
-            is_shared |= not value.has_one_use()
+            between.append(value)
             value = op.input
             if isinstance(op, RearrangingOp):
                 at = index_in_input(op, at)
-            elif is_shared:
-                return self.decline(op, "its result has a user besides the Linear")
+            elif not all(x.has_one_use() for x in between):
+                others = other_users(between, product) or "the Linear, twice"
+                return self.decline(op, f"its result is also used by {others}")
             elif (step := self._step(op, value, at, channel)) is None:
                 return
             elif self._deviations_off_centre(op) > MOST_DEVIATIONS_OFF_CENTRE:
@@ -171,6 +175,10 @@ class FoldIntoProduct(AtenRewrite):
             weight = weight * step.affine.scale.reshape(grouped[0], 1, grouped[2], 1)
             bias = bias * step.affine.scale + step.affine.shift
         return weight, bias
+
+
+def _name_of(op: Operation) -> str:
+    return "BatchNorm" if isinstance(op, NormOp) else op.name
 
 
 def _loss(exact: np.ndarray, weight: np.ndarray, bias: np.ndarray, by_input: bool) -> str | None:

@@ -17,7 +17,7 @@ from ...dialects import aten
 from ...dialects.aten import AddmmOp, BmmOp, GemmPermuteOp, LinearOp, MmOp, PermuteOp, ReshapeOp
 from ...dialects.aten.call import AtenOp
 from ...dialects.tensor import shape_of, type_of
-from ...lowering.rewriting import RewritePass
+from ...lowering.rewriting import RewritePass, other_users
 from ..analysis.views import is_per_column, reshaped_from
 from .base import AtenRewrite, in_place_of, reshaped, with_shape
 
@@ -83,7 +83,8 @@ class CutPackedProduct(AtenRewrite):
         if not all(_leads_to_a_permute(part) for part in split.results):
             return
         if not linear.result.has_one_use():
-            return self.decline(split, "an intermediate has another user")
+            others = other_users([linear.result], split)
+            return self.decline(split, f"the product is also used by {others}")
 
         def cut(parameter: SSAValue | None, start: Any, end: Any) -> SSAValue | None:
             if parameter is None:
@@ -115,7 +116,8 @@ class FusePermute(AtenRewrite):
         if not isinstance(product := path.start.owner, _PRODUCTS):
             return
         if not all(value.has_one_use() for value in path.intermediates):
-            return self.decline(permute, "an intermediate has another user")
+            others = other_users(path.intermediates, permute) or "the same op"
+            return self.decline(permute, f"an intermediate is also used by {others}")
         if isinstance(product, AddmmOp) and (product.alpha != 1 or product.beta != 1):
             return self.decline(permute, "the product is scaled by alpha or beta")
         if aten.SplitAxes.of(product.result.type.shape, size, isinstance(product, BmmOp)) is None:

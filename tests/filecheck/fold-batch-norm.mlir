@@ -65,7 +65,7 @@ graph.func @main(%x: f32[3, 6]) {
 // CHECK: %var.scale = graph.weight "var.scale" : f32[6, 1]
 // CHECK: aten.mul %p, %var.scale
 // CHECK: aten.add %scale, %var.shift
-// CHECK: declined: it scales axis 1, which is not the product's channel axis
+// CHECK: declined: {{BatchNorm|aten.[a-z]+}} stays, since it scales axis 1, which is not the product's channel axis
 // CHECK: applied: BatchNorm became a scale and a shift
 graph.func @main(%x: f32[3, 6, 4]) {
   %w = graph.weight "fc.weight" : f32[6, 4]
@@ -78,7 +78,7 @@ graph.func @main(%x: f32[3, 6, 4]) {
 
 // -----
 // CHECK: batch_norm
-// CHECK: declined: the product has another user
+// CHECK: declined: BatchNorm stays, since the product is also used by graph.return
 graph.func @main(%x: f32[3, 4]) {
   %w = graph.weight "fc.weight" : f32[6, 4]
   %mean = graph.weight "mean" : f32[6]
@@ -90,7 +90,7 @@ graph.func @main(%x: f32[3, 4]) {
 
 // -----
 // CHECK: batch_norm
-// CHECK: declined: a parameter is not constant
+// CHECK: declined: {{BatchNorm|aten.[a-z]+}} stays, since a parameter is not constant
 graph.func @main(%x: f32[3, 4], %var: f32[6]) {
   %w = graph.weight "fc.weight" : f32[6, 4]
   %mean = graph.weight "mean" : f32[6]
@@ -101,7 +101,7 @@ graph.func @main(%x: f32[3, 4], %var: f32[6]) {
 
 // -----
 // CHECK: batch_norm
-// CHECK: declined: the folded weights would not be finite
+// CHECK: declined: {{BatchNorm|aten.[a-z]+}} stays, since the folded weights would not be finite
 graph.func @main(%x: f32[3, 4]) {
   %w = graph.weight "fc.weight" : f32[6, 4]
   %mean = graph.weight "mean" : f32[6]
@@ -113,7 +113,7 @@ graph.func @main(%x: f32[3, 4]) {
 
 // -----
 // CHECK: batch_norm
-// CHECK: declined: a parameter of the product is not constant
+// CHECK: declined: {{BatchNorm|aten.[a-z]+}} stays, since a parameter of the product is not constant
 graph.func @main(%x: f32[3, 4], %w: f32[6, 4]) {
   %mean = graph.weight "mean" : f32[6]
   %var = graph.weight "var" : f32[6]
@@ -124,7 +124,7 @@ graph.func @main(%x: f32[3, 4], %w: f32[6, 4]) {
 
 // -----
 // CHECK: batch_norm
-// CHECK: declined: it has no running statistics
+// CHECK: declined: {{BatchNorm|aten.[a-z]+}} stays, since it has no running statistics
 graph.func @main(%x: f32[3, 4]) {
   %w = graph.weight "w" : f32[6, 4]
   %p = aten.linear %x, %w : f32[3, 6]
@@ -134,7 +134,7 @@ graph.func @main(%x: f32[3, 4]) {
 
 // -----
 // CHECK: aten.mul %p, %c
-// CHECK: declined: it varies along what is not the product's channel axis
+// CHECK: declined: {{BatchNorm|aten.[a-z]+}} stays, since it varies along what is not the product's channel axis
 graph.func @main(%x: f32[6, 4]) {
   %w = graph.weight "w" : f32[6, 4]
   %c = graph.weight "c" : f32[6, 1]
@@ -145,7 +145,7 @@ graph.func @main(%x: f32[6, 4]) {
 
 // -----
 // CHECK: aten.mul %p, %c
-// CHECK: declined: it changes the shape or the dtype
+// CHECK: declined: {{BatchNorm|aten.[a-z]+}} stays, since it changes the shape or the dtype
 graph.func @main(%x: f32[3, 4]) {
   %w = graph.weight "w" : f32[6, 4]
   %c = graph.weight "c" : f64[6]
@@ -156,7 +156,7 @@ graph.func @main(%x: f32[3, 4]) {
 
 // -----
 // CHECK: aten.mul %p
-// CHECK: declined: the folded weights would underflow in float16
+// CHECK: declined: {{BatchNorm|aten.[a-z]+}} stays, since the folded weights would underflow in float16
 graph.func @main(%x: f16[3, 4]) {
   %w = graph.weight "w" : f16[6, 4]
   %p = aten.linear %x, %w : f16[3, 6]
@@ -166,7 +166,7 @@ graph.func @main(%x: f16[3, 4]) {
 
 // -----
 // CHECK: batch_norm
-// CHECK: declined: its result has a user besides the Linear
+// CHECK: declined: BatchNorm stays, since its result is also used by graph.return
 graph.func @main(%x: f32[3, 6]) {
   %w = graph.weight "w" : f32[4, 6]
   %mean = graph.weight "mean" : f32[6]
@@ -178,7 +178,7 @@ graph.func @main(%x: f32[3, 6]) {
 
 // -----
 // CHECK: batch_norm
-// CHECK: declined: its mean is so large that the Linear's sums would cancel
+// CHECK: declined: {{BatchNorm|aten.[a-z]+}} stays, since its mean is so large that the Linear's sums would cancel
 graph.func @main(%x: f32[3, 6]) {
   %w = graph.weight "w" : f32[4, 6]
   %mean = graph.weight "mean" : f32[6]
@@ -191,7 +191,7 @@ graph.func @main(%x: f32[3, 6]) {
 
 // -----
 // CHECK: aten.mul %p, 3
-// CHECK: declined: the product is of integers
+// CHECK: declined: {{BatchNorm|aten.[a-z]+}} stays, since the product is of integers
 graph.func @main(%x: i64[3, 4]) {
   %w = graph.weight "w" : i64[6, 4]
   %p = aten.linear %x, %w : i64[3, 6]

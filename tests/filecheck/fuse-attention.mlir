@@ -19,7 +19,7 @@ graph.func @main(%q: f32[n, 8], %keys: f32[8, n], %v: f32[n, 6]) sizes(n in 1 to
 
 // -----
 // CHECK-NOT: kernel.attention
-// CHECK:     fuse-attention declined: the scores or the weights have another user
+// CHECK:     fuse-attention declined: the scores or the weights are also used by
 graph.func @main(%q: f32[5, 8], %keys: f32[8, 5], %v: f32[5, 6]) {
   %scores = aten.mm %q, %keys : f32[5, 5]
   %weights = aten._softmax %scores, dim = 1 : f32[5, 5]

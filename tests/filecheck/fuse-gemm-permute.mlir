@@ -42,7 +42,7 @@ graph.func @main(%x: f32[5, 4]) {
 
 // -----
 // CHECK: aten.permute %v
-// CHECK: declined: an intermediate has another user
+// CHECK: declined: an intermediate is also used by graph.return
 graph.func @main(%x: f32[5, 4], %w: f32[6, 4]) {
   %p = aten.linear %x, %w : f32[5, 6]
   %v = aten.view %p, size = [5, 2, 3] : f32[5, 2, 3]
@@ -52,7 +52,7 @@ graph.func @main(%x: f32[5, 4], %w: f32[6, 4]) {
 
 // -----
 // CHECK: aten.split_with_sizes %p
-// CHECK: declined: an intermediate has another user
+// CHECK: declined: the product is also used by graph.return
 graph.func @main(%x: f32[5, 4], %w: f32[6, 4]) {
   %p = aten.linear %x, %w : f32[5, 6]
   %a, %b = aten.split_with_sizes %p, split_sizes = [3, 3], dim = 1 : f32[5, 3], f32[5, 3]

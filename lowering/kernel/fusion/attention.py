@@ -19,7 +19,7 @@ from xdsl.pattern_rewriter import PatternRewriter, op_type_rewrite_pattern
 from ....dialects.index import Expr, at_most
 from ....dialects.kernel import AttentionOp, ContractOp, LoadOp, MapOp, ReduceOp
 from ....dialects.source import fused
-from ...rewriting import Rewrite
+from ...rewriting import Rewrite, other_users
 from ...to_kernel.builder import KernelBuilder, Tensor
 from ...to_kernel.scalar import Scalar
 from ..axes import (
@@ -72,7 +72,8 @@ class JoinAroundSoftmax(Rewrite):
             return
         is_private = sole_consumer(scores) is softmax and sole_consumer(softmax) is kernel
         if not is_private or not softmax.result.has_one_use():
-            return self.decline(softmax, "the scores or the weights have another user")
+            others = other_users([scores.result, softmax.result], kernel) or "the same kernel"
+            return self.decline(softmax, f"the scores or the weights are also used by {others}")
         if not all(map(fits_a_head, (similarity.extents[0], ProductAxes.of(kernel).extents[2]))):
             return self.decline(softmax, f"a head is dynamic or wider than {LARGEST_FUSED_HEAD}")
 

@@ -103,9 +103,15 @@ def test_it_does_not_need_form_linear():
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        (lambda m, x: ((y := m.fc(x)).view(2, 5, 3, 7).transpose(1, 2), y), "another user"),
-        (lambda m, x: ((y := m.fc(x).view(2, 5, 3, 7)).transpose(1, 2), y), "another user"),
-        (lambda m, x: ((y := m.fc(x)).relu().t(), y), "another user"),
+        (
+            lambda m, x: ((y := m.fc(x)).view(2, 5, 3, 7).transpose(1, 2), y),
+            "by graph.return",
+        ),
+        (
+            lambda m, x: ((y := m.fc(x).view(2, 5, 3, 7)).transpose(1, 2), y),
+            "by graph.return",
+        ),
+        (lambda m, x: ((y := m.fc(x)).relu().t(), y), "by graph.return"),
         (lambda m, x: m.fc(x).view(7, 6, 5).transpose(0, 1), "mixes"),
         (lambda m, x: (x.view(2, 5, 9) @ x.view(2, 9, 5).exp()).view(10, 5).t(), "mixes"),
     ],
