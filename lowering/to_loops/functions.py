@@ -7,8 +7,9 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import i64
 
 from ...dialects.index import Expr
-from ...dialects.kernel import CheckOp, TensorOp
+from ...dialects.kernel import CheckOp, KernelOp, TensorOp
 from ..kernel.equivalence import fingerprint
+from ..kernel.kinds import kind_of
 from ..target.cpu import Target
 from .builder import buffer_type
 from .callee import Callee
@@ -49,16 +50,16 @@ class KernelFunctions:
                     is_packed or not schedule.packing(kernel, target), "pack-operands runs first"
                 )
                 tasks = schedule.tasks(kernel, target)
-                name = self._name(schedule.function_name(kernel))
+                name = self._name(kernel)
                 self._kernels[key] = self._module.outline(kernel, name, tasks, schedule.emit)
         return self._kernels[key]
 
     def of_check(self, check: CheckOp) -> Check:
         if (key := fingerprint(check)) not in self._checks:
-            f = self._module.begin(check, name := self._name("check"), [], buffer_type(i64))
+            f = self._module.begin(check, name := self._name(check), [], buffer_type(i64))
             self._module.made.append(f.b.function(name, [emit_check(f, check)], private=True))
             self._checks[key] = Check(name, list(f.b.requested))
         return self._checks[key]
 
-    def _name(self, kind: str) -> str:
-        return f"{kind}_{len(self._kernels) + len(self._checks)}"
+    def _name(self, kernel: KernelOp) -> str:
+        return f"{kind_of(kernel)}_{len(self._kernels) + len(self._checks)}"

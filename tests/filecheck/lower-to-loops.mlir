@@ -19,7 +19,7 @@ graph.func @main(%x: f32[64, 96]) {
 
 // -----
 // A small kernel runs without the workers, and its rest is one masked vector.
-// CHECK: func.call @map_0
+// CHECK: func.call @elementwise_0
 // CHECK: vector.load
 // CHECK: vector.store
 // CHECK: vector.create_mask

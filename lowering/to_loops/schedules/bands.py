@@ -10,6 +10,7 @@ from typing import Self
 
 from ....dialects.index import Expr, ceil_div, maximum, minimum, product
 from ....dialects.kernel import BandsOp, IndexOp, MapOp, TensorOp
+from ...kernel.kinds import kind_of
 from ...target.cpu import Target
 from ..tasks import TASKS_PER_THREAD, THREADS, Tasks, tasks_wanted, with_threads
 from .function import KernelFunction
@@ -54,7 +55,7 @@ class Bands(Schedule):
                 schedule = schedule_of(step)
                 callee = f.module.outline(
                     step,
-                    f"{f.name}.{schedule.function_name(step)}_{number}",
+                    f"{f.name}.{kind_of(step)}_{number}",
                     schedule.tasks(step, f.target),
                     partial(_emit_step, schedule, kernel, step is steps[-1]),
                     indices=kernel.extents,

@@ -51,9 +51,6 @@ class _Rows(Schedule):
         is_distinct = isinstance(kernel, ScatterOp) and kernel.mode.data == "distinct"
         return (is_distinct or isinstance(kernel, MapOp)) and kernel.product is None
 
-    def function_name(self, kernel: TensorOp) -> str:
-        return "reduce" if kernel.reductions else "map"
-
 
 @dataclass(frozen=True, kw_only=True)
 class AlongRows(_Rows):

@@ -80,9 +80,6 @@ class Schedule(ABC):
         """Into how many parts threads can divide the kernel, in terms of the sizes and THREADS."""
         return self.tasks(kernel, target).chunks(self.grain)
 
-    def function_name(self, kernel: TensorOp) -> str:
-        return self.name
-
     @property
     def attribute(self) -> ScheduleAttr:
         own, *others = ((field.name, getattr(self, field.name)) for field in fields(self))

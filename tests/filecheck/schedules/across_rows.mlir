@@ -12,7 +12,7 @@ graph.func @main(%x: f32[16, 64]) {
 
 // -----
 // A long element-wise kernel is cut into blocks.
-// CHECK: native.parallel @map_0({{.*}}) tasks %c500 
+// CHECK: native.parallel @elementwise_0({{.*}}) tasks %c500 
 // CHECK: vector.load
 // CHECK: vector.store
 graph.func @main(%x: f32[1000, 1024]) {
@@ -22,7 +22,7 @@ graph.func @main(%x: f32[1000, 1024]) {
 
 // -----
 // A reflection is cut into its borders and its middle, which is read in order.
-// CHECK: func.func private @map_0
+// CHECK: func.func private @copy_0
 // CHECK-NOT: native.gather
 // CHECK: vector.load
 // CHECK-NOT: native.gather

@@ -1,7 +1,7 @@
 // RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels,fold-views,select-schedules,pack-operands,plan-memory,lower-to-loops
 
 // Four rows times three columns, with vectors along the 64 features. Then the lanes are added up.
-// CHECK: func.func private @inner_products_
+// CHECK: func.func private @matmul_
 // CHECK: scf.for %tile
 // CHECK-COUNT-12: math.fma {{.*}} : vector<8xf32>
 // CHECK-NOT: math.fma

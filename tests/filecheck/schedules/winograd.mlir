@@ -1,7 +1,7 @@
 // RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels,fold-views,choose-layouts,use-winograd,fuse-bands,select-schedules,pack-operands,plan-memory,lower-to-loops
 
 // The patches of a block are transformed, multiplied in register tiles, and transformed back.
-// CHECK: func.func private @winograd_
+// CHECK: func.func private @convolution_
 // CHECK: %inputs = memref.alloca
 // CHECK: %products = memref.alloca
 // CHECK: scf.for %point

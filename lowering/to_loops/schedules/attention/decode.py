@@ -96,9 +96,6 @@ class DecodeAttention(Attention):
                 split = Split.of(kernel, f.target, self.group, self.parts)
                 loops(f, split, self.microkernel).emit()
 
-    def function_name(self, kernel: TensorOp) -> str:
-        return Attention.name
-
 
 def is_decoding(kernel: TensorOp) -> bool:
     """Whether an attention has a single query, or dynamic queries that read a cache.

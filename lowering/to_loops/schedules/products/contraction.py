@@ -109,11 +109,6 @@ class Contraction(Schedule):
         gemm = loops(f, _product_of(kernel), steps, driver, width, blocks, self.streams)
         gemm.emit(self._task_rows(kernel))
 
-    def function_name(self, kernel: TensorOp) -> str:
-        if isinstance(kernel.product, DotOp):
-            return "dot"
-        return "convolution" if kernel.convolution else "matmul"
-
     def _blocks(self, kernel: TensorOp) -> Blocking:
         rows = ProductAxes.of(kernel).extents[1]
         return Blocking.of(rows, _steps_of(kernel), self.tile, self.block)
