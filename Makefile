@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST_ARGS := tests --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo classify test test-versions lint sweep fuzz soak conformance zoo bench bench-rewrites bench-dynamic bench-generation bench-jobs bench-operators bench-precision bench-accuracy bench-memory bench-scaling bench-tiles bench-compile bench-size bench-report bench-startup bench-ways-in
+.PHONY: demo classify test test-versions lint sweep fuzz soak conformance zoo figures bench bench-rewrites bench-dynamic bench-generation bench-jobs bench-operators bench-precision bench-accuracy bench-memory bench-scaling bench-tiles bench-compile bench-size bench-report bench-startup bench-ways-in
 
 demo: .venv/demo
 	$(BIN)/python examples/semantic_search.py
@@ -51,6 +51,20 @@ conformance: .venv/dev
 zoo: .venv/zoo .venv/media
 	$(BIN)/python tools/zoo/run.py $(ARGS)
 
+# All that docs/performance.md gives, in its order and with its picture. It takes over an hour.
+FEW := minilm-s128 bert-base-s128 resnet50
+figures:
+	$(MAKE) bench-jobs ARGS="--rounds 5 --plot docs/speed.svg"
+	$(MAKE) bench ARGS="--peers eager onnxruntime openvino --rounds 5"
+	$(MAKE) bench-generation ARGS="--rounds 5"
+	$(MAKE) bench-precision ARGS=
+	$(MAKE) bench-precision ARGS="minilm-s128 resnet50 --target x86-64-v3 --rounds 5"
+	$(MAKE) bench-accuracy ARGS=
+	$(MAKE) bench-startup ARGS="$(FEW)"
+	$(MAKE) bench-memory ARGS="$(FEW)"
+	$(MAKE) bench-ways-in ARGS=minilm-s128
+	$(MAKE) bench-report ARGS="--picture docs/report.png"
+
 # For example: make bench ARGS="minilm-s128 --threads 1"
 bench: .venv/bench
 	$(BIN)/python tools/benchmarks/run.py $(ARGS)
@@ -61,7 +75,7 @@ bench-generation: .venv/bench .venv/llama
 
 # For one job: ARGS=whisper-f32
 bench-jobs: .venv/bench .venv/llama .venv/media build/encode-peers
-	$(BIN)/python tools/benchmarks/jobs/run.py $(ARGS)
+	PYTHONPATH=tools/benchmarks $(BIN)/python tools/benchmarks/jobs/run.py $(ARGS)
 
 # Every operator against eager. For some: ARGS="gather 'linalg.*'"
 bench-operators: .venv/dev
@@ -103,7 +117,7 @@ bench-rewrites: .venv/demo
 bench-dynamic: .venv/demo
 	$(BIN)/python tools/benchmarks/dynamic.py $(ARGS)
 
-# ARGS="--picture docs/report.png" takes the README's picture again.
+# ARGS="--picture docs/report.png" takes the manual's picture again.
 bench-report: .venv/dev
 	$(BIN)/python tools/benchmarks/report_page.py $(ARGS)
 

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 
-def draw(leads: Mapping[int, Mapping[str, float]], cpu: str, path: Path) -> None:
-    """`leads` has a ratio for each number of threads and each workload."""
+def draw(leads: Mapping[int, Mapping[str, float]], setting: str, path: Path) -> None:
+    """`leads` has a ratio for each number of threads and each workload or job."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     names = list(dict.fromkeys(name for ratios in leads.values() for name in ratios))
-    figure = Figure(figsize=(7, 1.3 + 0.22 * len(names) * len(leads)), layout="constrained")
+    figure = Figure(figsize=(8, 0.7 + 0.27 * len(names) * len(leads)), layout="constrained")
     axes, thickness = figure.subplots(), 0.8 / len(leads)
     for n, (threads, ratios) in enumerate(leads.items()):
         places = [names.index(name) - 0.4 + (n + 0.5) * thickness for name in ratios]
@@ -21,8 +21,8 @@ def draw(leads: Mapping[int, Mapping[str, float]], cpu: str, path: Path) -> None
     axes.set_yticks(range(len(names)), names)
     axes.invert_yaxis()
     axes.margins(x=0.08, y=0.02)
-    axes.set_xlabel(f"Latency of the fastest peer / Stepwell's (float32, {cpu})")
+    axes.set_xlabel(f"The fastest peer's time over Stepwell's ({setting})")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
     with rc_context({"svg.fonttype": "none"}):
-        figure.savefig(path)
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -1,4 +1,4 @@
-"""Measures the report of BERT-base, and takes the README's picture of it. It needs Chromium."""
+"""Measures the report of BERT-base, and takes the manual's picture of it. It needs Chromium."""
 
 import argparse
 import shutil
@@ -29,9 +29,9 @@ def take_picture(browser: Browser, file: Path, picture: Path) -> None:
     page = browser.new_page(viewport=WINDOW)
     page.goto(file.as_uri())
     page.get_by_role("tab", name="Graph").click()
-    kernel = page.locator("#graph [data-kernel]", has_text="gelu").first
-    kernel.click()
-    kernel.evaluate("box => box.scrollIntoView({block: 'center'})")
+    page.get_by_role("searchbox").fill("gelu")
+    page.get_by_role("searchbox").press("Enter")
+    page.wait_for_selector("#panel .line")
     page.screenshot(path=picture)
 
 

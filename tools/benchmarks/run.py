@@ -78,7 +78,7 @@ def main() -> int:
         if len(some := leads.get(threads, {})) > 1:
             print(f"\nThe geometric mean of {len(some)} leads: {geometric_mean(some.values()):.2f}")
     if plot and leads:
-        draw(leads, host().cpu, plot)
+        draw(leads, f"float32, {host().cpu}", plot)
     return int(wrong)
 
 

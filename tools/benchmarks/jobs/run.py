@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from inputs import SMOL_NEW
+from inputs import SMOL_NEW, THREADS
+from plot import draw
 
 from stepwell.lowering.target.cpu import host
 
@@ -63,6 +64,16 @@ JOBS = {
     "whisper-f32": _beside_ctranslate2("transcribe", "f32"),
     "whisper-int8": _beside_ctranslate2("transcribe", "int8"),
 }
+TITLES = {
+    "flan-t5-f32": "flan-t5-small",
+    "flan-t5-int8": "flan-t5-small in int8",
+    "smollm2-int8": "SmolLM2-135M in int8",
+    "minilm-encode": "MiniLM's encode",
+    "padded-f32": "MiniLM on unsorted batches",
+    "padded-int8": "The same in int8",
+    "whisper-f32": "Whisper-tiny",
+    "whisper-int8": "Whisper-tiny in int8",
+}
 
 
 class Worker:
@@ -82,7 +93,8 @@ class Worker:
         return json.loads(line)
 
 
-def measure(engines: Mapping[str, Sequence[Any]], rounds: int) -> None:
+def measure(engines: Mapping[str, Sequence[Any]], rounds: int) -> dict[str, float]:
+    """Prints a row for each engine, and returns Stepwell's lead over each peer."""
     times: dict[str, list[float]] = {name: [] for name in engines}
     with ExitStack() as stack:
         workers = {name: Worker(recipe, stack) for name, recipe in engines.items()}
@@ -90,7 +102,7 @@ def measure(engines: Mapping[str, Sequence[Any]], rounds: int) -> None:
             for name in list(workers)[:: -1 if turn % 2 else 1]:
                 time.sleep(_PAUSE_SECONDS)
                 times[name].append(workers[name].run()[0])
-    ours = workers["Stepwell"].result
+    ours, leads = workers["Stepwell"].result, {}
     for name, worker in workers.items():
         share = len(worker.result) / len(ours)  # of the sequences
         ratios = (x / share / y for x, y in zip(times[name], times["Stepwell"], strict=True))
@@ -103,6 +115,9 @@ def measure(engines: Mapping[str, Sequence[Any]], rounds: int) -> None:
         print(
             f"  {name:<26}{1e3 * seconds:>7.0f} ms  {lead}  {rate}{_likeness(worker.result, ours)}"
         )
+        if not name.startswith("Stepwell"):
+            leads[name] = middle
+    return leads
 
 
 def _likeness(theirs: list[list[Any]], ours: list[list[Any]]) -> str:
@@ -118,13 +133,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(JOBS))
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--plot", type=Path, help="an .svg or .png file for the leads")
     options = parser.parse_args()
     if options.rounds < 2 or not JOBS.keys() >= set(options.jobs):
         parser.error(f"give 2 or more rounds, and jobs from {', '.join(JOBS)}")
     print(f"{host().cpu}. The median time, and Stepwell's lead in a round with its quartiles.")
+    least = {}
     for name in options.jobs or JOBS:
         print(name, flush=True)
-        measure(JOBS[name], options.rounds)
+        leads = measure(JOBS[name], options.rounds)
+        peer = min(leads, key=leads.__getitem__)
+        least[f"{TITLES[name]}, against {peer.partition(',')[0]}"] = leads[peer]
+    if options.plot:
+        draw({THREADS: least}, host().cpu, options.plot)
 
 
 if __name__ == "__main__":
