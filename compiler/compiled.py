@@ -19,6 +19,7 @@ from .inspect.profile import Profile
 from .inspect.profiler import Profiler
 from .inspect.record import Record
 from .inspect.report.page import page_of
+from .inspect.timings import Timings
 from .inspect.verification import Verification
 from .inspect.verifier import verify
 from .precision.sensitivity import Sensitivity, sensitivity
@@ -69,17 +70,35 @@ class CompiledFunction(Function):
     def report(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
         """Write an HTML report. Its times are for these arguments, or else for the examples."""
         check_writable(path)
-        origin, profile = self._record.origin, "There are no example inputs to run it on."
-        shown = self
+        timings = Timings()
         if args or kwargs:
-            shown, profile = self._accepted(args, kwargs)[0], self.profile(*args, **kwargs)
-        elif origin is not None and origin.arguments is not None:
-            try:
-                profile = self.profile(*origin.arguments[0], **origin.arguments[1])
-                shown = self._accepted(*origin.arguments)[0]
-            except Error as error:  # the rest of the page is of use all the same
-                profile = str(error)
-        save_text(path, page_of(shown._record, shown._summary, profile))
+            self.time_call(timings, args, kwargs)
+        else:
+            self.time_example(timings)
+        save_text(path, page_of(self.summaries, timings))
+
+    def time_call(self, timings: Timings, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Add the profile of a call to `timings`. Neither the state nor the inputs change."""
+        variant, inputs = self._accepted(args, kwargs)
+        timings.add(variant._record, variant._profiler, inputs, self._present_state())
+
+    def time_example(self, timings: Timings) -> None:
+        """Add the profile of the example inputs to `timings`, or else why there is none."""
+        origin = self._record.origin
+        try:
+            if origin is None or origin.arguments is None:
+                raise Error("There are no example inputs to run it on.")
+            self.time_call(timings, *origin.arguments)
+        except Error as error:  # the rest of a report is of use all the same
+            timings.excuses |= dict.fromkeys(self._records, str(error))
+
+    @property
+    def summaries(self) -> dict[Record, summary.Summary]:
+        """The record of each variant, and a summary of that variant alone, for a report."""
+        return {
+            record: summary.summarise(self._program.variant(n), self._threads, record)
+            for n, record in enumerate(self._records)
+        }
 
     def _variant_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Self:
         """The variant that serves a call, or the first if this CPU cannot run the code to ask."""

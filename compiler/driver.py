@@ -96,7 +96,12 @@ def compile(
             lookup = Lookup(folder, job.targets, steps)
             given = model, args, kwargs, dynamic_shapes
             program, records = _from_model(
-                given, lambda x: layers_in(next(iter(x)), model, kept), job, lookup, is_foreign
+                name_of(model),
+                given,
+                lambda x: layers_in(next(iter(x)), model, kept),
+                job,
+                lookup,
+                is_foreign,
             )
     return CompiledFunction(program, threads, records)
 
@@ -110,6 +115,8 @@ class Options:
     target: str | Sequence[str | None] | None = None
     cache: bool = True
     layers: Layers = field(default_factory=Layers)
+    name: str = ""
+    """What a summary or a report calls the function. An integration compiles only wrappers."""
 
     def __post_init__(self) -> None:
         _check_options(self.threads, self.precision, None)
@@ -131,12 +138,13 @@ def compile_recipe(
         lookup = Lookup(folder, job.targets, steps, identity, any_examples=True)
         given = recipe.model, recipe.args, recipe.kwargs, recipe.dynamic_shapes
         program, records = _from_model(
-            given, lambda _: options.layers, job, lookup, is_extended(), wanted
+            options.name, given, lambda _: options.layers, job, lookup, is_extended(), wanted
         )
     return CompiledFunction(program, options.threads, records)
 
 
 def _from_model(
+    name: str,
     given: tuple[Any, Any, Any, Any],
     find_layers: Callable[[Exports], Layers],
     job: Job,
@@ -145,7 +153,7 @@ def _from_model(
     wanted: Wanted | None = None,
 ) -> tuple[Program, list[Record]]:
     model, args, kwargs, dynamic_shapes = given
-    blank, recorder = Record(name_of(model), job.targets, None), Recorder()
+    blank, recorder = Record(name, job.targets, None), Recorder()
     with exported(*given) as exports:
         if hit := lookup.find(exports, layers := find_layers(exports)):
             weights = [hit.program.weights, hit.program.state]

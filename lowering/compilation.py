@@ -31,6 +31,8 @@ class Remark:
     applied: bool
     message: str
     source: str
+    origin: Source | None = field(default=None, compare=False, repr=False)
+    """The source of the op that it is about, which tells modules and files of one name apart."""
 
     def __str__(self) -> str:
         verdict = "applied" if self.applied else "declined"
@@ -153,7 +155,7 @@ class Compilation(Context):
     def remark(self, stage: str, op: Operation, applied: bool, message: str) -> None:
         source = Source.of(op)
         message = f"{source.module}: {message}" if source.module else message
-        self.remarks.append(Remark(stage, applied, message, source.file_and_line))
+        self.remarks.append(Remark(stage, applied, message, source.file_and_line, source))
 
     @staticmethod
     def of(context: Context) -> Compilation:

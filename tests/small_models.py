@@ -1,5 +1,7 @@
 """Models for the tests of the tools that look inside a compilation."""
 
+from pathlib import Path
+
 import torch
 from support import randomised
 from torch import nn
@@ -28,7 +30,7 @@ class Net(nn.Module):
 
 def line_of(function, number):
     """As remarks and profiles spell it. The first line of the body is 1."""
-    return f"small_models.py:{function.__code__.co_firstlineno + number}"
+    return f"{Path(function.__code__.co_filename).name}:{function.__code__.co_firstlineno + number}"
 
 
 FC, NORM, RELU = (line_of(Block.forward, number) for number in (1, 2, 3))

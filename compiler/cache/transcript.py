@@ -7,6 +7,7 @@ from dataclasses import astuple, replace
 from functools import cache, partial
 from typing import Any
 
+from ...dialects.source import Source
 from ...lowering.compilation import Remark
 from ..inspect.record import Record
 from ..stages.late_listings import LATE, late_listing
@@ -50,5 +51,5 @@ def unpacked(data: Any, blank: Record) -> Record:
         else:
             make = partial(listing, at)
         stages[name] = Stage(name, summary, seconds, make)
-    remarks = [Remark(*fields) for fields in remarks]
+    remarks = [Remark(*fields, origin=origin and Source(*origin)) for *fields, origin in remarks]
     return replace(blank, stages=stages, remarks=remarks, is_reused=True, **facts)

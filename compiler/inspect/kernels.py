@@ -1,32 +1,25 @@
-"""What a kernel stands for in the model, and how much work it is."""
+"""What a kernel stands for in the model, and what was decided about it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from xdsl.dialects import arith
-from xdsl.dialects.builtin import AnyFloat
-from xdsl.ir import Operation, SSAValue
-
 from ...dialects import kernel
-from ...dialects.index import Expr, ceil_div, minimum, product
+from ...dialects.index import Expr, Var
 from ...dialects.source import Source, sources_within
 from ...dialects.syntax import short_name
-from ...dialects.tensor import type_of
-from ...lowering.kernel.axes import axes_behind, count_points, extent_of, usual_steps
-from ...lowering.kernel.winograd.transforms import tile_of
+from ...dialects.tensor import DType
+from ...lowering.kernel.kinds import kind_of
 from ...lowering.target.cpu import Target
+from ...lowering.target.microkernels import MICROKERNELS
 from ...lowering.to_loops.schedules.check import screening_tasks
 from ...lowering.to_loops.schedules.schedule import schedule_of
 from ...lowering.to_loops.tasks import GRAIN_CYCLES, MOST_THREADS, with_threads
+from .attribution import Attribution
+from .work import flops_within, traffic
 
-_NO_ARITHMETIC = (
-    *(arith.ConstantOp, arith.SelectOp, arith.BitcastOp, arith.ExtFOp, arith.TruncFOp),
-    *(arith.SIToFPOp, arith.UIToFPOp, kernel.LoadOp),
-)
-# The maximum, a difference, its exp and the sum of those.
-_FLOPS_OF_SOFTMAX = 4
+_PRECISIONS = {DType.u4: "int4", DType.u8: "int8", DType.i8: "int8"}
 
 
 @dataclass(frozen=True)
@@ -34,21 +27,47 @@ class Kernel:
     op: kernel.KernelOp
     function: str
     """The name of the kernel's native function. Equal kernels share one."""
+    attribution: Attribution
+
+    @cached_property
+    def shares(self) -> dict[Source, float]:
+        """The part of the kernel's work that each source has, the largest first."""
+        return self.attribution.shares(self.op)
 
     @cached_property
     def sources(self) -> list[Source]:
-        """The model's lines behind the kernel. That of its product, or else result, is first."""
-        return sources_within(self.op) or [Source()]
+        """The model's lines behind the kernel. The one with the most work is first."""
+        return list(dict.fromkeys([next(iter(self.shares)), *sources_within(self.op)]))
 
     @property
+    def steps(self) -> Sequence[kernel.KernelOp]:
+        """The maps that run in each band, or else the kernel itself."""
+        return self.op.steps if isinstance(self.op, kernel.BandsOp) else [self.op]
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.op)
+
+    @property
+    def schedule(self) -> str:
+        """The name of its schedule. A check has none."""
+        return schedule_of(self.op).name if isinstance(self.op, kernel.TensorOp) else ""
+
+    @property
+    def precision(self) -> str:
+        """The types in which its products read their weights, or else that of its result."""
+        products = [step.product for step in self.steps if step.product]
+        if products:
+            return ", ".join(dict.fromkeys(map(_precision_of, products)))
+        return self.op.result.type.dtype.name if isinstance(self.op, kernel.TensorOp) else ""
+
+    @cached_property
     def flops(self) -> Expr:
-        """The number of float operations. A multiply-add counts as 2, any other, even exp, as 1."""
-        return sum(map(_flops_of, self.op.walk()), Expr())
+        return flops_within(self.op)
 
-    @property
+    @cached_property
     def bytes(self) -> Expr:
-        """The least memory traffic with any cache: what it writes, and each element read, once."""
-        return sum(self._traffic(), Expr())
+        return traffic(self.op)
 
     def tasks(self, target: Target, threads: int) -> Expr:
         """The number of parallel tasks on `threads`. Tasks too small to share count as one."""
@@ -58,14 +77,11 @@ class Kernel:
         parallelism = schedule_of(self.op).parallelism(self.op, target)
         return with_threads(parallelism, min(threads, MOST_THREADS))
 
-    def _traffic(self) -> Iterator[Expr]:
-        op, loads = self.op, self.op.loads()
-        for tensor in op.inputs():
-            reads = (_runs(load.result) for load in loads if load.source is tensor)
-            yield _bytes(tensor, minimum(sum(reads, Expr()), type_of(tensor).elements))
-        if isinstance(op, kernel.TensorOp):
-            is_partial = isinstance(op, kernel.ScatterOp)
-            yield _bytes(op.result, product(op.extents) if is_partial else op.result.type.elements)
+    def speed_up(self, target: Target, sizes: Mapping[Var, int]) -> float:
+        """The peak rate of its microkernels over that of float32, by the model of the machine."""
+        work = [(flops_within(x).evaluate(sizes), _speed_up(x, target)) for x in self.steps]
+        time = sum(flops / rate for flops, rate in work)
+        return sum(flops for flops, _ in work) / time if time else 1
 
 
 def operator_of(source: Source) -> str:
@@ -73,39 +89,13 @@ def operator_of(source: Source) -> str:
     return short_name(re.sub(r"_\d+$", "", source.node))
 
 
-def _bytes(tensor: SSAValue, elements: Expr) -> Expr:
-    return elements * type_of(tensor).dtype.bits // 8
+def _precision_of(product: kernel.ContractOp | kernel.DotOp | kernel.AttentionOp) -> str:
+    if isinstance(product, kernel.AttentionOp) and product.bf16:
+        return "bf16"
+    dtype = product.rhs.source_type.dtype
+    return _PRECISIONS.get(dtype, dtype.name)
 
 
-def _runs(value: SSAValue) -> Expr:
-    """How often a value is computed."""
-    axes, steps = axes_behind(value), Expr.of(1)
-    for axis in list(axes):
-        if isinstance(loop := axis.owner.parent_op(), kernel.ReduceOp) and loop.first is not None:
-            axes.remove(axis)
-            steps *= usual_steps(loop)
-    return count_points(axes) * steps
-
-
-def _flops_of(op: Operation) -> Expr:
-    if isinstance(op, kernel.DotOp):
-        return _runs(op.result) * product(op.extents) * 2
-    if (
-        not op.results
-        or not isinstance(op.results[0].type, AnyFloat)
-        or isinstance(op, _NO_ARITHMETIC)
-    ):
-        return Expr()
-    if not isinstance(op, kernel.LoopOp):
-        return _runs(op.results[0])
-    steps = product(op.extents)
-    if isinstance(op, kernel.ReduceOp):
-        return _runs(op.result) * usual_steps(op)
-    if isinstance(op, kernel.AttentionOp):
-        return _runs(op.result) * steps * 2 + _runs(op.yielded[0]) * _FLOPS_OF_SOFTMAX
-    assert isinstance(op, kernel.ContractOp)
-    # Winograd's products are made once for each tile. Its transforms are not counted.
-    tiles = product(
-        ceil_div(extent_of(axis), tile_of(op.extents[0].evaluate({}))) for axis in op.tiled
-    )
-    return count_points(axes_behind(op.result) - set(op.tiled)) * tiles * steps * 2
+def _speed_up(op: kernel.KernelOp, target: Target) -> float:
+    name = isinstance(op, kernel.TensorOp) and getattr(schedule_of(op), "microkernel", None)
+    return target.speed_up(MICROKERNELS[name]) if name in MICROKERNELS else 1

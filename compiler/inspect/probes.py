@@ -66,9 +66,3 @@ class Rehearsal(Function):
 
     def _trim(self, workspace: Workspace, needed: int) -> None:
         """Keeps the arena until `free_arenas`, so that no run is timed while it grows again."""
-
-    def last_sizes(self, inputs: Sequence[np.ndarray]) -> dict[Var, int]:
-        """The sizes of the last run, including the data-dependent ones."""
-        layout = self._lay_out(tuple(array.shape for array in inputs))
-        sizes = self._sizes_of(self._idle[-1], layout)
-        return {Var(name, is_size=True): value for name, value in sizes.items()}

@@ -1,34 +1,44 @@
 """The result of `f.profile`."""
 
+from __future__ import annotations
+
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...dialects.index import Var
 from ...runtime.artifact.files import save_text
 from .tables import table
 
-_HEADINGS = "# kernel calls tasks ms share GFLOP/s GB/s source module"
+# The table names each line that has so much of a kernel's work.
+_LEAST_SHARE_SHOWN = 0.1
 
 
 @dataclass(frozen=True)
 class KernelProfile:
     number: int
-    """The kernel's position in the program."""
+    """The kernel's position in its compiled function."""
     name: str
-    """The name of the kernel's function in the IR. Equal kernels share one."""
+    """What it does, and a number. Equal kernels share a name, and the code under it in the IR."""
+    function: str
+    """The compiled function that it belongs to."""
     source: str
+    """The line with the most work in it. `module` is the submodule that ran that line."""
     module: str
+    shares: Mapping[str, float]
+    """The estimated part of its time that each line has, the largest first."""
     operators: tuple[str, ...]
+    schedule: str
+    precision: str
     calls: int
     seconds: float
-    """The total time of its calls in one run of the model. `flops` and `bytes` are totals too."""
+    """The total time of its calls. `flops` and `bytes` are totals too."""
     flops: int | None
-    """The number of float operations, or None if it differs between the iterations of a loop."""
+    """The number of float operations, or None if it depends on the counter of a loop."""
     bytes: int | None
     tasks: int | None
-    """The number of tasks that one call is split into, for the profile's threads."""
+    """The most tasks that one call is split into, for the profile's threads."""
 
     @property
     def gflops_per_second(self) -> float | None:
@@ -40,6 +50,19 @@ class KernelProfile:
 
     def _rate(self, amount: int | None) -> float | None:
         return None if amount is None or not self.seconds else amount / self.seconds / 1e9
+
+    def __add__(self, later: KernelProfile) -> KernelProfile:
+        def total(mine: int | None, theirs: int | None) -> int | None:
+            return None if mine is None or theirs is None else mine + theirs
+
+        return replace(
+            self,
+            calls=self.calls + later.calls,
+            seconds=self.seconds + later.seconds,
+            flops=total(self.flops, later.flops),
+            bytes=total(self.bytes, later.bytes),
+            tasks=max(self.tasks or 0, later.tasks or 0) or None,
+        )
 
 
 @dataclass(frozen=True)
@@ -57,12 +80,47 @@ class Profile:
     """The kernels that ran, in the program's order. Each time is the median over the runs."""
     threads: int
     runs: int
+    tokens: int
+    """The positions of the batches whose padding is skipped, or 0 if there are none."""
+    computed_tokens: int
     _events: Sequence[Event]
-    _sizes: Mapping[Var, int]
+    _sizes: Sequence[Mapping[Var, int]]
+    """The dynamic sizes of each call."""
+
+    @staticmethod
+    def joined(profiles: Sequence[Profile]) -> Profile:
+        """The sum of the profiles of calls that were made one after another."""
+        kernels, events, start = dict[tuple[str, int], KernelProfile](), list[Event](), 0.0
+        for profile in profiles:
+            for kernel in profile.kernels:
+                key = kernel.function, kernel.number
+                kernels[key] = kernels[key] + kernel if key in kernels else kernel
+            events += (replace(event, start=start + event.start) for event in profile._events)
+            start = events[-1].start + events[-1].seconds if events else 0
+        return Profile(
+            list(kernels.values()),
+            max(profile.threads for profile in profiles),
+            min(profile.runs for profile in profiles),
+            sum(profile.tokens for profile in profiles),
+            sum(profile.computed_tokens for profile in profiles),
+            events,
+            [sizes for profile in profiles for sizes in profile._sizes],
+        )
 
     @property
     def seconds(self) -> float:
         return sum(kernel.seconds for kernel in self.kernels)
+
+    @property
+    def caption(self) -> str:
+        """What was measured, and how."""
+        calls = len(self._sizes)
+        how = f"the sum of {calls} calls" if calls > 1 else f"the median of {self.runs} runs"
+        padding = f"; {self.computed_tokens} of {self.tokens} tokens were computed"
+        return (
+            f"{self.seconds * 1e3:.4f} ms in {len(self.kernels)} kernel(s), "
+            f"on {self.threads} thread(s), {how}{padding if self.tokens else ''}"
+        )
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the run of median length, for ui.perfetto.dev or chrome://tracing."""
@@ -89,26 +147,19 @@ class Profile:
         save_text(path, json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
 
     def __repr__(self) -> str:
-        rows: list[Sequence[str]] = [_HEADINGS.split()]
-        total = self.seconds
-        for k in sorted(self.kernels, key=lambda kernel: -kernel.seconds):
-            rates = (
-                "" if x is None else f"{x:.1f}" for x in (k.gflops_per_second, k.gb_per_second)
-            )
-            time = f"{k.seconds * 1e3:.4f}", f"{k.seconds / (total or 1):.1%}"
-            rows.append(
-                (
-                    str(k.number),
-                    k.name,
-                    str(k.calls),
-                    str(k.tasks or ""),
-                    *time,
-                    *rates,
-                    k.source,
-                    k.module,
-                )
-            )
-        return (
-            f"{table(rows, '><>>>>>><<')}\n{total * 1e3:.4f} ms in {len(self.kernels)} kernel(s), "
-            f"on {self.threads} thread(s), the median of {self.runs} runs"
-        )
+        headings = "# kernel schedule type calls tasks ms share GFLOP/s GB/s source module function"
+        slowest_first = sorted(self.kernels, key=lambda kernel: -kernel.seconds)
+        rows = [headings.split(), *(_row(kernel, self.seconds or 1) for kernel in slowest_first)]
+        columns = len(rows[0]) - (len({kernel.function for kernel in self.kernels}) < 2)
+        text = table([row[:columns] for row in rows], "><<<>>>>>><<<"[:columns])
+        return f"{text}\n{self.caption}"
+
+
+def _row(k: KernelProfile, total: float) -> list[str]:
+    rates = ("" if x is None else f"{x:.1f}" for x in (k.gflops_per_second, k.gb_per_second))
+    lines = [k.source, *(line for line, share in k.shares.items() if share >= _LEAST_SHARE_SHOWN)]
+    return [
+        *(str(k.number), k.name, k.schedule, k.precision, str(k.calls), str(k.tasks or "")),
+        *(f"{k.seconds * 1e3:.4f}", f"{k.seconds / total:.1%}", *rates),
+        *(",".join(dict.fromkeys(lines)), k.module, k.function),
+    ]

@@ -1,5 +1,6 @@
 """The record of one variant's compilation: its stages, remarks and weight offsets."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,16 +9,19 @@ from xdsl.dialects.builtin import ModuleOp
 
 from ...dialects import kernel
 from ...dialects.graph import FuncOp, ops_in
+from ...dialects.index import Var
 from ...lowering.compilation import Remark
+from ...lowering.kernel.memory.planning import TYPICAL_SIZE, typical_sizes
 from ...lowering.target.cpu import Target
 from ...lowering.to_loops.lower import is_run
 from ..stages.reading import parse_listing
 from ..stages.recording import Stage
+from .attribution import Attribution
 from .kernels import Kernel
 from .origin import Origin
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Record:
     """What the compilation of one variant leaves besides the code.
 
@@ -48,6 +52,10 @@ class Record:
     """Whether the compilation came from the cache."""
 
     @property
+    def title(self) -> str:
+        return f"{self.name}, variant {self.variant}" if self.variant else self.name
+
+    @property
     def target(self) -> Target:
         return self.targets[0]
 
@@ -66,6 +74,11 @@ class Record:
         return self.plan_stage and FuncOp.of(parse_listing(self.plan_stage.listing))
 
     @cached_property
+    def typical_sizes(self) -> Mapping[Var, int]:
+        """A value for every dynamic size, for estimates that hold for no call in particular."""
+        return defaultdict(lambda: TYPICAL_SIZE, typical_sizes(self.plan) if self.plan else {})
+
+    @cached_property
     def loops(self) -> ModuleOp:
         return parse_listing(self.stages["expand-math"].listing)
 
@@ -77,4 +90,5 @@ class Record:
         ops = [
             op for op in ops_in(self.plan.block) if isinstance(op, kernel.KernelOp) and is_run(op)
         ]
-        return [Kernel(op, name) for op, name in zip(ops, self.kernel_names, strict=True)]
+        attribution = Attribution(parse_listing(self.stages["import"].listing), self.typical_sizes)
+        return [Kernel(op, x, attribution) for op, x in zip(ops, self.kernel_names, strict=True)]

@@ -1,6 +1,7 @@
 """A few facts about a compiled function, for a prompt, a notebook and the head of a report."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from html import escape
 
@@ -38,12 +39,14 @@ def summarise(program: Program, threads: int, record: Record) -> Summary:
     operators = sum(n for name, n in first.op_counts.items() if name.startswith("aten."))
     plan = record.plan_stage.listing.text if record.plan_stage else ""
     arena = re.search(r"^ *graph.func .* arena\((.*)\) {$", plan, re.M)
+    narrowed = Counter(record.narrowed.values())
     facts = {
         "inputs": ", ".join(inputs),
         "sizes": ", ".join(sizes),
         "outputs": ", ".join(f"{dtype_name(x.dtype)} of rank {x.rank}" for x in signature.outputs),
         "kernels": f"{len(calls)}, in {len(set(calls))} function(s)"
         + (f", from {operators} operator(s)" if operators else ""),
+        "precision": ", ".join(f"{n} weight(s) in {x}" for x, n in narrowed.items()),
         "variants": str(1 + len(program.variants)) if program.variants else "",
         "rewrites": f"{applied} fired, {len(record.remarks) - applied} declined",
         "weights": _in_units(program.weights.nbytes),
@@ -54,7 +57,7 @@ def summarise(program: Program, threads: int, record: Record) -> Summary:
         "compiled in": f"{sum(stage.seconds for stage in record.stages.values()):.1f} s"
         + ", and taken from the cache" * record.is_reused,
     }
-    return Summary(record.name, [(name, text) for name, text in facts.items() if text])
+    return Summary(record.title, [(name, text) for name, text in facts.items() if text])
 
 
 def _in_units(bytes: int) -> str:

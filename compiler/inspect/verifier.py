@@ -45,7 +45,7 @@ TOLERANCES = {DType.f64: 1e-9, DType.f32: 1e-4, DType.f16: 1e-2, DType.bf16: 5e-
 # From these passes on, the numbers are not the model's.
 LOSSY = {RoundToBf16.name: 5e-2, QuantiseToInt8.name: 1e-1, QuantiseToInt4.name: 5e-1}
 LOSSY[RoundAttention.name] = LOSSY[RoundToBf16.name]
-_Probe = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)
+_Probe = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 _CHANGED = (
     "The model has changed since it was compiled, or a pass gives other weights each time.\n"
     "Compile it again, and use that function."
@@ -170,7 +170,7 @@ class _Verifier:
         kernels, computed = list(filter(is_run, graph.ops_in(plan.block))), {}
 
         @_Probe
-        def probe(event: int, output: int | None) -> None:
+        def probe(event: int, output: int | None, _: int) -> None:
             op, is_done = kernels[event // 2], event % 2
             if is_done and isinstance(op, TensorOp) and not is_data_dependent(op.result):
                 if op.result not in computed and not op.result.type.dtype.is_quantised:

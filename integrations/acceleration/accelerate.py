@@ -13,6 +13,7 @@ from ...compiler.frontend.state.copying import copy_of
 from ...compiler.frontend.torch_compat import forward_hooks
 from ...errors import CompileError
 from .forward import CompiledForward
+from .inspection import add_inspection
 
 Model = TypeVar("Model")
 
@@ -26,6 +27,8 @@ def accelerate(
     keep_float: str | Iterable[str] = (),
 ) -> Model:
     """A copy of `model`, of the same class, whose `forward` is compiled on its first call.
+
+    It also has the methods `profile` and `report`, unless the model uses those names.
 
     Args:
         model: An `nn.Module`, or an object that holds some, such as a pipeline of transformers.
@@ -54,10 +57,13 @@ def accelerate(
     hooks = frozenset(number for module in modules for number in forward_hooks(module))
     layers = layers_of_submodules(modules, keep_float)
     # The library's Python may call any module, as `generate` calls an encoder.
+    forwards = list[CompiledForward]()
     for module in modules:
         if _has_forward(module) and (module is fast or _has_weights(module)):
-            own = replace(options, layers=layers[module])
-            module.forward = own_kinds.get(module, CompiledForward)(module, own, hooks)
+            own = replace(options, layers=layers[module], name=type(module).__name__)
+            module.forward = forward = own_kinds.get(module, CompiledForward)(module, own, hooks)
+            forwards.append(forward)
+    add_inspection(fast, forwards)
     return fast
 
 

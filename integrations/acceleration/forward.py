@@ -17,6 +17,7 @@ from ...compiler.frontend.state.copying import copy_of
 from ...compiler.frontend.state.holders import is_system
 from ...compiler.frontend.state.replacements import Replacement
 from ...compiler.frontend.torch_compat import forward_hooks
+from ...compiler.inspect.timings import Timings
 from ...errors import CompileError, InputError
 from ...runtime.forks import COMPILING, new_state_lock
 from ..huggingface.surroundings import hide_surroundings
@@ -28,6 +29,7 @@ from .recipes import Recipes
 from .state import SharedState
 
 _checked: ContextVar[set["Compiled"] | None] = ContextVar("checked", default=None)
+_timings: ContextVar[Timings | None] = ContextVar("timings", default=None)
 
 
 @contextmanager
@@ -41,6 +43,16 @@ def checked_only_once() -> Iterator[None]:
         yield
     finally:
         _checked.reset(token)
+
+
+@contextmanager
+def timing_calls(timings: Timings) -> Iterator[None]:
+    """Add the profile of each compiled call inside this context to `timings`."""
+    token = _timings.set(timings)
+    try:
+        yield
+    finally:
+        _timings.reset(token)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +71,11 @@ class Compiled:
         if checked is not None and not is_stale:
             checked.add(self)
         return is_stale
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if (timings := _timings.get()) is not None:
+            self.function.time_call(timings, args, kwargs)
+        return self.function(*args, **kwargs)
 
 
 class CompiledForward(Replacement):
@@ -118,9 +135,9 @@ class CompiledForward(Replacement):
 
     def run(self, compiled: Compiled, /, *args: Any, **kwargs: Any) -> Any:
         if not compiled.state:
-            return compiled.function(*args, **kwargs)
+            return compiled.call(args, kwargs)
         with self._turn, compiled.state.lent():
-            return compiled.function(*args, **kwargs)
+            return compiled.call(args, kwargs)
 
     def up_to_date(self, form: Hashable) -> list[Compiled]:
         """The compiled functions for calls of this form. If one is stale, all are discarded."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from operator import sub
@@ -206,7 +207,9 @@ class StepCompiler:
             return min(map(sub, rooms, used)) >= sizes.get("seq", self._sizes["seq"]) + SPARE
 
         with whole_slices_allowed():
-            return compile_recipe(self.recipe(), options, identity, leaves_room)
+            return compile_recipe(
+                self.recipe(), self._named(options, "step"), identity, leaves_room
+            )
 
     def compiled_cross_attention(self, options: Options) -> CompiledFunction:
         """Compile the cross-attention keys and values, as a function of a first token's inputs."""
@@ -217,7 +220,10 @@ class StepCompiler:
         }
         inputs = self._interface.first_token(self._inputs(0, self._sizes["seq"]))
         recipe = Recipe(CrossAttention(self.model, self._arguments), (inputs,), None, [axes])
-        return compile_recipe(recipe, options, identity)
+        return compile_recipe(recipe, self._named(options, "cross-attention"), identity)
+
+    def _named(self, options: Options, part: str) -> Options:
+        return replace(options, name=f"{type(self.model).__name__} {part}")
 
     @cached_property
     def identity(self) -> str:

@@ -16,13 +16,14 @@ from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from ...abi import PARALLEL
+from ...abi import FIXED_PARAMETERS, PARALLEL
 from ...dialects import native
 from ..target.cpu import Target
 from ..to_loops.builder import UNROLL
 from . import dots  # noqa: F401 (it adds its rule to the table)
 from .instructions import I64, POINTER, RULES, Builder, llvm_type
 
+# A probed build calls it before and after each kernel, with an event, the result and the report.
 PROBE = "stepwell_probe"
 # Ends the name by which worker threads call a kernel.
 TASK = ".task"
@@ -196,7 +197,9 @@ class _Function:
     def _probe(self, op: Operation, operands: Sequence[Any], is_done: bool) -> None:
         if op in self.probes:
             output = next(x for x in reversed(operands) if x.type == POINTER)
-            self.b.external(PROBE, ir.VoidType(), [I64(2 * self.probes[op] + is_done), output])
+            event = I64(2 * self.probes[op] + is_done)
+            report = self.b.function.args[FIXED_PARAMETERS.index("report")]
+            self.b.external(PROBE, ir.VoidType(), [event, output, report])
 
     def _loop(self, op: scf.ForOp, start: Any, stop: Any, step: Any, *initial: Any) -> list[Any]:
         b, name = self.b, op.body.block.args[0].name_hint or "loop"

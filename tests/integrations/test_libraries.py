@@ -48,6 +48,11 @@ def test_sentence_transformer(tmp_path):
     assert_alike(fast.encode(TEXTS), model.encode(TEXTS))
     assert fast.forward.functions == [function]
     assert rows_in_last_call(function) == model.preprocess(TEXTS)["attention_mask"].sum()
+    profile = fast.profile(fast.encode, TEXTS, batch_size=2)
+    assert profile.computed_tokens == model.preprocess(TEXTS)["attention_mask"].sum()
+    (attention,) = (kernel for kernel in profile.kernels if kernel.name.startswith("attention"))
+    pairs = int(model.preprocess(TEXTS)["attention_mask"].sum(1).square().sum())
+    assert 4 * 16 * pairs <= attention.flops < 5 * 16 * pairs  # from the sizes of each iteration
     copy = pickle.loads(pickle.dumps(fast))
     assert copy.forward.module is copy and copy.max_seq_length == 4
     fast.save(str(tmp_path / "saved"))

@@ -1,1 +1,1 @@
-"""The page that `f.report` writes. Python gathers the data, and the scripts here draw it."""
+"""The page that `f.report` writes. Python gathers the data, and `scripts/` draw it."""

@@ -1,65 +1,105 @@
-"""The kernels, as data for the graph, the memory plan and the roofline."""
+"""The kernels and the graph between them, as data for the page."""
 
-from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from ....dialects.graph import FuncOp, RepeatOp
 from ....dialects.index import Var
-from ....dialects.kernel import TensorOp
+from ....dialects.kernel import KernelOp, TensorOp
 from ....dialects.tensor import type_of
-from ....lowering.kernel.memory.buffer_assignment import Timeline, writers
-from ....lowering.kernel.memory.planning import lifetimes, padded_bytes, typical_sizes
+from ....lowering.kernel.kinds import kind_of
+from ....lowering.kernel.memory.buffer_assignment import writers
+from ....lowering.kernel.rows.tokens import token_counts
 from ....lowering.to_llvm.translation import kernel_calls
 from ...stages.listing import spans_around
 from ..profile import Profile
 from ..record import Record
-from ..roofs import FmaPeak, memory_bandwidth
+from .folding import Node, common_path, module_tree, paths_of
 from .sources import SourceTable
 
+# More inputs or outputs than this, as with a cache for each layer, are drawn inside their modules.
+MOST_LOOSE_ENDS = 6
+_TIMED = "seconds", "flops", "bytes", "calls", "tasks"
 
-def kernel_data(record: Record, profile: Profile | str, sources: SourceTable) -> dict[str, Any]:
+
+def kernel_data(record: Record, profile: Profile | None, sources: SourceTable) -> dict[str, Any]:
+    """Nodes have numbers: the kernels' own, -1 - n for input n, and then those of the outputs."""
     if (plan := record.plan) is None:
-        return {"kernels": [], "ends": None, "memory": None, "roofs": None, "untimed": profile}
+        return {"kernels": [], "ends": {}, "tree": None}
     numbers: dict[Operation, int] = {kernel.op: n for n, kernel in enumerate(record.kernels)}
     in_plan, in_loops = spans_around(plan)[1], spans_around(record.loops)[1]
+    counts = token_counts(plan)
     kernels = [
         {
             "function": kernel.function,
+            "kind": kernel.kind,
             "type": kernel.op.result.type.text if isinstance(kernel.op, TensorOp) else "",
-            "sources": sources.numbers(kernel.sources),
+            "precision": kernel.precision,
+            "schedule": kernel.schedule,
+            "steps": list(map(_step, kernel.steps)),
+            "speedUp": kernel.speed_up(record.target, record.typical_sizes),
+            "skipsPadding": _uses_any(kernel.op, counts),
+            "sources": list(map(sources.number, kernel.sources)),
+            "shares": [(sources.number(x), round(n, 6)) for x, n in kernel.shares.items()],
             "reads": _makers([*kernel.op.operands, *kernel.op.inputs()], numbers),
             "span": in_plan[kernel.op],
             "call": in_loops[call][0],
         }
         for kernel, call in zip(record.kernels, kernel_calls(record.loops), strict=True)
     ]
-    ends = {
-        "inputs": [{"name": x.name_hint, "type": type_of(x).text} for x in plan.block.args],
-        "outputs": [
-            {"type": type_of(x).text, "reads": _makers([x], numbers)}
-            for x in plan.terminator.values
-        ],
+    for timed in profile.kernels if profile else ():
+        kernels[timed.number] |= {name: getattr(timed, name) for name in _TIMED}
+    paths = paths_of([kernel.sources[0] for kernel in record.kernels])
+    nodes = [Node(n, path, kernels[n]["reads"]) for n, path in enumerate(paths)]
+    ends = _ends(plan, numbers)
+    return {"kernels": kernels, "ends": ends, "tree": module_tree(_with_ends(nodes, ends))}
+
+
+def _step(op: KernelOp) -> dict[str, Any]:
+    schedule = op.schedule.data if isinstance(op, TensorOp) and op.schedule else None
+    return {
+        "kind": kind_of(op),
+        "schedule": schedule and schedule.name,
+        "parameters": schedule.parameters if schedule else (),
     }
-    data, sizes = {"kernels": kernels, "ends": ends}, typical_sizes(plan)
-    if isinstance(profile, str):
-        return data | {"memory": _memory(plan, numbers, sizes), "roofs": None, "untimed": profile}
-    for timed in profile.kernels:
-        kernels[timed.number] |= {
-            "seconds": timed.seconds,
-            "flops": timed.flops,
-            "bytes": timed.bytes,
+
+
+def _uses_any(op: KernelOp, sizes: Mapping[Var, object]) -> bool:
+    tensors = *op.inputs(), *op.results
+    return any(size in sizes for x in tensors for size in type_of(x).elements.variables)
+
+
+def _ends(plan: FuncOp, numbers: Mapping[Operation, int]) -> dict[int, dict[str, Any]]:
+    inputs = {
+        -1 - n: {"title": f"%{x.name_hint or n}", "type": type_of(x).text, "reads": []}
+        for n, x in enumerate(plan.block.args)
+    }
+    return inputs | {
+        len(numbers) + n: {
+            "title": f"output {n}",
+            "type": type_of(x).text,
+            "reads": _makers([x], numbers),
         }
-    threads = profile.threads
-    roofs = {"flops": FmaPeak(threads).flops(), "bytes": memory_bandwidth(threads)}
-    return data | {"memory": _memory(plan, numbers, sizes | dict(profile._sizes)), "roofs": roofs}
+        for n, x in enumerate(plan.terminator.values)
+    }
+
+
+def _with_ends(kernels: Sequence[Node], ends: Mapping[int, Any]) -> list[Node]:
+    """The inputs, the kernels and the outputs, in an order in which each follows what it reads."""
+
+    def placed(numbers: Sequence[int]) -> Iterator[Node]:
+        for n in numbers:
+            reads = ends[n]["reads"]
+            neighbours = [x.path for x in kernels if n in x.reads or x.number in reads]
+            yield Node(n, common_path(neighbours) if len(numbers) > MOST_LOOSE_ENDS else (), reads)
+
+    return [*placed([n for n in ends if n < 0]), *kernels, *placed([n for n in ends if n >= 0])]
 
 
 def _makers(tensors: Iterable[SSAValue], numbers: Mapping[Operation, int]) -> list[int]:
-    """The numbers of the kernels that compute `tensors`. Input n is -1 - n; weights have none."""
+    """The numbers of the nodes that `tensors` come from. Weights have none."""
 
     def of(tensor: SSAValue) -> Iterator[int]:
         if not isinstance(tensor, BlockArgument):
@@ -71,27 +111,3 @@ def _makers(tensors: Iterable[SSAValue], numbers: Mapping[Operation, int]) -> li
             yield -1 - tensor.index
 
     return sorted({number for tensor in tensors for number in of(tensor)})
-
-
-def _memory(
-    plan: FuncOp, numbers: Mapping[Operation, int], sizes: Mapping[Var, int]
-) -> dict[str, Any]:
-    """The memory plan: each arena tensor's offset, bytes, and first and last live kernel."""
-    timeline, buffers = Timeline(plan), []
-    times, values = [timeline.time[op] for op in numbers], defaultdict(int, sizes)
-    for tensor, first_use, last_use in lifetimes(plan, timeline):
-        writer = writers(tensor)[0]
-        if (
-            writer in numbers
-            and writer.allocation is not None
-            and writer.allocation.data.space == "arena"
-        ):
-            buffer = {
-                "kernel": numbers[writer],
-                "first": bisect_left(times, first_use),
-                "last": bisect_right(times, last_use) - 1,
-                "offset": int(writer.allocation.data.position.evaluate(values)),
-                "bytes": int(padded_bytes(type_of(tensor)).evaluate(values)),
-            }
-            buffers.append(buffer)
-    return {"buffers": buffers, "sizes": [f"{size} = {value}" for size, value in sizes.items()]}

@@ -1,7 +1,7 @@
 """Numbers the sources that the page refers to, and reads their lines of Python."""
 
 import linecache
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -19,22 +19,20 @@ class SourceTable:
         self._groups: dict[tuple[int, ...], int] = {}
         self._known: dict[int, tuple[LocationAttr, int]] = {}
 
-    def numbers(self, sources: Iterable[Source]) -> list[int]:
-        return [self._sources.setdefault(source, len(self._sources)) for source in sources]
+    def number(self, source: Source) -> int:
+        return self._sources.setdefault(source, len(self._sources))
 
     def group(self, location: LocationAttr) -> int:
         """The number of the list of sources in a location. Most lines share theirs with others."""
         if id(location) not in self._known:  # hashing a location would be most of the work
-            group = tuple(self.numbers(sources_in(location)))
+            group = tuple(map(self.number, sources_in(location)))
             self._known[id(location)] = location, self._groups.setdefault(group, len(self._groups))
         return self._known[id(location)][1]
 
     def data(self) -> dict[str, Any]:
         files = list(dict.fromkeys(source.file for source in self._sources))
         return {
-            "files": [
-                {"name": PurePath(x).name or "<unknown>", "lines": self._lines(x)} for x in files
-            ],
+            "files": [{"name": _name_of(x, files), "lines": self._lines(x)} for x in files],
             "sources": [
                 {
                     "file": files.index(source.file),
@@ -54,3 +52,11 @@ class SourceTable:
         linecache.checkcache(file)
         texts = ((n, linecache.getline(file, n)) for n in sorted(near))
         return [(n, text.rstrip()) for n, text in texts if text or n in used]
+
+
+def _name_of(file: str, files: Sequence[str]) -> str:
+    """A file's name, with no more of its folders than it takes to tell it from the other files."""
+    parts, others = PurePath(file).parts, [PurePath(x).parts for x in files if x != file]
+    ends = (parts[-n:] for n in range(1, len(parts) + 1))
+    distinct = (end for end in ends if all(other[-len(end) :] != end for other in others))
+    return PurePath(*next(distinct, parts)).as_posix() if file else "<unknown>"

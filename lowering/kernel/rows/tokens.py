@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
-from ....dialects.index import Expr, Index, axis, flatten, maximum, minimum
+from ....dialects.graph import FuncOp
+from ....dialects.index import Expr, Index, Var, axis, flatten, maximum, minimum
 from ....dialects.kernel import MapOp, PositionOp, ScatterOp
 from ....dialects.tensor import DType
 from ...to_kernel.builder import KernelBuilder, Tensor
@@ -20,6 +21,8 @@ from ..slicing import Replay, loop_axes_behind, named_like, tensors_behind
 from .demand import Demand, Seed
 from .layouts import Batch, Layout, Token
 from .masks import Score, is_hidden
+
+_COUNT = "tokens"
 
 
 class Runs(NamedTuple):
@@ -51,7 +54,7 @@ class Rows:
         ends = b.scan("sum", (batch.tokens,), lambda t: needed[divmod(t, batch.length)], DType.i64)
         # One row is there in any case, so that each lookup has something to read.
         total = b.map([], lambda: ends[batch.tokens - 1].maximum(1))
-        b.define_size(count := b.new_size("tokens"), total, most=batch.tokens)
+        b.define_size(count := b.new_size(_COUNT), total, most=batch.tokens)
 
         def entry(t: Expr) -> tuple[Sequence[Index], Scalar]:
             row = needed[divmod(t, batch.length)].select(ends[t] - 1, b.integer(batch.tokens))
@@ -72,6 +75,11 @@ class Rows:
         """Look up the row of a token. For one that is not needed, it is that of another."""
         end = b.load(self.ends, [flatten(token, self.batch.shape)])
         return b.position(end - 1, self.count)
+
+
+def token_counts(function: FuncOp) -> dict[Var, Expr]:
+    """The sizes that count needed tokens, each with the number of positions in its batch."""
+    return {x: most for x, most in function.bounds.items() if x.name.startswith(f"?{_COUNT}")}
 
 
 def _runs(needed: Tensor, ends: Tensor) -> Runs:

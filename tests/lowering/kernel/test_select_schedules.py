@@ -193,8 +193,8 @@ def test_more_threads_get_more_tasks_and_the_same_numbers():
         assert torch.equal(Function(compiled._program, threads)(x), expected)
 
     target, kernels = compiled._record.target, compiled._record.kernels
-    few = {k.function.rpartition("_")[0]: k.tasks(target, 2).constant for k in kernels}
-    many = {k.name.rpartition("_")[0]: k.tasks for k in compiled.profile(x).kernels}
+    few = {k.schedule: k.tasks(target, 2).constant for k in kernels}
+    many = {k.schedule: k.tasks for k in compiled.profile(x).kernels}
     for kind in ("bands", "winograd"):
         assert many[kind] >= 32 and many[kind] >= few[kind], kind
     assert many["bands"] > few["bands"] and many["winograd"] > few["winograd"]
