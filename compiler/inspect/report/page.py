@@ -23,8 +23,8 @@ _HERE = Path(__file__).parent
 # They share one scope. Each uses only those before it while it loads.
 _SCRIPTS = (
     *("dom", "format", "state", "model", "selection", "tables", "code", "search", "charts"),
-    *("stages", "source", "remarks", "layout", "zoom", "graph", "memory", "roofline"),
-    *("details", "levels", "panel", "main"),
+    *("stages", "source", "remarks", "layout", "zoom", "boxes", "graph", "memory"),
+    *("roofline", "details", "levels", "panel", "main"),
 )
 
 

@@ -50,7 +50,7 @@ function showTab() {
     tab.ariaSelected = tab.textContent === name;
   for (const [other, view] of views) {
     view.element.hidden = other !== name;
-    if (other !== name) view.shown?.set("tab", "");
+    if (other !== name) view.shown?.set("tab", name); // so that it knows when it is opened again
   }
   const view = views.get(name);
   view.update?.(view.shown);

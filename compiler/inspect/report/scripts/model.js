@@ -30,6 +30,9 @@ function load(chosen) {
     for (const [n, share] of kernel.shares)
       data.sources[n].seconds += share * (kernel.seconds ?? 0);
   }
+  // A module that runs twice is two groups of the graph, and the URL has to tell them apart.
+  for (const groups of Map.groupBy(groupsIn(data.tree ?? []), ({ module }) => module).values())
+    groups.forEach((group, n) => (group.key = n ? `${group.module} ${n + 1}` : group.module));
   data.sourcesByLine = Map.groupBy(data.sources, (source) => source.label);
   data.lineTimes = new Map([...data.sourcesByLine].map(([label, x]) => [label, secondsOf(x)]));
 }
@@ -54,6 +57,8 @@ const rateOf = (kernel, amount) =>
   amount && kernel.seconds ? amount / kernel.seconds / 1e9 : null;
 
 const multiplies = ({ family }) => family === "product" || family === "attention";
+const groupsIn = (items) => items.flatMap((x) => (x.items ? [x, ...groupsIn(x.items)] : []));
+const numbersIn = (item) => (item.items ? item.items.flatMap(numbersIn) : [item]);
 const nodeAt = (number) => data.kernels[number] ?? data.ends[number];
 const listingOf = (stage) => data.listings[stage.listing];
 const lastStageAt = (level) => data.stages.findLast((stage) => listingOf(stage).level === level);

@@ -58,7 +58,11 @@ function stagesView() {
     );
   }
 
-  const code = new CodeView(isChosen, (row) => row.sign === "-" || go({ row: row.line + 1 }));
+  function linkTo(row) {
+    if (row.sign !== "-") go({ row: row.line + 1 }); // a removed line is in the stage before
+  }
+
+  const code = new CodeView(isChosen, linkTo);
   const search = new SearchBox(
     "line",
     (text) => go({ find: text || null, row: null }, { keepsHistory: false }),

@@ -30,14 +30,8 @@ function go(changes, { keepsHistory = true } = {}) {
 
 // Whether one of these keys has changed since an earlier state. A new view has none.
 function hasMoved(before, ...keys) {
-  return (
-    !before ||
-    keys.some(
-      (key) =>
-        String(before.getAll(key)) !== String(state.getAll(key)) ||
-        before.has(key) !== state.has(key),
-    )
-  );
+  const valuesIn = (place) => JSON.stringify(keys.map((key) => place.getAll(key)));
+  return !before || valuesIn(before) !== valuesIn(state);
 }
 
 // A key's value as a whole number below `limit`. A link may be damaged, or be for another page.

@@ -14,6 +14,10 @@ class Zoom {
     button("100%", () => this.#zoomBy(1 / this.#scale), { class: "tool" }),
   ];
 
+  constructor(id) {
+    this.picture.id = id;
+  }
+
   // The picture's origin is the middle of its top edge.
   show({ width, height }, ...children) {
     const isFirst = this.#scale === null;
