@@ -29,16 +29,17 @@ def bert_tokenizer(**options):
 
 
 def saved_bert(folder, kind, **options):
-    randomised(kind(hf.BertConfig(**SMALL_BERT, **options))).save_pretrained(folder)
+    randomised(kind(hf.BertConfig(**SMALL_BERT | options))).save_pretrained(folder)
     bert_tokenizer(model_max_length=64).save_pretrained(folder)
     return folder
 
 
-def saved_embedder(folder):
+def saved_embedder(folder, **options):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
 
-    encoder = modules.Transformer(str(saved_bert(folder / "bert", hf.BertModel)), max_seq_length=20)
+    bert = saved_bert(folder / "bert", hf.BertModel, **options)
+    encoder = modules.Transformer(str(bert), max_seq_length=20)
     parts = encoder, modules.Pooling(16), modules.Dense(16, 8), modules.Normalize()
     SentenceTransformer(modules=parts).save(str(folder / "embedder"), create_model_card=False)
     return folder / "embedder"

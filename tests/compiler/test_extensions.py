@@ -138,7 +138,7 @@ def test_a_bad_formula_is_named(operator, function, message):
 def test_a_schedule_of_ones_own(tmp_path):
     assert not is_extended()
     f, model, _ = example("own_schedule.py")
-    assert is_extended() and "schedule squares(" in f.stages["lower-to-loops"]
+    assert is_extended() and "schedule squares(" in f.stages["select-schedules"]
     assert "squares: a square uses all" in f.remarks[-1].message
     assert "schedule across_rows" in check(torch.relu, torch.randn(9, 9)).stages["plan-memory"]
 

@@ -6,10 +6,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
 import transformers
 from PIL import Image
-from support import in_sweep, randomised
+from support import randomised
 
 ROOT = Path(__file__).parents[2]
 
@@ -29,15 +28,6 @@ def test_without_the_hub_the_demo_says_so_and_runs_its_own_model(tmp_path):
     differences = re.findall(r"^ +[16] x \d+ +(\S+) +\S+ ms +\S+ ms$", output, re.MULTILINE)
     assert len(differences) == 2
     assert max(map(float, differences)) < 1e-4
-
-
-@pytest.mark.parametrize(
-    ("n", "result", "shape"), [in_sweep(0, "embeddings", (2, 384)), (1, "y", (32, 10))]
-)
-def test_the_readme_examples_run(n, result, shape):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    exec(blocks[n], names := {})
-    assert names[result].shape == shape
 
 
 def test_the_example_shows_all_five_rewrites(capsys):

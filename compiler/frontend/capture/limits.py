@@ -1,4 +1,4 @@
-"""The largest graphs and ranks that are compiled. docs/serving.md lists all limits."""
+"""The largest graphs and ranks that are compiled. docs/usage.md lists all limits."""
 
 from contextlib import AbstractContextManager
 from types import BuiltinFunctionType

@@ -10,7 +10,7 @@ from support import opt
 from stepwell.compiler import rewrites
 
 PAGE = (Path(__file__).parents[3] / "docs/rewrites.md").read_text()
-SECTIONS = dict(re.findall(r"^## `(\S+)`\n(.*?)(?=^## )", PAGE, re.DOTALL | re.MULTILINE))
+SECTIONS = dict(re.findall(r"^## `(\S+)`\n(.*?)(?=^## |\Z)", PAGE, re.DOTALL | re.MULTILINE))
 
 
 @pytest.mark.parametrize("name", SECTIONS)
