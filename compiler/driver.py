@@ -116,7 +116,7 @@ class Options:
     cache: bool = True
     layers: Layers = field(default_factory=Layers)
     name: str = ""
-    """What a summary or a report calls the function. An integration compiles only wrappers."""
+    """What a summary or a report calls the function. The traced module is only a wrapper."""
 
     def __post_init__(self) -> None:
         _check_options(self.threads, self.precision, None)

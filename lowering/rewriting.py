@@ -67,7 +67,7 @@ class KernelPass(RewritePass):
 
 
 def other_users(values: Iterable[SSAValue], *expected: Operation) -> str:
-    """For a remark, names the ops that use `values`, but for those that make or are to use them."""
+    """Names the users of `values` for a remark, without `expected` and the ops that make them."""
     values = list(values)
     known = {*expected, *(value.owner for value in values)}
     users = (kernel_of(use.operation) or use.operation for value in values for use in value.uses)

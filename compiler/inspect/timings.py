@@ -24,8 +24,7 @@ class Timings:
         self, record: Record, profiler: Profiler, inputs: Sequence[np.ndarray], state: np.ndarray
     ) -> None:
         """Times a call. Only a function's first is repeated, since a job may make thousands."""
-        is_first = all(earlier is not record for earlier, _ in self._calls)
-        profile = profiler.profile(inputs, state, MOST_RUNS if is_first else 1)
+        profile = profiler.profile(inputs, state, 1 if record in self._titles else MOST_RUNS)
         kernels = [replace(kernel, function=self.title(record)) for kernel in profile.kernels]
         self._calls.append((record, replace(profile, kernels=kernels)))
 

@@ -17,7 +17,7 @@ from ...dialects.aten.call import Number
 from ...dialects.graph import StoredOp
 from ...dialects.index import Expr, Shape, flatten
 from ...dialects.tensor import shape_of, type_of
-from ...lowering.rewriting import RewritePass
+from ...lowering.rewriting import RewritePass, other_users
 from ..analysis.views import any_index, earlier_form, is_per_column, reshaped_from, sources
 from .base import AtenRewrite, in_place_of, permuted, reshaped, with_shape
 
@@ -152,7 +152,7 @@ class AbsorbBias(_FormsLinear):
             elif add.result.type != type or type_of(addend).dtype is not type.dtype:
                 self.decline(add, "the addend changes the rank or the dtype, so it is no bias")
             elif not all(form.has_one_use() for form in forms):
-                self.decline(add, "the product is also used without the addend")
+                self.decline(add, f"the product is also used by {other_users(forms, add)}")
             else:
                 bias = self.bias(addend, add.alpha, linear.weight, rewriter)
                 biased = LinearOp(linear.result.type, **linear.arguments | {"bias": bias})

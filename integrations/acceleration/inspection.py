@@ -39,9 +39,9 @@ class _Inspection(Replacement):
         else:
             for function in self._functions():
                 function.time_example(timings)
-        if not timings:
+        if not timings or not self._functions():
             raise Error(
-                "No compiled code has run, so there is nothing to time.\nPass the model's inputs, "
+                "None of this model's code has run, so there is nothing to time.\nPass its inputs, "
                 "or a method and its arguments, as in profile(model.encode, texts)."
             )
         return timings

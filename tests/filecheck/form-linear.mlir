@@ -85,7 +85,7 @@ graph.func @main(%x: f32[3, 4], %w: f32[6, 4], %b: f32[1, 1, 6]) {
 
 // -----
 // CHECK: aten.add %p, %b
-// CHECK: declined: the product is also used without the addend
+// CHECK: declined: the product is also used by graph.return
 graph.func @main(%x: f32[3, 4], %w: f32[6, 4], %b: f32[6]) {
   %p = aten.linear %x, %w : f32[3, 6]
   %y = aten.add %p, %b : f32[3, 6]

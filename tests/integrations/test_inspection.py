@@ -23,7 +23,7 @@ def functions_in(file):
 def test_a_plain_module(tmp_path):
     model, x = net()
     fast = stepwell.accelerate(model)
-    with pytest.raises(stepwell.Error, match="No compiled code has run"):
+    with pytest.raises(stepwell.Error, match="nothing to time"):
         fast.report(tmp_path / "a.html")
     first = fast.profile(torch.randn(50, 24)).kernels[0]
     assert (first.source, first.function, first.flops) == (FC, "Net", 2 * 50 * 24 * 24 + 50 * 24)

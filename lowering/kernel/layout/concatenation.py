@@ -24,7 +24,7 @@ from ....dialects.kernel import (
     kernel_of,
 )
 from ....dialects.tensor import TensorType
-from ...rewriting import Rewrite, RewritePass
+from ...rewriting import Rewrite, RewritePass, other_users
 from ...to_kernel.builder import KernelBuilder, Tensor
 from ...to_kernel.scalar import Scalar
 from ..axes import Axes, compared_indices
@@ -121,7 +121,8 @@ class WritePart(Rewrite):
         others = [use.operation for use in part.result.uses if use.operation is not copied]
         shift = _shift(scatter, position) if part.extents == scatter.extents else None
         if others and (shift is None or not all(_reads_in_time(op, scatter) for op in others)):
-            return self.decline(scatter, "a part has other users that need it by itself")
+            readers = other_users([part.result], scatter) or "the concatenation again"
+            return self.decline(scatter, f"a part is needed by itself, by {readers}")
 
         for load in others:
             assert isinstance(load, LoadOp) and shift is not None

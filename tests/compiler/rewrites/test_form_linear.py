@@ -106,7 +106,9 @@ def test_intermediates_with_other_users():
 
     compiled = check_on_and_off(PASS, Model(body, w=r(7, 5), b=r(7)), r(2, 3, 5))
     assert ops_in(compiled, PASS).count("linear") == 1
-    assert remarks_of(compiled, PASS, False) == ["the product is also used without the addend"] * 2
+    declines = remarks_of(compiled, PASS, False)
+    assert len(declines) == 2
+    assert all(x.startswith("the product is also used by aten.") for x in declines)
 
 
 @pytest.mark.parametrize(
