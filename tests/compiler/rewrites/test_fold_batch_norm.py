@@ -179,7 +179,7 @@ def test_a_large_mean_is_taken_off_before_the_linear():
     [
         (lambda m, x, w: (m.norm(y := m.fc(x)), y), "is also used by graph.return"),
         (lambda m, x, w: (m.norm((y := m.fc(x)).view(5, 5, 1)), y), "is also used by graph.return"),
-        (lambda m, x, w: (m.fc(y := m.norm(x)), y), "a user besides"),
+        (lambda m, x, w: (m.fc(y := m.norm(x)), y), "its result is also used by graph.return"),
         (lambda m, x, w: m.norm(F.linear(x, w)), "not constant"),
         (lambda m, x, w: F.batch_norm(m.fc(x), w[0], m.norm.running_var), "not constant"),
         (lambda m, x, w: m.by_batch(m.fc(x)), "no running statistics"),

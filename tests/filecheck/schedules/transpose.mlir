@@ -1,7 +1,7 @@
 // RUN: stepwell-opt %s --split-input-file --cpu x86-64-v3 --remarks -p lower-to-kernels,fold-views,choose-layouts,use-winograd,fuse-bands,select-schedules,pack-operands,plan-memory,lower-to-loops
 
 // A block is turned over in registers, and its rows are then read in order.
-// CHECK: func.func private @transpose_0
+// CHECK: func.func private @copy_0
 // CHECK: %turned = memref.alloca
 // CHECK-NOT: native.gather
 // CHECK: vector.shuffle
